@@ -1,0 +1,74 @@
+"""One place in an Extent."""
+
+import operator
+from collections.abc import Iterator, Mapping
+from math import prod
+from typing import Any, SupportsIndex
+
+from monarch.shape.extent import Extent
+from monarch.shape.shape import Shape
+
+
+class Point(Mapping[str, int]):
+    """A mapping from label to index, so that `mesh.slice(**point)` picks this place.
+
+    `rank` is the row-major position, from 0. A Shape stands for its extent: its offset and
+    strides play no part. Two Points are equal if rank and extent are; against any other
+    mapping, only the indices count.
+    """
+
+    # One is made for every reply, so the indices are worked out only on demand.
+    __slots__ = ("_extent", "_rank")
+
+    def __init__(self, rank: SupportsIndex, extent: Extent | Shape) -> None:
+        if isinstance(extent, Shape):
+            extent = extent._extent
+        self._rank = rank = operator.index(rank)
+        self._extent = extent
+        if not 0 <= rank < extent._nelements:
+            raise ValueError(f"rank {rank} is out of range for extent {extent}")
+
+    @property
+    def rank(self) -> int:
+        return self._rank
+
+    @property
+    def extent(self) -> Extent:
+        return self._extent
+
+    @property
+    def shape(self) -> Shape:
+        """The row-major Shape of the extent, in which `rank` has this Point's coordinates."""
+        return Shape.from_sizes(self._extent)
+
+    def size(self, label: str) -> int:
+        return self._extent[label]
+
+    def __getitem__(self, label: str) -> int:
+        dim = self._extent.dimension_of(label)
+        sizes = self._extent._sizes
+        return self._rank // prod(sizes[dim + 1 :]) % sizes[dim]
+
+    def __contains__(self, label: object) -> bool:
+        return label in self._extent
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._extent)
+
+    def __len__(self) -> int:
+        return len(self._extent)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Point):
+            return self._rank == other._rank and self._extent == other._extent
+        return super().__eq__(other)
+
+    def __hash__(self) -> int:
+        return hash((self._rank, self._extent))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Point, (self._rank, self._extent)
+
+    def __repr__(self) -> str:
+        places = (f"{label!r}: {self[label]}/{size}" for label, size in self._extent.items())
+        return "{" + ", ".join(places) + "}"
