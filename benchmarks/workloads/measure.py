@@ -1,0 +1,103 @@
+"""Sizes, timing and the command line shared by the workload files.
+
+This runs in every contender's environment, and loads numpy or torch only to build a payload.
+"""
+
+import argparse
+import faulthandler
+import json
+import re
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+IN_FLIGHT = 1_000
+ONE_WAY_BATCH = 3_000
+PAYLOAD_BYTES = 64 * 2**20
+PAGE_BYTES = 4096
+
+WARM_UP_S = 0.2
+MEASURE_S = 0.6
+SAMPLES_MIN = 3
+IDLE_S = 0.5
+
+
+def median_s(operation: Callable[[], object]) -> float:
+    """The median time of `operation`, after a warm-up."""
+    _repeat(operation, WARM_UP_S, 1)
+    return statistics.median(_repeat(operation, MEASURE_S, SAMPLES_MIN))
+
+
+def _repeat(operation: Callable[[], object], duration_s: float, count_min: int) -> list[float]:
+    # Bounded by time, so a slow contender does not lengthen the run.
+    samples: list[float] = []
+    deadline = time.perf_counter() + duration_s
+    while (start := time.perf_counter()) < deadline or len(samples) < count_min:
+        operation()
+        samples.append(time.perf_counter() - start)
+    return samples
+
+
+def expect(got: object, wanted: object) -> None:
+    """A fast wrong answer must not become a figure."""
+    if got != wanted:
+        raise AssertionError(f"expected {wanted!r:.200}, got {got!r:.200}")
+
+
+def idle_resident_bytes(pid: int) -> float:
+    time.sleep(IDLE_S)
+    match = re.search(r"VmRSS:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
+    assert match, f"process {pid} has ended"
+    return int(match[1]) * 1024
+
+
+def bytes_payload() -> bytes:
+    return b"\1" * PAYLOAD_BYTES
+
+
+def array_payload() -> Any:
+    import numpy
+
+    return numpy.ones(PAYLOAD_BYTES // 4, dtype=numpy.float32)
+
+
+def tensor_payload() -> Any:
+    import torch
+
+    return torch.ones(PAYLOAD_BYTES // 4, dtype=torch.float32)
+
+
+def bytes_per_s(payload: Any, sum_every: Callable[[Any, int], int]) -> float:
+    """The rate at which `sum_every(payload, stride)` gets a payload to an actor.
+
+    The actor reads one element of each page, so mapping memory lazily does not count as moving it.
+    """
+    pages = PAYLOAD_BYTES // PAGE_BYTES
+    stride = len(payload) // pages
+    return PAYLOAD_BYTES / median_s(lambda: expect(sum_every(payload, stride), pages))
+
+
+def main(framework: ModuleType, workloads: Iterable[Callable[[], float]]) -> None:
+    """Runs the workloads named on the command line; `contenders.py` is the caller."""
+    by_name = {workload.__name__: workload for workload in workloads}
+    parser = argparse.ArgumentParser()
+    parser.add_argument("workloads", nargs="+", choices=by_name)
+    parser.add_argument("--results", type=Path, required=True)
+    parser.add_argument("--home", type=Path, required=True)
+    parser.add_argument("--timeout-s", type=float, required=True)
+    args = parser.parse_args()
+
+    origin = Path(framework.__file__ or "").resolve()
+    if not origin.is_relative_to(args.home.resolve()):
+        sys.exit(f"{framework.__name__} came from {origin}, not from {args.home}")
+
+    for name in args.workloads:
+        # A hang ends with every thread's stack. Left armed, so that it covers the exit too.
+        faulthandler.dump_traceback_later(args.timeout_s, exit=True)
+        value = by_name[name]()
+        with args.results.open("a") as results:
+            print(json.dumps([name, value]), file=results)
