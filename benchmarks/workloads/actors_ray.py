@@ -75,9 +75,11 @@ def idle_memory() -> float:
         return measure.idle_resident_bytes(ray.get(worker.pid.remote()))
 
 
-def big_argument(payload: Any) -> float:
+def big_argument(payload: Any, warm_up_s: float = measure.WARM_UP_S) -> float:
     with spawned(1) as [worker]:
-        return measure.bytes_per_s(payload, lambda *args: ray.get(worker.sum_every.remote(*args)))
+        return measure.bytes_per_s(
+            payload, lambda *args: ray.get(worker.sum_every.remote(*args)), warm_up_s
+        )
 
 
 def big_bytes() -> float:
@@ -85,7 +87,8 @@ def big_bytes() -> float:
 
 
 def big_array() -> float:
-    return big_argument(measure.array_payload())
+    # For the first few seconds, many of these calls take ten times their steady time.
+    return big_argument(measure.array_payload(), warm_up_s=3.0)
 
 
 def big_tensor() -> float:

@@ -26,9 +26,9 @@ SAMPLES_MIN = 3
 IDLE_S = 0.5
 
 
-def median_s(operation: Callable[[], object]) -> float:
+def median_s(operation: Callable[[], object], warm_up_s: float = WARM_UP_S) -> float:
     """The median time of `operation`, after a warm-up."""
-    _repeat(operation, WARM_UP_S, 1)
+    _repeat(operation, warm_up_s, 1)
     return statistics.median(_repeat(operation, MEASURE_S, SAMPLES_MIN))
 
 
@@ -71,14 +71,16 @@ def tensor_payload() -> Any:
     return torch.ones(PAYLOAD_BYTES // 4, dtype=torch.float32)
 
 
-def bytes_per_s(payload: Any, sum_every: Callable[[Any, int], int]) -> float:
+def bytes_per_s(
+    payload: Any, sum_every: Callable[[Any, int], int], warm_up_s: float = WARM_UP_S
+) -> float:
     """The rate at which `sum_every(payload, stride)` gets a payload to an actor.
 
     The actor reads one element of each page, so mapping memory lazily does not count as moving it.
     """
     pages = PAYLOAD_BYTES // PAGE_BYTES
     stride = len(payload) // pages
-    return PAYLOAD_BYTES / median_s(lambda: expect(sum_every(payload, stride), pages))
+    return PAYLOAD_BYTES / median_s(lambda: expect(sum_every(payload, stride), pages), warm_up_s)
 
 
 def main(framework: ModuleType, workloads: Iterable[Callable[[], float]]) -> None:
