@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: test lint demo bench soak clean
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# make demo TEXT=my_book.txt
+demo: $(INSTALLED)
+	$(BIN)/python examples/train_lm.py $(if $(TEXT),"$(TEXT)")
+
+bench: $(INSTALLED)
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+soak: $(INSTALLED)
+	$(BIN)/python tests/soak.py $(ARGS)
+
+clean:
+	rm -rf .venv .venv-*
+
+$(INSTALLED): pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -e .
+	touch $@

@@ -1,0 +1,62 @@
+"""Import paths that programs use, and the modules where their names really live."""
+
+import importlib
+import sys
+from functools import partial
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_ACTOR = "monarch.actor"
+_BINDINGS = "monarch._rust_bindings.monarch_hyperactor"
+
+# Import path: {real module: names}
+ALIASES: dict[str, dict[str, str]] = {
+    "monarch": {
+        _ACTOR: "ActorFuture",
+        "monarch.config": (
+            "clear_runtime_config configure configured get_global_config get_runtime_config"
+        ),
+        "monarch.shape": "Extent NDSlice Shape",
+    },
+    "monarch.actor_mesh": {
+        _ACTOR: (
+            "Accumulator Actor ActorError ActorMeshRef Endpoint Future MonarchContext Point Port"
+            " PortReceiver ValueMesh current_actor_name current_rank current_size endpoint port"
+            " ranked_port send"
+        )
+    },
+    "monarch.common.shape": {"monarch.shape": "NDSlice Shape"},
+    "monarch.future": {_ACTOR: "ActorFuture"},
+    "monarch.proc_mesh": {_ACTOR: "ProcMesh local_proc_mesh proc_mesh sim_proc_mesh"},
+    "monarch._src.actor.actor_mesh": {_ACTOR: "ActorMesh"},
+    "monarch._src.actor.endpoint": {_ACTOR: "EndpointProperty"},
+    f"{_BINDINGS}.proc_mesh": {_ACTOR: "ProcEvent"},
+    f"{_BINDINGS}.supervision": {_ACTOR: "MeshFailure SupervisionError"},
+}
+
+
+def look_up(path: str, name: str) -> Any:
+    for module, names in ALIASES.get(path, {}).items():
+        if name in names.split():
+            return getattr(importlib.import_module(module), name)
+    raise AttributeError(f"module {path!r} has no attribute {name!r}")
+
+
+class _Importer:
+    def find_spec(self, path: str, *_: object) -> ModuleSpec | None:
+        is_package = any(alias.startswith(f"{path}.") for alias in ALIASES)
+        if path in ALIASES or is_package:
+            return ModuleSpec(path, self, is_package=is_package)  # type: ignore[arg-type]
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        names = " ".join(ALIASES.get(module.__name__, {}).values()).split()
+        vars(module).update(__all__=names, __getattr__=partial(look_up, module.__name__))
+
+
+def install() -> None:
+    sys.meta_path.append(_Importer())  # type: ignore[arg-type]

@@ -1,0 +1,93 @@
+"""Actors, and the meshes of hosts and procs that they run on. See docs/actors.md."""
+
+from monarch.actor._actor import Actor
+from monarch.actor._actor_mesh import ActorMesh
+from monarch.actor._channels import Channel, port, ranked_port
+from monarch.actor._constructors import (
+    local_host_mesh,
+    local_proc_mesh,
+    proc_mesh,
+    sim_proc_mesh,
+    this_host,
+    this_proc,
+)
+from monarch.actor._context import (
+    Context,
+    MonarchContext,
+    config,
+    context,
+    current_actor_name,
+    current_rank,
+    current_size,
+)
+from monarch.actor._controllers import get_or_spawn_controller
+from monarch.actor._decorators import (
+    EndpointProperty,
+    concurrent_endpoint,
+    endpoint,
+    returns_future,
+)
+from monarch.actor._endpoint import Accumulator, Endpoint, as_endpoint, send
+from monarch.actor._host_mesh import HostMesh, default_bootstrap_cmd
+from monarch.actor._jobs import ChannelTransport, enable_transport, shutdown_context
+from monarch.actor._monitor import ProcEvent
+from monarch.actor._proc_mesh import ProcMesh
+from monarch.actor._value_mesh import ValueMesh
+from monarch.runtime.client import unhandled_fault_hook
+from monarch.runtime.errors import ActorError, MeshFailure, QueueFullError, SupervisionError
+from monarch.runtime.future import Future
+from monarch.runtime.ports import Port, PortReceiver
+from monarch.shape import Extent, Point
+
+ActorFuture = Future
+ActorMeshRef = ActorMesh
+
+__all__ = [
+    "Accumulator",
+    "Actor",
+    "ActorError",
+    "ActorFuture",
+    "ActorMesh",
+    "ActorMeshRef",
+    "Channel",
+    "ChannelTransport",
+    "Context",
+    "Endpoint",
+    "EndpointProperty",
+    "Extent",
+    "Future",
+    "HostMesh",
+    "MeshFailure",
+    "MonarchContext",
+    "Point",
+    "Port",
+    "PortReceiver",
+    "ProcEvent",
+    "ProcMesh",
+    "QueueFullError",
+    "SupervisionError",
+    "ValueMesh",
+    "as_endpoint",
+    "concurrent_endpoint",
+    "config",
+    "context",
+    "current_actor_name",
+    "current_rank",
+    "current_size",
+    "default_bootstrap_cmd",
+    "enable_transport",
+    "endpoint",
+    "get_or_spawn_controller",
+    "local_host_mesh",
+    "local_proc_mesh",
+    "port",
+    "proc_mesh",
+    "ranked_port",
+    "returns_future",
+    "send",
+    "shutdown_context",
+    "sim_proc_mesh",
+    "this_host",
+    "this_proc",
+    "unhandled_fault_hook",
+]

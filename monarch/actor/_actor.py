@@ -1,0 +1,41 @@
+"""The base class of users' actors."""
+
+import builtins
+import logging
+from collections.abc import Generator, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
+
+if TYPE_CHECKING:
+    from monarch.actor._host_mesh import HostMesh
+    from monarch.runtime.future import Future
+
+
+class Actor:
+    """Subclass it, mark methods with `@endpoint`, and pass the class to `ProcMesh.spawn`.
+
+    Two optional methods, sync or async, take part in an actor's life:
+    `__supervise__(self, failure)` and `__cleanup__(self, exc)`. See docs/failures.md.
+    """
+
+    @cached_property
+    def logger(self) -> logging.Logger:
+        return logging.getLogger(f"{type(self).__module__}.{type(self).__name__}")
+
+    if TYPE_CHECKING:
+        # To a type checker `spawn` returns the actor's class, so that endpoints keep their types.
+        # These are the mesh's members. The ones that an endpoint is apt to shadow stay untyped.
+        get: Any
+        size: Any
+        sizes: Any
+        extent: Any
+        stop: Any
+        initialized: Any
+
+        def slice(self, /, **selections: int | builtins.slice) -> Self: ...
+        def split(self, /, **labels_and_sizes: Sequence[str] | int) -> Self: ...
+        def rename(self, /, **new_labels: str) -> Self: ...
+        def flatten(self, name: str) -> Self: ...
+        def replace_failed(self, spares: HostMesh | None = None) -> Future[Self]: ...
+        def __len__(self) -> int: ...
+        def __await__(self) -> Generator[Any, None, Self]: ...

@@ -1,0 +1,113 @@
+"""A mesh of actors, as its owner or any other caller holds it."""
+
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+
+from monarch.actor._endpoint import Endpoint, PlainMethod
+from monarch.actor._interface import Interface
+from monarch.actor._mesh import Deed, Mesh
+from monarch.runtime import context
+from monarch.runtime.calls import Readiness
+from monarch.runtime.errors import FAILED
+from monarch.runtime.future import Future, Mapped, all_done
+from monarch.runtime.instance import report
+from monarch.runtime.owned_actors import OwnedActors
+from monarch.runtime.proc import Proc
+from monarch.runtime.roster import Roster, Target
+from monarch.shape import Shape
+
+if TYPE_CHECKING:
+    from monarch.actor._host_mesh import HostMesh
+
+T = TypeVar("T")
+
+
+class ActorMesh(Mesh[OwnedActors], Generic[T]):
+    """Its attributes are the actor's endpoints. It travels in messages as a reference."""
+
+    def __init__(
+        self,
+        home: Proc,
+        roster: Roster,
+        shape: Shape,
+        interface: Interface,
+        deed: Deed[OwnedActors] | None = None,
+    ) -> None:
+        super().__init__(home, shape, deed)
+        self._target = Target(roster, shape)
+        self._interface = interface
+        for name in _SHADOWABLE.intersection(interface):
+            if interface[name].is_endpoint:
+                shadowed = getattr(self, name) if callable(getattr(ActorMesh, name)) else None
+                setattr(self, name, Endpoint(home, self._target, interface[name], shadowed))
+
+    def stop(self, reason: str | None = None) -> Future[None]:
+        """Stops what the actors own, then the actors. Calls that have not started will fail."""
+        deed = self._require_deed("stop", NotImplementedError)
+
+        def finish(_: object) -> None:
+            owned = deed.owned
+            ranks, owned.unconfirmed = owned.unconfirmed, []
+            if ranks:
+                report(f"{owned}: ranks {ranks} did not confirm the stop within stop_timeout")
+
+        return Mapped(deed.stop(reason), finish)
+
+    def replace_failed(self, spares: "HostMesh | None" = None) -> Future[Self]:
+        """A mesh of the same shape in which the failed ranks are new and the others untouched.
+
+        `__init__` runs again with the spawn arguments: on a fresh proc if the old one died, and
+        on a host from `spares` if its host was lost. Ownership moves to the mesh returned.
+        """
+        deed = self._require_deed("replace the failed ranks of", ValueError)
+        owned = deed.owned
+        with owned.mailbox.lock:
+            targets = owned.replace_failed(self._spare_hosts(spares))
+            ready: list[Future[None]] = [
+                owned.proc.calls.readiness(owned.owner, t) for t in targets
+            ]
+            heir = type(self)(self._home, owned.roster, self._shape, self._interface, Deed(owned))
+            return deed.pass_on(ready, all_done(owned.proc.backend, owned, ready), heir)
+
+    def __getattr__(self, name: str) -> Any:
+        method = vars(self).get("_interface", {}).get(name)
+        if method is None:
+            owner = self._target.roster.class_name if "_target" in vars(self) else "ActorMesh"
+            raise AttributeError(f"a mesh of {owner} has no endpoint or attribute {name!r}")
+        kind = Endpoint if method.is_endpoint else PlainMethod
+        return vars(self).setdefault(name, kind(self._home, self._target, method))
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *(n for n, m in self._interface.items() if m.is_endpoint)]
+
+    def __repr__(self) -> str:
+        roster = self._target.roster
+        return f"<ActorMesh {roster.name} of {roster.class_name} {self._shape.extent}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _receive, (self._target.roster, self._shape, self._interface)
+
+    def _with_shape(self, shape: Shape) -> Self:
+        return type(self)(self._home, self._target.roster, shape, self._interface, self._deed)
+
+    def _node_ids(self) -> list[str]:
+        return list(map(self._target.roster.procs.proc, self._shape.ndslice))
+
+    def _ask_if_ready(self) -> Future[None]:
+        sender = context.speaker(self._home)
+        return sender.proc.calls.readiness(sender, self._target)
+
+    def _when_ready(self, initialized: Future[Any]) -> Self:
+        assert isinstance(initialized, Readiness)
+        error = initialized.exception()
+        # A failed `__init__` goes to the owner and to callers, like any failure of an actor.
+        if error is not None and not (initialized.cause and initialized.cause.kind == FAILED):
+            raise error
+        return self
+
+
+_SHADOWABLE = {name for name in dir(ActorMesh) if not name.startswith("_")}
+
+
+def _receive(roster: Roster, shape: Shape, interface: Interface) -> ActorMesh[Any]:
+    home = context.receiving_proc(roster.procs.job, f"actor mesh {roster.name}")
+    return ActorMesh(home, roster, shape, interface)

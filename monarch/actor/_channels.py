@@ -1,0 +1,34 @@
+"""Opening channels."""
+
+from typing import Generic, TypeVar
+
+from monarch.actor import _jobs
+from monarch.actor._endpoint import Endpoint
+from monarch.runtime import context
+from monarch.runtime.ports import Port, PortReceiver
+
+R = TypeVar("R")
+
+
+class Channel(Generic[R]):
+    @staticmethod
+    def open(once: bool = False) -> tuple[Port[R], PortReceiver[R]]:
+        """A port that can be sent to anyone, and its receiver. `once` allows a single message."""
+        return _jobs.latest().proc.ports.open(once)
+
+    @staticmethod
+    def open_ranked(once: bool = False) -> tuple[Port[R], PortReceiver[tuple[int, R]]]:
+        sender, receiver = Channel[R].open(once)
+        return sender, receiver.ranked()
+
+
+def port(endpoint: Endpoint[..., R], once: bool = False) -> tuple[Port[R], PortReceiver[R]]:
+    """A channel for that endpoint's replies."""
+    return context.speaker(endpoint._home).proc.ports.open(once)
+
+
+def ranked_port(
+    endpoint: Endpoint[..., R], once: bool = False
+) -> tuple[Port[R], PortReceiver[tuple[int, R]]]:
+    sender, receiver = port(endpoint, once)
+    return sender, receiver.ranked()

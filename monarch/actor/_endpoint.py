@@ -1,0 +1,225 @@
+"""An endpoint of a mesh, and the ways to call it."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, Generic, NoReturn, ParamSpec, Self, TypeVar
+
+from monarch.actor._interface import Method, check_arguments, without_first
+from monarch.actor._value_mesh import ValueMesh
+from monarch.runtime import context
+from monarch.runtime.backend import Payload
+from monarch.runtime.calls import Call, CallOnAll, Fold, Redirected, Stream
+from monarch.runtime.future import Future
+from monarch.runtime.ports import Port
+from monarch.runtime.proc import Proc
+from monarch.runtime.roster import Roster, Target
+from monarch.shape import Shape
+
+P = ParamSpec("P")
+R = TypeVar("R")
+A = TypeVar("A")
+
+
+class ValueStream(Generic[R]):
+    """Replies in order of arrival: `for` gives their Futures, `async for` their values."""
+
+    def __init__(self, futures: list[Future[R]]) -> None:
+        self._futures = iter(futures)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Future[R]:
+        return next(self._futures)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> R:
+        for future in self._futures:
+            return await future
+        raise StopAsyncIteration
+
+
+class Endpoint(Generic[P, R]):
+    """Each adverb sends at once, and copies its arguments as it does."""
+
+    def __init__(
+        self, home: Proc, target: Target, method: Method, shadowed: Callable[..., Any] | None = None
+    ) -> None:
+        self._home = home
+        self._target = target
+        self._method = method
+        self._name = method.name
+        self._explicit_port = method.explicit_port
+        self._shadowed = shadowed
+        self._forms_that_bind: set[object] = set()
+
+    def call(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[ValueMesh[R]]:
+        """Every actor's reply. The first error fails it."""
+        return self._invoke(CallOnAll, self._target, args, kwargs, self._to_value_mesh)
+
+    def call_one(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
+        """The reply of a mesh that holds exactly one actor."""
+        if self._target.count != 1:
+            raise ValueError(
+                f"call_one needs exactly one actor, but {self._label} has shape"
+                f" {self._target.shape}; slice the mesh, or use call or choose"
+            )
+        return self._invoke(Call, self._target, args, kwargs)
+
+    def choose(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
+        """The reply of one actor, chosen at random."""
+        return self._invoke(Call, self._select("choose"), args, kwargs)
+
+    def stream(self, /, *args: P.args, **kwargs: P.kwargs) -> ValueStream[R]:
+        return ValueStream(self._invoke(Stream, self._target, args, kwargs).items)
+
+    def broadcast(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        """Wants no reply. With no caller to tell, an exception in the endpoint fails its actor."""
+        self._one_way(self._target, args, kwargs)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._shadowed is None:
+            raise TypeError(
+                f"endpoint {self._label} cannot be called directly. Use an adverb:"
+                f" {self._name}.call(...), .call_one, .choose, .stream or .broadcast"
+            )
+        return self._shadowed(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<Endpoint {self._label} on {self._target.shape}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _receive, (self._target.roster, self._target.shape, self._method)
+
+    @property
+    def _label(self) -> str:
+        return f"{self._target.roster.name}.{self._name}"
+
+    @functools.cached_property
+    def _to_value_mesh(self) -> Callable[[list[R]], ValueMesh[R]]:
+        return functools.partial(ValueMesh, Shape.from_sizes(self._target.shape.extent))
+
+    def _pickle(self, proc: Proc, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Payload:
+        form = (len(args), *kwargs) if kwargs else len(args)
+        if form not in self._forms_that_bind:
+            parameters = self._method.parameters
+            if self._explicit_port:
+                parameters = without_first(parameters)
+            check_arguments(f"{self._label}()", parameters, args, kwargs)
+            self._forms_that_bind.add(form)
+        return proc.serializer.dumps_arguments(args, kwargs)
+
+    def _invoke(
+        self,
+        kind: Callable[..., Any],
+        target: Target,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        *options: object,
+    ) -> Any:
+        sender = context.speaker(self._home)
+        proc = sender.proc
+        payload = self._pickle(proc, args, kwargs)
+        call = kind(proc, target, self._name, *options)
+        proc.calls.invoke(sender, target, self._name, payload, call, self._explicit_port)
+        return call
+
+    def _one_way(self, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        sender = context.speaker(self._home)
+        payload = self._pickle(sender.proc, args, kwargs)
+        sender.proc.calls.invoke(sender, target, self._name, payload, None, self._explicit_port)
+
+    def _select(self, selection: object) -> Target:
+        target = self._target
+        if selection == "all":
+            return target
+        if selection == "choose":
+            return target.pick(
+                context.speaker(self._home).proc.backend.random.randrange(target.count)
+            )
+        if not hasattr(selection, "__index__"):
+            raise ValueError(f'selection must be "all", "choose" or a rank, not {selection!r}')
+        if not 0 <= (position := operator.index(selection)) < target.count:
+            raise IndexError(f"rank {position} is out of range for {target.shape}")
+        return target.pick(position)
+
+
+def _receive(roster: Roster, shape: Shape, method: Method) -> Endpoint[..., Any]:
+    home = context.receiving_proc(roster.procs.job, f"endpoint {roster.name}.{method.name}")
+    return Endpoint(home, Target(roster, shape), method)
+
+
+class PlainMethod:
+    """A method without `@endpoint`, as a mesh shows it."""
+
+    def __init__(self, home: Proc, target: Target, method: Method) -> None:
+        self._parts = (home, target, method)
+
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        _, target, method = self._parts
+        raise RuntimeError(
+            f"{target.roster.class_name}.{method.name} is not annotated as an endpoint."
+            " Decorate it with @endpoint, or wrap it with as_endpoint(mesh.method)."
+        )
+
+    call = call_one = choose = stream = broadcast = __call__
+
+
+def as_endpoint(
+    not_an_endpoint: Callable[..., Any],
+    *,
+    propagate: object = None,
+    explicit_response_port: bool = False,
+) -> Endpoint[..., Any]:
+    """Gives the adverbs to a plain method of a mesh: `as_endpoint(mesh.method).call()`."""
+    if not isinstance(not_an_endpoint, PlainMethod):
+        raise ValueError(
+            "as_endpoint takes a method of a spawned actor mesh that is not yet an endpoint,"
+            f" not {not_an_endpoint!r}"
+        )
+    home, target, method = not_an_endpoint._parts
+    return Endpoint(home, target, method._replace(explicit_port=explicit_response_port))
+
+
+def _require_endpoint(what: str, endpoint: object) -> None:
+    if not isinstance(endpoint, Endpoint):
+        raise TypeError(f"{what} takes an endpoint of a spawned mesh, not {endpoint!r}")
+
+
+def send(
+    endpoint: Endpoint[..., R],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    port: Port[R] | None = None,
+    selection: str | int = "all",
+) -> None:
+    """Calls an endpoint, and has each reply or error sent to `port`."""
+    _require_endpoint("send", endpoint)
+    target = endpoint._select(selection)
+    if port is None:
+        endpoint._one_way(target, tuple(args), kwargs)
+        return
+    if not isinstance(port, Port) or port._home.job != endpoint._home.job:
+        raise TypeError(f"send needs a Port that was opened in the mesh's job, not {port!r}")
+    endpoint._invoke(Redirected, target, tuple(args), kwargs, port._address)
+
+
+class Accumulator(Generic[P, R, A]):
+    """Folds an endpoint's replies, in order of arrival."""
+
+    def __init__(self, endpoint: Endpoint[P, R], identity: A, combine: Callable[[A, R], A]) -> None:
+        _require_endpoint("Accumulator", endpoint)
+        self._endpoint = endpoint
+        self._identity = identity
+        self._combine = combine
+
+    def accumulate(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[A]:
+        def fold(values: list[R]) -> A:
+            return functools.reduce(self._combine, values, self._identity)
+
+        endpoint = self._endpoint
+        future: Future[A] = endpoint._invoke(Fold, endpoint._target, args, kwargs, fold)
+        return future

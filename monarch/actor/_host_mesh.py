@@ -1,0 +1,176 @@
+"""A mesh of hosts, on which procs are spawned."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+from monarch.actor._mesh import Deed, Mesh
+from monarch.actor._proc_mesh import Options, ProcMesh
+from monarch.runtime import context, proc_bind
+from monarch.runtime.backend import LaunchSpec, ProcOptions
+from monarch.runtime.future import Future, all_done, resolved
+from monarch.runtime.owned_procs import OwnedHosts, OwnedProcs, procs_on
+from monarch.runtime.proc import Proc
+from monarch.runtime.roster import ProcRoster
+from monarch.runtime.settings import settings
+from monarch.shape import Point, Shape
+
+
+@dataclasses.dataclass(frozen=True)
+class BootstrapCommand:
+    """The Python that runs a proc, and what is added to its environment."""
+
+    program: str
+    env: Mapping[str, str]
+
+    def with_env(self, env: Mapping[str, str]) -> "BootstrapCommand":
+        for name, value in env.items():
+            valid = isinstance(name, str) and isinstance(value, str) and name and "=" not in name
+            if not valid or "\0" in name + value:
+                raise ValueError(f"{name!r}={value!r} cannot be an environment variable")
+        return dataclasses.replace(self, env={**self.env, **env})
+
+
+def default_bootstrap_cmd() -> BootstrapCommand:
+    return BootstrapCommand(sys.executable, {})
+
+
+class HostMesh(Mesh[OwnedHosts]):
+    def __init__(
+        self,
+        home: Proc,
+        hosts: tuple[str, ...],
+        shape: Shape,
+        deed: Deed[OwnedHosts] | None = None,
+    ) -> None:
+        super().__init__(home, shape, deed)
+        self._all_hosts = hosts
+        self._hosts = tuple(hosts[rank] for rank in shape.ndslice)
+
+    def spawn_procs(
+        self,
+        per_host: Mapping[str, int] | None = None,
+        bootstrap: Callable[[], object] | None = None,
+        name: str | None = None,
+        proc_bind: Sequence[Mapping[str, str]] | None = None,
+        bootstrap_command: BootstrapCommand | Callable[[Point], BootstrapCommand] | None = None,
+        *,
+        interleave: bool | None = None,
+        escalate: bool = True,
+    ) -> ProcMesh:
+        """Starts procs on each host, and returns at once. `bootstrap` runs before any actor."""
+        sizes = dict(self._shape.extent)
+        for label, size in (per_host or {}).items():
+            if label in sizes:
+                raise ValueError(f"per_host repeats the host mesh's dimension {label!r}")
+            sizes[label] = size
+        shape = Shape.from_sizes(sizes)
+        count = len(shape) // len(self._hosts)
+        if bootstrap is not None and not callable(bootstrap):
+            raise TypeError(f"bootstrap must be a function of no arguments, not {bootstrap!r}")
+        options = _options_per_rank(shape, count, proc_bind, bootstrap_command)
+
+        owner = context.speaker(self._home)
+        proc = owner.proc
+        payload = b"" if bootstrap is None else proc.serializer.dumps(bootstrap)
+        launch = proc.backend.unique_name()
+        roster = ProcRoster(proc.job, name or "procs", shape, launch, self._hosts, count)
+        spec = _spec_from_here(roster, proc.client)
+        with proc.mailbox.lock:
+            self._require_running()
+            owned = OwnedProcs(owner, roster, spec, options, payload, escalate)
+        return ProcMesh(proc, roster, shape, Options(interleave, escalate), Deed(owned))
+
+    def stop(self) -> Future[None]:
+        """Stops the caller's proc meshes that run on these hosts. The hosts stay."""
+        caller = context.speaker(self._home)
+        with caller.proc.mailbox.lock:
+            self._require_running()
+            stops = [
+                procs.stop("its hosts were told to stop", settings.stop_timeout)
+                for procs in procs_on(caller, self._hosts)
+                if procs.owner is caller
+            ]
+            return all_done(caller.proc.backend, f"{self!r} to stop", stops)
+
+    def shutdown(self) -> Future[None]:
+        """Ends the procs, and then the hosts themselves."""
+        deed = self._require_deed("shut down", RuntimeError)
+        self._require_running()
+        return deed.stop("its hosts were shut down")
+
+    async def __aenter__(self) -> Self:
+        self._require_deed("enter", RuntimeError)
+        self._require_running()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        assert self._deed is not None
+        await self._deed.stop("its hosts were shut down")
+
+    def __repr__(self) -> str:
+        return f"<HostMesh {self._shape.extent}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _receive, (self._home.job, self._all_hosts, self._shape)
+
+    def _node_ids(self) -> list[str]:
+        return list(self._hosts)
+
+    def _as_spares(self) -> tuple[str, ...]:
+        self._require_running()
+        return self._hosts
+
+    def _require_running(self) -> None:
+        if self._deed is not None and self._deed.owned.stopping is not None:
+            raise RuntimeError("HostMesh has already been shut down")
+
+    def _with_shape(self, shape: Shape) -> Self:
+        return type(self)(self._home, self._all_hosts, shape, self._deed)
+
+    def _ask_if_ready(self) -> Future[bool]:
+        self._require_running()
+        # A local host's socket is listening before its mesh exists.
+        return resolved(self._home.backend, True)
+
+
+def _spec_from_here(roster: ProcRoster, client: str) -> LaunchSpec:
+    return LaunchSpec(
+        name=roster.name,
+        labels=roster.shape.labels,
+        sizes=roster.shape.ndslice.sizes,
+        per_host=roster.per_host,
+        client=client,
+        env=dict(os.environ),
+        cwd=os.getcwd(),
+        path=[entry for entry in sys.path if isinstance(entry, str)],
+        settings=settings.for_new_procs(),
+    )
+
+
+def _options_per_rank(
+    shape: Shape,
+    per_host: int,
+    binds: Sequence[Mapping[str, str]] | None,
+    command: BootstrapCommand | Callable[[Point], BootstrapCommand] | None,
+) -> list[ProcOptions]:
+    if binds is not None and len(binds) != per_host:
+        raise ValueError(f"proc_bind has {len(binds)} entries for {per_host} procs per host")
+    options = [ProcOptions() for _ in range(len(shape))]
+    for rank, its in enumerate(options):
+        if binds is not None:
+            its["bind"] = proc_bind.checked(binds[rank % per_host])
+        if command is not None:
+            chosen = command(Point(rank, shape)) if callable(command) else command
+            if not isinstance(chosen, BootstrapCommand):
+                raise TypeError(
+                    f"bootstrap_command must come from default_bootstrap_cmd(): {chosen!r}"
+                )
+            its["program"], its["env"] = chosen.program, dict(chosen.env)
+    return options
+
+
+def _receive(job: str, hosts: tuple[str, ...], shape: Shape) -> HostMesh:
+    return HostMesh(context.receiving_proc(job, "this host mesh"), hosts, shape)

@@ -1,0 +1,115 @@
+"""What host, proc and actor meshes have in common: readiness, and the right to stop."""
+
+import builtins
+import copy
+from collections.abc import Callable, Generator
+from functools import cached_property
+from typing import Any, Generic, Self, SupportsIndex, TypeVar
+
+from monarch.runtime.future import Future, Mapped
+from monarch.runtime.ownership import Owned
+from monarch.runtime.proc import Proc
+from monarch.runtime.settings import settings
+from monarch.shape import MeshTrait, Shape
+
+OwnedT = TypeVar("OwnedT", bound=Owned)
+M = TypeVar("M")
+
+
+class Deed(Generic[OwnedT]):
+    """Ownership of a mesh. Its reshaped views share one; `replace_failed` issues the next."""
+
+    def __init__(self, owned: OwnedT) -> None:
+        self.owned = owned
+        self.superseded = False
+
+    def stop(self, reason: str | None) -> Future[None]:
+        with self.owned.mailbox.lock:
+            return self.owned.stop(reason or "stop() was called", settings.stop_timeout)
+
+    def pass_on(self, ready: list[Future[None]], done: Future[None], heir: M) -> Future[M]:
+        """If the new ranks fail to start, this deed stays good for another try."""
+
+        def finish(_: object) -> M:
+            for future in ready:
+                future.get()
+            self.superseded = True
+            return heir
+
+        return Mapped(done, finish)
+
+
+class Mesh(MeshTrait, Generic[OwnedT]):
+    def __init__(self, home: Proc, shape: Shape, deed: Deed[OwnedT] | None) -> None:
+        self._home = home
+        self._shape = shape
+        self._deed = deed
+        self._sliced = False
+
+    def slice(self, /, **selections: SupportsIndex | builtins.slice) -> Self:
+        """Select along dimensions: an int removes its dimension and a slice keeps it."""
+        part = super().slice(**selections)
+        part._sliced = True
+        return part
+
+    @cached_property
+    def initialized(self) -> Future[Any]:
+        """Resolves once every rank has started."""
+        return self._initialized
+
+    def get(self, timeout: float | None = None) -> Self:
+        """Waits until the mesh is ready, and returns it."""
+        return Mapped(self._initialized, self._when_ready).get(timeout)
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return Mapped(self._initialized, self._when_ready).__await__()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return copy.copy(self)
+
+    def __copy__(self) -> Self:
+        return self._new_with_shape(self._shape)
+
+    @cached_property
+    def _initialized(self) -> Future[Any]:
+        return self._ask_if_ready()
+
+    def _ask_if_ready(self) -> Future[Any]:
+        raise NotImplementedError
+
+    def _when_ready(self, initialized: Future[Any]) -> Self:
+        initialized.get()
+        return self
+
+    def _new_with_shape(self, shape: Shape) -> Self:
+        view = self._with_shape(shape)
+        view._sliced = self._sliced
+        return view
+
+    def _with_shape(self, shape: Shape) -> Self:
+        raise NotImplementedError
+
+    def _node_ids(self) -> list[str]:
+        """Its procs; or, for a host mesh, its hosts."""
+        raise NotImplementedError
+
+    def _as_spares(self) -> tuple[str, ...]:
+        raise TypeError(f"spares must be a HostMesh, not {self!r}")
+
+    def _spare_hosts(self, spares: object) -> tuple[str, ...]:
+        if spares is None:
+            return ()
+        if not isinstance(spares, Mesh) or spares._home.job != self._home.job:
+            raise TypeError(f"spares must be a HostMesh of the same job, not {spares!r}")
+        return spares._as_spares()
+
+    def _require_deed(self, verb: str, error: Callable[[str], Exception]) -> Deed[OwnedT]:
+        if self._deed is None:
+            problem = "it is a reference, and only the mesh's owner can do that"
+        elif self._sliced:
+            problem = "it is a slice, and only a whole mesh can do that"
+        elif self._deed.superseded:
+            problem = "its ownership has moved to the mesh that replace_failed() returned"
+        else:
+            return self._deed
+        raise error(f"cannot {verb} {self!r}: {problem}")

@@ -1,0 +1,52 @@
+"""One value per rank."""
+
+from collections.abc import Iterable, Iterator
+from typing import Generic, Self, TypeVar
+
+from monarch.shape import MeshTrait, Point, Shape
+
+R = TypeVar("R")
+
+
+class ValueMesh(MeshTrait, Generic[R]):
+    def __init__(self, shape: Shape, values: Iterable[R]) -> None:
+        self._shape = shape
+        self._values = list(values)
+        if len(self._values) != len(shape):
+            raise ValueError(f"{shape} needs {len(shape)} values, got {len(self._values)}")
+
+    def item(self, /, **coordinates: int) -> R:
+        """The value at these coordinates, which must name every dimension."""
+        extent = self._shape.extent
+        if coordinates.keys() != extent.keys():
+            raise KeyError(f"item() needs exactly the dimensions of {extent}, got {[*coordinates]}")
+        position = 0
+        for label, size in extent.items():
+            if not 0 <= coordinates[label] < size:
+                raise IndexError(f"{label}={coordinates[label]} is out of range in {extent}")
+            position = position * size + coordinates[label]
+        return self._values[position]
+
+    def get(self, position: int) -> R:
+        if not 0 <= position < len(self._values):
+            raise ValueError(f"position {position} is out of range in {self._shape.extent}")
+        return self._values[position]
+
+    def values(self) -> list[R]:
+        return list(self._values)
+
+    def items(self) -> Iterator[tuple[Point, R]]:
+        extent = self._shape.extent
+        return ((Point(position, extent), value) for position, value in enumerate(self._values))
+
+    def __iter__(self) -> Iterator[tuple[Point, R]]:
+        return self.items()
+
+    def __repr__(self) -> str:
+        rows = "".join(f"\n  {point}: {value!r}" for point, value in self.items())
+        return f"ValueMesh({self._shape.extent}):{rows}"
+
+    def _new_with_shape(self, shape: Shape) -> Self:
+        position_of = self._shape.ndslice.index
+        values = [self._values[position_of(rank)] for rank in shape.ndslice]
+        return type(self)(Shape.from_sizes(shape.extent), values)

@@ -1,0 +1,1 @@
+"""The real backend: sockets, threads and processes. Internal."""

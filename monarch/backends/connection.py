@@ -1,0 +1,186 @@
+"""One socket. Any thread writes to it; the I/O thread reads.
+
+A write to a quiet connection goes straight to the kernel, which saves a hop between threads.
+Writes that follow on its heels are batched, and leave when the batch is full, when their
+thread next blocks on a Future or an inbox, or when the I/O thread gets its turn.
+"""
+
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable
+from itertools import islice
+from time import monotonic
+from typing import Final
+
+from monarch.backends.handshake import Handshake, Rejected
+from monarch.backends.io_loop import IoLoop
+from monarch.runtime.backend import Buffer, Receiver
+
+_QUIET_S: Final = 100e-6
+_UNBATCHED_WRITES_MAX: Final = 3
+_BATCH_WRITES_MAX: Final = 64
+_BATCHED_WRITE_BYTES_MAX: Final = 16 << 10
+_SENDMSG_BUFFERS_MAX: Final = 512
+
+
+class SocketConnection:
+    def __init__(
+        self,
+        io: IoLoop,
+        sock: socket.socket,
+        handshake: Handshake | None,
+        on_open: Callable[["SocketConnection"], Receiver | None],
+        on_close: Callable[["SocketConnection", bool], None],
+    ) -> None:
+        """`on_open` supplies the receiver once the peer is trusted. Call `start` next."""
+        sock.setblocking(False)
+        if sock.family != socket.AF_UNIX:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.sock = sock
+        self.handshake = handshake
+        self.receiver: Receiver | None = None
+        self._io = io
+        self._on_open = on_open
+        self._on_close = on_close
+        self._lock = threading.RLock()
+        self._pending: deque[Buffer] = deque()
+        self._stalled = True  # by the handshake, or by a full socket
+        self._closing = False
+        self._greeting = b""
+        self._burst = 0
+        self._last_write_s = 0.0
+
+    def start(self) -> None:
+        """On the I/O thread."""
+        if self._closing:
+            return
+        if self.handshake is None:
+            self._open()
+        else:
+            self._io.loop.add_reader(self.sock.fileno(), self._read_handshake)
+            self._send_handshake(self.handshake.opening)
+
+    def write(self, data: Buffer) -> None:
+        with self._lock:
+            if self._closing:
+                return
+            pending = self._pending
+            pending.append(data)
+            if self._stalled:
+                return
+            now = monotonic()
+            self._burst = self._burst + 1 if now - self._last_write_s < _QUIET_S else 1
+            self._last_write_s = now
+            if (
+                self._burst <= _UNBATCHED_WRITES_MAX
+                or len(pending) >= _BATCH_WRITES_MAX
+                or len(data) > _BATCHED_WRITE_BYTES_MAX
+            ):
+                self._send()
+            elif len(pending) == 1:
+                self._io.flush_soon(self)
+
+    def flush(self) -> None:
+        with self._lock:
+            if not self._stalled and not self._closing:
+                self._send()
+
+    def close(self, refused: bool = False) -> None:
+        with self._lock:
+            if not self._closing:
+                self._closing = True
+                self._pending.clear()
+                self._io.call_soon(self._release, refused)
+
+    def _send(self) -> None:
+        pending = self._pending
+        try:
+            while pending:
+                if len(pending) == 1:
+                    sent = self.sock.send(pending[0])
+                else:
+                    sent = self.sock.sendmsg(list(islice(pending, _SENDMSG_BUFFERS_MAX)))
+                while pending and sent >= len(pending[0]):
+                    sent -= len(pending.popleft())
+                if sent:
+                    pending[0] = memoryview(pending[0])[sent:]
+        except BlockingIOError:
+            self._stalled = True
+            self._io.call_soon(self._await_room)
+        except OSError:
+            self.close()
+        except BaseException:
+            self.close()  # after Ctrl-C, nobody knows how much was sent
+            raise
+
+    def _await_room(self) -> None:
+        if not self._closing:
+            self._io.loop.add_writer(self.sock.fileno(), self._on_room)
+
+    def _on_room(self) -> None:
+        self._io.loop.remove_writer(self.sock.fileno())
+        with self._lock:
+            self._stalled = False
+            self.flush()
+
+    def _read(self) -> None:
+        buffer = self._io.read_buffer
+        try:
+            size = self.sock.recv_into(buffer)
+        except BlockingIOError:
+            return
+        except OSError:
+            size = 0
+        if size == 0:
+            self.close()
+        elif self.receiver is not None:
+            self._burst = 0
+            try:
+                self.receiver.received(buffer[:size])
+            except BaseException:
+                self.close()  # the rest of these bytes will be sent again
+                raise
+
+    def _read_handshake(self) -> None:
+        handshake = self.handshake
+        assert handshake is not None
+        try:
+            data = self.sock.recv(handshake.wanted - len(self._greeting))
+            self._greeting += data
+            if not data:
+                self.close()
+            elif len(self._greeting) == handshake.wanted:
+                greeting, self._greeting = self._greeting, b""
+                self._send_handshake(handshake.step(greeting))
+                if handshake.wanted == 0:
+                    self._open()
+        except BlockingIOError:
+            pass
+        except Rejected as rejection:
+            self._send_handshake(rejection.reply)
+            self.close(refused=True)
+        except OSError as error:
+            self.close(refused=isinstance(error, ConnectionRefusedError))
+
+    def _send_handshake(self, data: bytes) -> None:
+        try:
+            if data:
+                self.sock.sendall(data)  # a new socket has room for this much
+        except OSError:
+            self.close()
+
+    def _open(self) -> None:
+        self._io.loop.add_reader(self.sock.fileno(), self._read)
+        self.receiver = self._on_open(self)
+        if self.receiver is None:
+            self.close()
+        with self._lock:
+            self._stalled = False
+            self.flush()
+
+    def _release(self, refused: bool) -> None:
+        self._io.loop.remove_reader(self.sock.fileno())
+        self._io.loop.remove_writer(self.sock.fileno())
+        self.sock.close()
+        self._on_close(self, refused)

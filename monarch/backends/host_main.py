@@ -1,0 +1,112 @@
+"""The start of a host's processes: the template first, which forks the agent."""
+
+import contextlib
+import gc
+import importlib
+import os
+import resource
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+import msgpack
+
+from monarch.backends import processes, template, worker_main
+from monarch.backends.connection import SocketConnection
+from monarch.backends.io_loop import IoLoop
+from monarch.backends.real import Job, RealBackend
+from monarch.runtime import ids
+from monarch.runtime.agent import HostAgent
+from monarch.runtime.backend import Buffer, Launcher, LaunchSpec, Payload, ProcOptions
+from monarch.runtime.errors import DIED, Cause, exit_cause
+from monarch.runtime.link import new_packer
+
+_WARM_MODULES = ("monarch.actor",)  # every proc will want these
+
+
+class TemplateLauncher(Launcher):
+    """The agent's end of its socket to the template."""
+
+    def __init__(self, io: IoLoop, sock: socket.socket, job: Job, bind: str) -> None:
+        self._job = job
+        self._bind = bind
+        self._pack = new_packer()
+        self._events = template.new_unpacker()
+        self._on_exit: dict[str, Callable[[Cause], None]] = {}
+        self._pids: dict[str, int] = {}
+        self._connection = SocketConnection(
+            io, sock, None, lambda _: self, lambda *_: self.closed()
+        )
+        io.call_soon(self._connection.start)
+
+    def launch(
+        self,
+        proc: str,
+        spec: LaunchSpec,
+        options: ProcOptions,
+        bootstrap: Payload,
+        on_exit: Callable[[Cause], None],
+    ) -> None:
+        self._on_exit[proc] = on_exit
+        request = (self._job, self._bind, proc, spec, options, bootstrap)
+        self._connection.write(self._pack((template.SPAWN, proc, request)))
+
+    def kill(self, proc: str) -> None:
+        self._connection.write(self._pack((template.KILL, proc)))
+
+    def received(self, data: Buffer) -> None:
+        self._events.feed(data)
+        for kind, proc, *facts in self._events:
+            host = ids.host_name(proc)
+            if kind == template.STARTED:
+                self._pids[proc] = facts[0]
+            elif kind == template.EXITED:
+                pid, returncode, stacks = facts
+                del self._pids[proc]
+                self._on_exit.pop(proc)(exit_cause(returncode, host, pid, stacks))
+            else:
+                summary = f"its process could not be started: {facts[0]}"
+                self._on_exit.pop(proc)(Cause(DIED, summary, host=host))
+
+    def closed(self, refused: bool = False) -> NoReturn:
+        for pid in self._pids.values():
+            processes.kill_with_group(pid)
+        os._exit(0)
+
+
+def _run_agent(
+    job: Job, host: str, bind: str, listener: socket.socket, sock: socket.socket
+) -> None:
+    io = IoLoop()
+    backend = RealBackend(io, job, bind, listener=(listener, ids.host_address(host)))
+    HostAgent(backend, host, TemplateLauncher(io, sock, job, bind))
+    io.loop.run_forever()
+
+
+def main(lifeline_descriptor: int) -> None:
+    lifeline = socket.socket(fileno=lifeline_descriptor)
+    job, host, bind, listener_descriptor = msgpack.unpackb(lifeline.recv(1 << 16))
+    listener = socket.socket(fileno=listener_descriptor)
+    del sys.argv[1:]
+    with contextlib.suppress(ValueError, OSError):  # a host holds a few descriptors per proc
+        _, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (ceiling, ceiling))
+    processes.adopt_orphans()
+    ours, agents = socket.socketpair()
+    agent_pid = os.fork()
+    if agent_pid == 0:
+        try:
+            lifeline.close()
+            ours.close()
+            _run_agent(Job(*job), host, bind, listener, agents)
+        except BaseException:
+            traceback.print_exc()
+        os._exit(1)
+    listener.close()
+    agents.close()
+    for module in _WARM_MODULES:
+        importlib.import_module(module)
+    gc.freeze()  # or each proc's collector would copy the pages that they all share
+    worker_main.start(*template.Template(lifeline, ours).serve(agent_pid))

@@ -1,0 +1,77 @@
+"""Starts a host on this machine, and holds the lifeline whose end ends it."""
+
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Final
+
+import msgpack
+
+from monarch.backends import addresses
+from monarch.backends.io_loop import IoLoop, Timer
+from monarch.runtime import ids
+
+_END_TIMEOUT_S: Final = 0.5
+_lifelines: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _drop_lifelines() -> None:
+    for lifeline in _lifelines:
+        lifeline.close()
+
+
+# A forked copy would keep the host alive after this process has died.
+os.register_at_fork(after_in_child=_drop_lifelines)
+
+
+def python_command(program: str, module: str, descriptor: int) -> list[str]:
+    """Runs `module.main(descriptor)`, finding modules where this process does."""
+    code = f"import sys; sys.path[:] = sys.argv[1:]; from {module} import main; main({descriptor})"
+    return [program, "-c", code, *(entry for entry in sys.path if isinstance(entry, str))]
+
+
+class HostProcess:
+    def __init__(self, io: IoLoop, job: tuple[str, bytes], bind: str) -> None:
+        self._io = io
+        self._on_ended: Callable[[], None] | None = None
+        # Binding here makes the address usable at once: early callers wait in the backlog.
+        listener, address = addresses.bind(bind)
+        self.id = ids.host_id(f"{socket.gethostname()}-{secrets.token_hex(2)}", address)
+        self._lifeline, theirs = socket.socketpair()
+        _lifelines.add(self._lifeline)
+        with listener, theirs:
+            self._lifeline.sendall(msgpack.packb((job, self.id, bind, listener.fileno())))
+            self.process = subprocess.Popen(
+                python_command(sys.executable, "monarch.backends.host_main", theirs.fileno()),
+                pass_fds=(listener.fileno(), theirs.fileno()),
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C is for the controller alone
+            )
+        io.call_soon(io.loop.add_reader, self._lifeline.fileno(), self._on_exit)
+
+    def end(self, on_ended: Callable[[], None]) -> None:
+        """On the I/O thread."""
+        if self._lifeline.fileno() < 0:
+            on_ended()
+            return
+        timer = Timer(self._io, _END_TIMEOUT_S, self.process.kill)
+
+        def ended() -> None:
+            timer.cancel()
+            on_ended()
+
+        self._on_ended = ended
+        self._lifeline.shutdown(socket.SHUT_WR)
+        self.process.send_signal(signal.SIGCONT)
+
+    def _on_exit(self) -> None:
+        self._io.loop.remove_reader(self._lifeline.fileno())
+        self._lifeline.close()
+        self.process.wait()
+        if self._on_ended is not None:
+            self._on_ended()

@@ -1,0 +1,132 @@
+"""The `Backend` of a node that lives in a real process."""
+
+import asyncio
+import glob
+import os
+import random
+import secrets
+import socket
+from collections.abc import Callable
+from typing import NamedTuple
+
+import uvloop
+
+from monarch.backends import addresses, handshake, interrupt
+from monarch.backends.heartbeat import Echo, Heartbeat
+from monarch.backends.host_process import HostProcess
+from monarch.backends.in_process import IN_PROCESS_PREFIX, InProcessHost
+from monarch.backends.io_loop import IoLoop, Timer
+from monarch.backends.network import Accept, Network
+from monarch.runtime import ids
+from monarch.runtime.backend import Backend, Cancellable, Connection, Receiver
+from monarch.runtime.errors import MeshFailure
+from monarch.runtime.threads import Doorbell, OsDoorbell
+
+
+class Job(NamedTuple):
+    """What every node of a job shares."""
+
+    name: str
+    token: bytes
+
+    @staticmethod
+    def new() -> "Job":
+        return Job(f"real job {secrets.token_hex(4)}", secrets.token_bytes(32))
+
+
+class _FlushingDoorbell(OsDoorbell):
+    io: IoLoop
+
+    def wait(self, timeout_s: float | None, reason: object) -> bool:
+        if self.io.unflushed:
+            self.io.flush_all()
+        return super().wait(timeout_s, reason)
+
+
+class _Unwatched:
+    def cancel(self) -> None:
+        pass
+
+
+class RealBackend(Backend):
+    def __init__(
+        self,
+        io: IoLoop,
+        job: Job,
+        bind: str,
+        on_exit: Callable[[int], None] = os._exit,
+        listener: tuple[socket.socket, str] | None = None,
+    ) -> None:
+        """It listens at `bind`, or on the given socket; the hosts that it starts, beside that."""
+        self.job = job.name
+        self.pid = os.getpid()
+        self.random = random.Random()
+        self.io = io
+        self.network = Network(io, job.token)
+        self._job = job
+        self._bind = bind
+        self._on_exit = on_exit
+        self._listener, self.address = listener or addresses.bind(bind)
+        self._hosts: dict[str, HostProcess | InProcessHost] = {}
+
+    def sibling(self, on_exit: Callable[[int], None] = os._exit) -> "RealBackend":
+        """The backend of another node in this process."""
+        sibling = RealBackend(self.io, self._job, addresses.beside(self._bind), on_exit)
+        sibling.machine = self.machine
+        return sibling
+
+    def doorbell(self) -> Doorbell:
+        bell = _FlushingDoorbell()
+        bell.io = self.io
+        return bell
+
+    def new_event_loop(self) -> asyncio.AbstractEventLoop:
+        return uvloop.new_event_loop()
+
+    def unique_name(self) -> str:
+        return secrets.token_hex(6)
+
+    def gpu_count(self) -> int:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if visible is None:
+            return len(glob.glob("/dev/nvidia[0-9]*"))
+        return sum(1 for device in visible.split(",") if device.strip() not in ("", "-1"))
+
+    def call_later(self, delay_s: float, callback: Callable[[], None]) -> Cancellable:
+        return Timer(self.io, delay_s, callback)
+
+    def listen(self, accept: Accept) -> str:
+        self.network.serve(self._listener, {handshake.MAILBOX: accept, handshake.HEARTBEAT: Echo})
+        return self.address
+
+    def connect(self, address: str, receiver: Receiver) -> Connection:
+        return self.network.dial(address, handshake.MAILBOX, receiver)
+
+    def watch_host(self, host: str, timeout_s: float, on_silent: Callable[[], None]) -> Cancellable:
+        if host.startswith(IN_PROCESS_PREFIX):
+            return _Unwatched()  # its answers would need a user's GIL
+        return Heartbeat(self.network, ids.host_address(host), timeout_s, on_silent)
+
+    def start_host(self, in_process: bool) -> str:
+        host: HostProcess | InProcessHost
+        if in_process:
+            host = InProcessHost(self)
+        else:
+            host = HostProcess(self.io, self._job, addresses.beside(self._bind))
+        self._hosts[host.id] = host
+        return host.id
+
+    def end_host(self, host: str, on_ended: Callable[[], None]) -> None:
+        self.io.call_soon(self._hosts.pop(host).end, on_ended)
+
+    def exit(self, code: int) -> None:
+        self._on_exit(code)
+
+    def interrupt_controller(self, failure: MeshFailure) -> None:
+        interrupt.interrupt_main_thread()
+
+    def close(self) -> None:
+        """On the I/O thread, for a node whose process lives on."""
+        self.network.close()
+        while self._hosts:
+            self._hosts.popitem()[1].end(lambda: None)

@@ -1,0 +1,1 @@
+"""The runtime that both backends share. Internal: see docs/architecture.md for a tour."""

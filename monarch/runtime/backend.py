@@ -1,0 +1,147 @@
+"""The seam: everything that the runtime needs from the world, real or simulated.
+
+Each proc and each host agent has a `Backend` of its own. A backend makes its callbacks (timers,
+received bytes, exits) one at a time, on its I/O thread, and they never block or run user code.
+Its methods may be called from any thread, and never call back before they return.
+"""
+
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypedDict
+
+from monarch.runtime.errors import Cause, MeshFailure
+from monarch.runtime.threads import Threads
+
+Buffer = bytes | bytearray | memoryview
+Payload = bytes | list[Buffer]  # a small pickle, or a pickle and its out-of-band buffers
+
+if TYPE_CHECKING:
+    from monarch.runtime.messages import Envelope
+
+
+class Cancellable(Protocol):
+    def cancel(self) -> None: ...
+
+
+class Connection(Protocol):
+    """An authenticated, ordered byte stream that may be reset at any moment."""
+
+    def write(self, data: Buffer) -> None:
+        """Never blocks. The data is not changed afterwards, so it need not be copied."""
+
+    def close(self) -> None:
+        """Later, the receivers at both ends are told."""
+
+
+class Receiver(Protocol):
+    def received(self, data: Buffer) -> None:
+        """`data` is valid only during the call."""
+
+    def closed(self, refused: bool) -> None:
+        """`refused` means that nothing of this job listens at the address that was dialled."""
+
+
+class Observer(Protocol):
+    """Sees what actors do, for tracing and fault injection."""
+
+    def sent(self, sender: str, what: str, port: int) -> None: ...
+
+    def delivered(self, actor: str, call: "Envelope") -> None: ...
+
+    def call_started(self, actor: str, call: "Envelope") -> None:
+        """Runs on the actor's thread, as part of the call: it may block or raise."""
+
+    def call_finished(self, actor: str, call: "Envelope", raised: bool) -> None: ...
+
+    def actor_ended(self, actor: str, cause: Cause) -> None: ...
+
+
+class Backend(Threads, ABC):
+    job: str  # meshes work only within the job that made them
+    pid: int
+    random: random.Random
+    observer: Observer | None = None
+    machine: str | None = None  # what `this_host()` means; by default, this proc's own host
+
+    @abstractmethod
+    def unique_name(self) -> str:
+        """Short, and never given twice in one job."""
+
+    @abstractmethod
+    def gpu_count(self) -> int: ...
+
+    @abstractmethod
+    def call_later(self, delay_s: float, callback: Callable[[], None]) -> Cancellable: ...
+
+    @abstractmethod
+    def listen(self, accept: Callable[[Connection], Receiver]) -> str:
+        """Starts accepting connections, and returns the address to dial."""
+
+    @abstractmethod
+    def connect(self, address: str, receiver: Receiver) -> Connection:
+        """The connection can be written to at once."""
+
+    @abstractmethod
+    def watch_host(self, host: str, timeout_s: float, on_silent: Callable[[], None]) -> Cancellable:
+        """Calls back, once, if that host's agent cannot be heard for `timeout_s`."""
+
+    @abstractmethod
+    def start_host(self, in_process: bool) -> str:
+        """Starts an agent that ends with this proc, and returns its host id at once."""
+
+    @abstractmethod
+    def end_host(self, host: str, on_ended: Callable[[], None]) -> None:
+        """Kills a host from `start_host`, with all that is left on it."""
+
+    def start_actor_thread(self, name: str, body: Callable[[], None]) -> None:
+        self.start_thread(name, body)
+
+    @abstractmethod
+    def exit(self, code: int) -> None:
+        """Ends this proc in good order."""
+
+    @abstractmethod
+    def interrupt_controller(self, failure: MeshFailure) -> None:
+        """Breaks into the controller's own code, because nobody handled `failure`."""
+
+
+class ProcOptions(TypedDict, total=False):
+    """What may differ between the procs of one launch."""
+
+    env: dict[str, str]
+    program: str
+    bind: dict[str, str]
+
+
+class LaunchSpec(TypedDict):
+    """What the procs of a mesh start with."""
+
+    name: str
+    labels: Sequence[str]
+    sizes: Sequence[int]
+    per_host: int
+    client: str
+    env: dict[str, str]
+    cwd: str
+    path: Sequence[str]
+    settings: dict[str, Any]
+
+
+class Launcher(ABC):
+    """How a host agent makes procs."""
+
+    @abstractmethod
+    def launch(
+        self,
+        proc: str,
+        spec: LaunchSpec,
+        options: ProcOptions,
+        bootstrap: Payload,
+        on_exit: Callable[[Cause], None],
+    ) -> None:
+        """Runs `worker.boot` in a new proc. `on_exit` is called once, even if it never starts."""
+
+    @abstractmethod
+    def kill(self, proc: str) -> None:
+        """Does nothing if it has already exited."""

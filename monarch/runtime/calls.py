@@ -1,0 +1,292 @@
+"""A proc's outgoing calls. Each ends with its replies or with news that a receiver has ended."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+from monarch.runtime import messages
+from monarch.runtime.backend import Payload
+from monarch.runtime.errors import (
+    BOOTSTRAP,
+    DIED,
+    LOST,
+    Cause,
+    SupervisionError,
+    supervision_error,
+)
+from monarch.runtime.flow import wait_for_room
+from monarch.runtime.future import Future, Promise, raising
+from monarch.runtime.messages import CALL, NO_REPLY, VALUE, Envelope
+from monarch.runtime.recent import Recent
+from monarch.runtime.roster import Target
+
+if TYPE_CHECKING:
+    from monarch.runtime.instance import Instance
+    from monarch.runtime.proc import Proc
+
+T = TypeVar("T")
+
+
+def decode_reply(proc: "Proc", status: int, payload: Payload) -> Any:
+    if status == VALUE:
+        return proc.serializer.loads(payload)
+    error = proc.serializer.loads_error(payload)
+    raise error if status == messages.RAISED else error.exception
+
+
+def call_error(target: Target, position: int, method: str, cause: Cause) -> SupervisionError:
+    failure = target.roster.failure(target.ranks[position], cause)
+    return supervision_error(f"Endpoint call {target.roster.name}.{method}()", failure, method)
+
+
+class Call(Future[T]):
+    """Takes the first reply. `answer` and `lose` return True when no more are wanted."""
+
+    redirect: tuple[str, int] | None = None  # the port that replies go to instead
+
+    def __init__(self, proc: "Proc", target: Target, method: str) -> None:
+        self._threads = proc.backend
+        self._wakers = []
+        self._outcomes = []
+        self._proc = proc
+        self.target = target
+        self.method = method
+
+    @property
+    def _reason(self) -> object:  # type: ignore[override]
+        return f"{self.target.roster.name}.{self.method}()"
+
+    def awaits(self, position: int) -> bool:
+        return True
+
+    def answer(self, position: int, status: int, payload: Payload) -> bool:
+        self._resolve(partial(decode_reply, self._proc, status, payload))
+        return True
+
+    def lose(self, position: int, cause: Cause) -> bool:
+        self._resolve(partial(self._raise_lost, position, cause))
+        return True
+
+    def _raise_lost(self, position: int, cause: Cause) -> NoReturn:
+        raise call_error(self.target, position, self.method, cause)
+
+
+class _CallOnMany(Call[T]):
+    def __init__(self, proc: "Proc", target: Target, method: str) -> None:
+        super().__init__(proc, target, method)
+        self._answers: dict[int, Payload] = {}
+
+    def awaits(self, position: int) -> bool:
+        return position not in self._answers
+
+    def _tick_off(self, position: int, payload: Payload = b"") -> bool:
+        self._answers[position] = payload
+        return len(self._answers) == self.target.count
+
+
+class CallOnAll(_CallOnMany[T]):
+    """Gives `build(values)`, or the first error at once."""
+
+    def __init__(self, proc: "Proc", target: Target, method: str, build: Callable[[list[Any]], T]):
+        super().__init__(proc, target, method)
+        self._build = build
+
+    def answer(self, position: int, status: int, payload: Payload) -> bool:
+        if status != VALUE:
+            return super().answer(position, status, payload)
+        if position in self._answers or not self._tick_off(position, payload):
+            return False
+        # Takes the answers along, so that they are freed once decoded.
+        answers, self._answers = self._answers, {}
+        self._resolve(partial(self._decode, answers))
+        return True
+
+    def _decode(self, answers: dict[int, Payload]) -> T:
+        return self._build(self._values(answers))
+
+    def _values(self, answers: dict[int, Payload]) -> list[Any]:
+        loads = self._proc.serializer.loads
+        return [loads(answers[position]) for position in range(len(answers))]
+
+
+class Fold(CallOnAll[T]):
+    """Passes `build` the values in order of arrival."""
+
+    def _values(self, answers: dict[int, Payload]) -> list[Any]:
+        return [self._proc.serializer.loads(payload) for payload in answers.values()]
+
+
+class Readiness(CallOnAll[None]):
+    """Ends when every actor or proc has started."""
+
+    cause: Cause | None = None
+
+    def __init__(self, proc: "Proc", target: Target) -> None:
+        super().__init__(proc, target, "__init__", lambda _: None)
+
+    def _raise_lost(self, position: int, cause: Cause) -> NoReturn:
+        self.cause = cause
+        roster = self.target.roster
+        if cause.error is not None and roster.creator is None:
+            raise self._proc.serializer.loads_error(cause.error)
+        action = f"error spawning {'actor' if roster.creator else 'proc'} mesh: {roster.name}"
+        raise supervision_error(action, roster.failure(self.target.ranks[position], cause), None)
+
+
+class Stream(_CallOnMany[None]):
+    """Fills `items` in order of arrival."""
+
+    def __init__(self, proc: "Proc", target: Target, method: str) -> None:
+        super().__init__(proc, target, method)
+        self.items: list[Promise[Any]]
+        self.items = [Promise(proc.backend, self._reason) for _ in range(target.count)]
+
+    def answer(self, position: int, status: int, payload: Payload) -> bool:
+        return self._fill(position, partial(decode_reply, self._proc, status, payload))
+
+    def lose(self, position: int, cause: Cause) -> bool:
+        return self._fill(position, raising(call_error(self.target, position, self.method, cause)))
+
+    def _fill(self, position: int, finish: Callable[[], Any]) -> bool:
+        if not self.awaits(position):
+            return False
+        self.items[len(self._answers)].resolve(finish)
+        return self._tick_off(position)
+
+
+class Redirected(_CallOnMany[None]):
+    """Replies go straight to a port. This only tells that port of the actors that end first."""
+
+    def __init__(self, proc: "Proc", target: Target, method: str, port: tuple[str, int]) -> None:
+        super().__init__(proc, target, method)
+        self.redirect = port
+
+    def answer(self, position: int, status: int, payload: Payload) -> bool:
+        return self._tick_off(position)
+
+    def lose(self, position: int, cause: Cause) -> bool:
+        error = call_error(self.target, position, self.method, cause)
+        payload = self._proc.serializer.dumps_error(error)
+        assert self.redirect is not None
+        address, number = self.redirect
+        reply = (messages.REPLY, number, position, messages.EXCEPTION, payload)
+        self._proc.mailbox.send(address, reply)
+        return self._tick_off(position)
+
+
+class Stopping(_CallOnMany[None]):
+    """Ends when every actor has, however it came to."""
+
+    def lose(self, position: int, cause: Cause) -> bool:
+        if done := self._tick_off(position):
+            self._resolve(lambda: None)
+        return done
+
+
+class Calls:
+    def __init__(self, proc: "Proc") -> None:
+        self._proc = proc
+        self._mailbox = proc.mailbox
+        self._pending: dict[int, Call[Any]] = {}
+        self._ended: Recent[str, dict[str, Cause]] = Recent()  # by key, then proc
+        proc.mailbox.handlers[messages.REPLY] = self._on_reply
+        proc.mailbox.handlers[messages.ENDED] = self._on_ended
+        proc.mailbox.on_gone.append(self._lose_all)
+
+    def invoke(
+        self,
+        sender: "Instance",
+        target: Target,
+        method: str,
+        payload: Payload,
+        call: Call[Any] | None,
+        explicit_port: bool,
+    ) -> None:
+        """Calls an endpoint. With no `call` to fail, raises if a receiver is known to be gone."""
+        mailbox = self._mailbox
+        if mailbox.full:
+            wait_for_room(mailbox, target.uses_queue, sender.key, target.roster.name)
+        redirect = None if call is None else call.redirect
+        detail = (method, (target.plan or target.make_plan()).extent, redirect, explicit_port)
+        with mailbox.lock:
+            if call is not None:
+                self.start(sender, call, CALL, detail, payload)
+                return
+            if observer := self._proc.backend.observer:
+                observer.sent(sender.id, f"{target.roster.name}.{method}", NO_REPLY)
+            missed = self._proc.router.send(target, CALL, sender.id, NO_REPLY, detail, payload)
+            if self._ended:
+                missed += self._known_ended(target)
+            if missed:
+                self._proc.owned.seen(target, missed[0][0])
+                raise call_error(target, missed[0][0], method, missed[0][1])
+
+    def start(
+        self, sender: "Instance", call: Call[Any], kind: int, detail: object, payload: Payload = b""
+    ) -> int:
+        """Returns the call's port. Hold the lock."""
+        proc = self._proc
+        port = next(proc.port_numbers)
+        self._pending[port] = call
+        if observer := proc.backend.observer:
+            observer.sent(sender.id, f"{call.target.roster.name}.{call.method}", port)
+        for position, cause in proc.router.send(
+            call.target, kind, sender.id, port, detail, payload
+        ):
+            self._lose(port, position, cause)
+        return port
+
+    def readiness(self, sender: "Instance", target: Target) -> Readiness:
+        call = Readiness(self._proc, target)
+        with self._mailbox.lock:
+            self.start(sender, call, messages.PING, None)
+        return call
+
+    def abandon(self, port: int) -> None:
+        self._pending.pop(port, None)
+
+    def _known_ended(self, target: Target) -> list[tuple[int, Cause]]:
+        return [
+            (position, cause)
+            for key in (target.roster.key, *target.roster.rekeyed.values())
+            for proc, cause in self._ended.get(key, {}).items()
+            for position in target.positions_in(proc, key)
+        ]
+
+    def _on_reply(self, origin: str, message: Envelope) -> None:
+        _, port, position, status, payload = message
+        call = self._pending.get(port)
+        if call is None:
+            self._proc.ports.deliver(origin, port, position, status, payload)
+        elif call.answer(position, status, payload):
+            del self._pending[port]
+
+    def _on_ended(self, _: str, message: Envelope) -> None:
+        _, proc, key, fields, bounced_sender = message
+        cause = Cause(*fields)
+        if cause.kind in (DIED, BOOTSTRAP, LOST):
+            self._mailbox.mark_gone(proc, cause)  # from a relay, perhaps ahead of our own agent
+        if key not in self._ended:
+            self._ended.remember(key, {})
+        self._ended[key][proc] = cause
+        self._proc.router.forget(proc, key)
+        self._proc.owned.actor_ended(proc, key, cause)
+        self._lose_all(proc, cause, key)
+        if bounced_sender is not None:
+            self._proc.undeliverable(bounced_sender, key, cause)
+
+    def _lose_all(self, id: str, cause: Cause, key: str | None = None) -> None:
+        positions: dict[Target, list[int]] = {}
+        for port, call in list(self._pending.items()):
+            if call.target not in positions:
+                positions[call.target] = call.target.positions_in(id, key)
+            for position in positions[call.target]:
+                self._lose(port, position, cause)
+
+    def _lose(self, port: int, position: int, cause: Cause) -> None:
+        call = self._pending.get(port)
+        if call is not None and call.awaits(position):
+            if not isinstance(call, Stopping | Readiness):
+                self._proc.owned.seen(call.target, position)
+            if call.lose(position, cause):
+                self._pending.pop(port, None)

@@ -1,0 +1,110 @@
+"""The controller's proc: the root of the ownership tree."""
+
+import sys
+from collections import deque
+from collections.abc import Callable
+
+from monarch.runtime import context, ids
+from monarch.runtime.backend import Backend
+from monarch.runtime.errors import STOPPED, Cause, MeshFailure, ProcHalted, format_traceback
+from monarch.runtime.future import Future, Promise, on_done
+from monarch.runtime.instance import Instance, report
+from monarch.runtime.proc import Proc
+
+
+class UnhandledFault(Exception):
+    """What the default fault hook raises."""
+
+
+def unhandled_fault_hook(failure: MeshFailure) -> None:
+    """Gets the failures of meshes that the controller owns. Assign your own in its place.
+
+    If the hook returns, the failure is dropped. If it raises, as this one does, the failure is
+    reported and the controller is interrupted.
+    """
+    raise UnhandledFault(failure.report())
+
+
+def _current_hook() -> Callable[[MeshFailure], object]:
+    return getattr(sys.modules.get("monarch.actor"), "unhandled_fault_hook", unhandled_fault_hook)
+
+
+class Client(Instance):
+    def __init__(self, proc: Proc) -> None:
+        super().__init__(proc, "root", "root")
+        self._faults: deque[MeshFailure] = deque()  # the first is with the hook
+        self._interrupted_for: str | None = None
+        self._shutdown: Promise[None] | None = None
+        self._hook_idle: Callable[[], None] = lambda: None
+
+    def supervise(self, failure: MeshFailure, escalate: bool) -> bool:
+        if escalate:
+            self._faults.append(failure)
+            if len(self._faults) == 1:
+                self.proc.backend.start_thread("unhandled_fault_hook", self._run_hook)
+        return escalate
+
+    def end(self, cause: Cause, error: BaseException | None = None) -> None:
+        with self.proc.mailbox.lock:
+            if self.ending is None:
+                self.supervise(MeshFailure("root", 0, f"actor {self}", cause), escalate=True)
+
+    def shut_down(self, budget_s: float) -> Future[None]:
+        proc = self.proc
+        cause = Cause(STOPPED, "the controller shut down")
+
+        def end_host() -> None:
+            # A fault that is with the hook must still be heard.
+            timer = proc.mailbox.call_later(budget_s, lambda: self._hook_idle())
+
+            def proceed() -> None:
+                self._hook_idle = lambda: None
+                timer.cancel()
+                proc.mailbox.close(cause)
+                proc.backend.end_host(proc.mailbox.host, done.resolve)
+
+            self._hook_idle = proceed
+            if not self._faults:
+                proceed()
+
+        with proc.mailbox.lock:
+            if self._shutdown is None:
+                done = self._shutdown = Promise(proc.backend, "the controller to shut down")
+                on_done(proc.wind_down(cause, budget_s), end_host)
+            return self._shutdown
+
+    def _run_hook(self) -> None:
+        context.instance_var.set(self)
+        while True:
+            failure = self._faults[0]
+            try:
+                _current_hook()(failure)
+            except ProcHalted:
+                raise
+            except BaseException as error:
+                self._interrupt(failure, error)
+            with self.proc.mailbox.lock:
+                self._faults.popleft()
+                if not self._faults:
+                    self._hook_idle()
+                    return
+
+    def _interrupt(self, failure: MeshFailure, error: BaseException) -> None:
+        text = f"Unhandled failure: {failure.report()}"
+        if not isinstance(error, UnhandledFault):
+            text += f"\nunhandled_fault_hook raised:\n{format_traceback(error).rstrip()}"
+        report(text)
+        # Ranks tend to fail together, and more interrupts would only break the user's `finally`.
+        if self.ending is None and failure.mesh_name != self._interrupted_for:
+            self._interrupted_for = failure.mesh_name
+            self.proc.backend.interrupt_controller(failure)
+
+
+def start_client(backend: Backend, host: str) -> Client:
+    id = ids.proc_id(host, "client", 0)
+    proc = Proc(backend, id, id, Client)
+    proc.mailbox.open()
+    proc.become_ready()
+    assert isinstance(proc.root, Client)
+    context.job_roots[proc.job] = proc.root
+    return proc.root

@@ -1,0 +1,52 @@
+"""Names of the things that can die.
+
+    host    NAME@ADDRESS          also the id of that host's agent
+    launch  HOST|LAUNCH           the procs that one request started on that host
+    proc    HOST|LAUNCH|RANK      one incarnation: a replacement has a new LAUNCH
+
+Ids are never reused, and each begins with the ids of whatever contains it.
+"""
+
+
+def host_id(name: str, address: str) -> str:
+    return f"{name}@{address}"
+
+
+def launch_id(host: str, launch: str) -> str:
+    return f"{host}|{launch}"
+
+
+def proc_id(host: str, launch: str, rank: int) -> str:
+    return f"{host}|{launch}|{rank}"
+
+
+def is_host(id: str) -> bool:
+    return "|" not in id
+
+
+def is_proc(id: str) -> bool:
+    return id.count("|") == 2
+
+
+def host_of(id: str) -> str:
+    return id.partition("|")[0]
+
+
+def launch_of(proc: str) -> str:
+    return proc.rpartition("|")[0]
+
+
+def rank_of(proc: str) -> int:
+    return int(proc.rpartition("|")[2])
+
+
+def host_name(id: str) -> str:
+    return id.partition("@")[0]
+
+
+def host_address(host: str) -> str:
+    return host.partition("@")[2]
+
+
+def contains(outer: str, id: str) -> bool:
+    return id == outer or id.startswith(outer + "|")

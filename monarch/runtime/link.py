@@ -1,0 +1,195 @@
+"""A reliable stream of envelopes between two mailboxes, over connections that come and go.
+
+Frames are numbered by their order alone. Each side keeps what it has sent until the other's
+count, which rides on every frame, has passed it. A new connection starts with the number of the
+first frame that follows, and the receiver skips what it has had: nothing is lost or doubled.
+
+Order is promised within a *lane*. A large message holds up its own lane only: its chunks take
+turns with those of other lanes, and few are in flight, so small messages pass between them.
+
+A link does no I/O and takes no lock; its mailbox does both.
+"""
+
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
+from typing import Any, Final
+
+import msgpack
+
+from monarch.runtime import bulk, wire
+from monarch.runtime.backend import Buffer, Connection
+from monarch.runtime.flow import MESSAGE_OVERHEAD_BYTES, weight
+from monarch.runtime.messages import Envelope
+
+CHUNKS_IN_FLIGHT_MAX: Final = 16
+UNACKNOWLEDGED_FRAMES_MAX: Final = 256  # then an acknowledgement does not wait for a ride
+
+# File names and environments may hold lone surrogates.
+unpack: Callable[[Buffer], Any] = partial(
+    msgpack.unpackb, use_list=False, unicode_errors="surrogatepass"
+)
+
+
+def new_packer() -> Callable[[object], bytes]:
+    """Not thread-safe."""
+    pack: Callable[[object], bytes]
+    pack = msgpack.Packer(unicode_errors="surrogatepass").pack
+    return pack
+
+
+class Link:
+    def __init__(self, pack: Callable[[object], bytes], deliver: Callable[[Envelope], None]):
+        self._pack = pack
+        self._deliver = deliver
+        self.connection: Connection | None = None
+        self.queued_bytes = 0  # the weight of all that is not yet acknowledged
+
+        self._unacked: deque[bytes | tuple[bytes, memoryview]] = deque()
+        self._acked = 0
+        self._chunks_in_flight = 0
+        self._streams_opened = 0
+        self._lanes: dict[Hashable, deque[Iterator[None]]] = {}  # those held up by a large message
+
+        self._received = 0
+        self._reported = 0  # the last count that we told the peer
+        self._duplicates_due = 0
+        self._assemblies: dict[int, bulk.Assembly] = {}
+
+    @property
+    def drained(self) -> bool:
+        return not self._unacked and not self._lanes
+
+    @property
+    def owes_ack(self) -> bool:
+        return self._reported < self._received
+
+    def attach(self, connection: Connection, greeting: tuple[str, str, int]) -> None:
+        self.connection = connection
+        self._signal(wire.HELLO, self._pack((*greeting, self._acked)))
+        for frame in self._unacked:
+            for part in frame if isinstance(frame, tuple) else (frame,):
+                connection.write(part)
+
+    def send(self, envelope: Envelope, lane: Hashable) -> None:
+        if type(envelope[-1]) is list:
+            *head, buffers = envelope
+            self._streams_opened += 1
+            sizes = [len(buffer) for buffer in buffers]
+            opening = self._encode(wire.BULK, (self._streams_opened, sizes, head))
+            self._hold(lane, self._steps(opening, weight(buffers), self._streams_opened, buffers))
+            self._pump()
+        elif self._lanes and lane in self._lanes:
+            frame = self._encode(wire.MESSAGE, envelope)
+            self._hold(lane, self._steps(frame, len(frame) + MESSAGE_OVERHEAD_BYTES, 0, []))
+        else:
+            self._emit(wire.encode(wire.MESSAGE, self._received, self._pack(envelope)))
+            self._reported = self._received
+
+    def send_ack(self) -> None:
+        self._signal(wire.ACK)
+
+    def request_ack(self) -> None:
+        self._signal(wire.ACK_REQUEST)
+
+    def resume_from(self, first_frame: int) -> None:
+        """The peer's hello on a new connection said that this frame comes next."""
+        if first_frame > self._received:
+            raise wire.ProtocolError(f"frames {self._received} to {first_frame} are missing")
+        self._duplicates_due = self._received - first_frame
+
+    def receive(self, frames: list[wire.Frame]) -> None:
+        ack_now = False
+        acked = self._acked
+        for kind, ack, body in frames:
+            if ack > acked:
+                acked = ack
+            if kind > wire.CHUNK:
+                ack_now |= kind == wire.ACK_REQUEST
+            elif self._duplicates_due:
+                self._duplicates_due -= 1
+            elif kind == wire.MESSAGE:
+                self._received += 1
+                self._deliver(unpack(body))
+            else:
+                self._received += 1
+                self._assemble(kind, body)
+                ack_now = True
+        if acked > self._acked:
+            self._forget_until(acked)
+        if ack_now or self._received - self._reported >= UNACKNOWLEDGED_FRAMES_MAX:
+            self.send_ack()
+
+    def _assemble(self, kind: int, body: memoryview) -> None:
+        if kind == wire.BULK:
+            stream, sizes, head = unpack(body)
+            self._assemblies[stream] = bulk.Assembly(head, sizes)
+            return
+        (stream,) = bulk.STREAM.unpack_from(body)
+        if self._assemblies[stream].add(body[bulk.STREAM.size :]):
+            self._deliver(self._assemblies.pop(stream).message)
+
+    def _forget_until(self, acked: int) -> None:
+        if acked - self._acked > len(self._unacked):
+            raise wire.ProtocolError(f"frame {acked} is acknowledged, but was never sent")
+        for _ in range(acked - self._acked):
+            frame = self._unacked.popleft()
+            if isinstance(frame, tuple):
+                self._chunks_in_flight -= 1
+            else:
+                self.queued_bytes -= len(frame) + MESSAGE_OVERHEAD_BYTES
+        self._acked = acked
+        if self._lanes:
+            self._pump()
+
+    def _encode(self, kind: int, body: object) -> bytes:
+        return wire.encode(kind, self._received, self._pack(body))
+
+    def _signal(self, kind: int, body: bytes = b"") -> None:
+        if self.connection is not None:
+            self._reported = self._received
+            self.connection.write(wire.encode(kind, self._received, body))
+
+    def _emit(self, frame: bytes, chunk: memoryview | None = None) -> None:
+        connection = self.connection
+        try:
+            if chunk is None:
+                self._unacked.append(frame)
+                self.queued_bytes += len(frame) + MESSAGE_OVERHEAD_BYTES
+            else:
+                self._unacked.append((frame, chunk))
+                self._chunks_in_flight += 1
+            if connection is not None:
+                connection.write(frame)
+                if chunk is not None:
+                    connection.write(chunk)
+        except BaseException:
+            # Ctrl-C may have cut the frame short. The next connection sends it whole.
+            if connection is not None:
+                connection.close()
+            raise
+
+    def _hold(self, lane: Hashable, steps: Iterator[None]) -> None:
+        next(steps)
+        self._lanes.setdefault(lane, deque()).append(steps)
+
+    def _steps(self, first: bytes, size: int, stream: int, buffers: list[Buffer]) -> Iterator[None]:
+        """A held message: counted by the first step, then sent a chunk per step."""
+        self.queued_bytes += size
+        yield
+        self._emit(first)
+        for chunk in bulk.chunks(buffers):
+            yield
+            header = wire.HEADER.pack(bulk.STREAM.size + len(chunk), wire.CHUNK, self._received)
+            self._emit(header + bulk.STREAM.pack(stream), chunk)
+        self.queued_bytes -= size
+
+    def _pump(self) -> None:
+        while self._lanes and self._chunks_in_flight < CHUNKS_IN_FLIGHT_MAX:
+            lane = next(iter(self._lanes))
+            held = self._lanes[lane]
+            if next(held[0], False) is False:
+                held.popleft()
+            del self._lanes[lane]
+            if held:
+                self._lanes[lane] = held

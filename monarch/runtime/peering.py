@@ -1,0 +1,184 @@
+"""Keeps a link connected: dialling, greeting, redialling and timed acknowledgements.
+
+The side that first dialled a link always redials it. If two mailboxes dial each other at once,
+they have two links, and each sends on one only.
+"""
+
+from functools import partial
+from typing import TYPE_CHECKING, Final
+
+from monarch.runtime import ids, wire
+from monarch.runtime.backend import Buffer, Connection
+from monarch.runtime.errors import DIED, LOST, Cause
+from monarch.runtime.link import Link, unpack
+from monarch.runtime.settings import settings
+
+if TYPE_CHECKING:
+    from monarch.runtime.mailbox import Mailbox
+
+ACK_DELAY_S: Final = 0.05
+REDIAL_DELAY_MAX_S: Final = 1.0
+
+
+class Peer:
+    """All that a mailbox holds about another."""
+
+    def __init__(self, mailbox: "Mailbox", id: str) -> None:
+        self.mailbox = mailbox
+        self.id = id
+        self.address = ids.host_address(id) if ids.is_host(id) else None
+        self.link = self._new_link()  # the one that we send on
+        self.forgotten = False
+        self._dialled: Link | None = None
+        self._accepted: Link | None = None
+        self._awaits_address = False
+        self._our_attempt = 0
+        self._their_attempt = 0
+        self._redialling_for_s = 0.0
+        self._ack_timer_set = False
+
+    def dial(self) -> None:
+        """Connects, or asks for the address and is called again."""
+        if self.forgotten:
+            return
+        self._awaits_address = self.address is None
+        if self.address is None:
+            self.mailbox.watch(self.id)
+            return
+        if self._dialled is None:
+            self._dialled = self._new_link() if self.link is self._accepted else self.link
+        self._our_attempt += 1
+        session = Session(self.mailbox, self, self._dialled)
+        session.connection = self.mailbox.backend.connect(self.address, session)
+        self._dialled.attach(session.connection, (self.mailbox.id, self.id, self._our_attempt))
+
+    def found(self, address: str) -> None:
+        self.address = address
+        if self._awaits_address:
+            self.dial()
+
+    def accept(self, connection: Connection, attempt: int) -> Link:
+        if attempt <= self._their_attempt:
+            raise wire.ProtocolError("a connection that its dialler has given up")
+        self._their_attempt = attempt
+        self._awaits_address = False  # this connection will do
+        if self._accepted is None:
+            self._accepted = self._new_link() if self.link is self._dialled else self.link
+        elif self._accepted.connection is not None:
+            self._accepted.connection.close()
+        self._accepted.attach(connection, (self.mailbox.id, self.id, attempt))
+        return self._accepted
+
+    def greeted(self) -> None:
+        self._redialling_for_s = 0.0
+
+    def disconnected(self, link: Link, refused: bool) -> None:
+        link.connection = None
+        if link is not self._dialled:
+            self.mailbox.call_later(REDIAL_DELAY_MAX_S, self._check_on_dialler)
+        elif refused and ids.is_host(self.id):
+            self.give_up("its host's agent has exited")
+        elif self._redialling_for_s > settings.message_delivery_timeout:
+            # A dead proc is reported by its agent, with the cause, long before this.
+            self.give_up(f"{self.address} could not be reached within message_delivery_timeout")
+        else:
+            delay_s = min(max(self._redialling_for_s, 0.001), REDIAL_DELAY_MAX_S)
+            self._redialling_for_s += delay_s
+            self.mailbox.call_later(delay_s, self.dial)
+
+    def give_up(self, why: str) -> None:
+        kind = LOST if ids.is_host(self.id) else DIED
+        self.mailbox.mark_gone(self.id, Cause(kind, why, host=ids.host_name(self.id)))
+
+    def ack_soon(self) -> None:
+        if not self._ack_timer_set:
+            self._ack_timer_set = True
+            self.mailbox.call_later(ACK_DELAY_S, self._ack)
+
+    def forget(self) -> None:
+        self.forgotten = True
+        for link in (self._dialled, self._accepted):
+            if link is not None and link.connection is not None:
+                link.connection.close()
+                link.connection = None
+
+    def _new_link(self) -> Link:
+        return Link(self.mailbox.pack, partial(self.mailbox.dispatch, self))
+
+    def _ack(self) -> None:
+        self._ack_timer_set = False
+        for link in (self._dialled, self._accepted):
+            if link is not None and link.owes_ack:
+                link.send_ack()
+
+    def _check_on_dialler(self) -> None:
+        # It may have exited or given us up for dead, and only a dial of our own would tell.
+        if self._dialled is None and self._accepted and self._accepted.connection is None:
+            self.dial()
+
+
+class Session:
+    """Receives from one connection. One that we accepted learns its peer from the first frame."""
+
+    connection: Connection
+
+    def __init__(self, mailbox: "Mailbox", peer: Peer | None = None, link: Link | None = None):
+        self._mailbox = mailbox
+        self._peer = peer
+        self._link = link
+        self._decoder = wire.Decoder()
+        self._greeted = False
+        self._rejected = False
+
+    def received(self, data: Buffer) -> None:
+        with self._mailbox.lock:
+            if self._rejected or (self._link and self._link.connection is not self.connection):
+                return
+            try:
+                frames = self._decoder.feed(data)
+                if frames and (self._greeted or self._greet(frames[0])):
+                    assert self._peer and self._link
+                    self._link.receive(frames)
+                    if self._link.owes_ack:
+                        self._peer.ack_soon()
+                    if self._mailbox.waiting or self._mailbox.full:
+                        self._mailbox.acknowledged(self._peer)
+            except wire.ProtocolError:
+                self._rejected = True
+                self.connection.close()
+
+    def closed(self, refused: bool) -> None:
+        with self._mailbox.lock:
+            if self._peer and self._link and self._link.connection is self.connection:
+                self._peer.disconnected(self._link, refused)
+
+    def _greet(self, frame: wire.Frame) -> bool:
+        kind, _, body = frame
+        if kind == wire.REFUSE and self._peer is not None:
+            self._peer.give_up(str(body, "utf-8"))
+            return False
+        try:
+            sender, addressee, attempt, first_frame = unpack(body)
+        except (ValueError, TypeError) as error:
+            raise wire.ProtocolError("an unreadable greeting") from error
+        if kind != wire.HELLO or not isinstance(sender, str):
+            raise wire.ProtocolError("no greeting")
+        if self._peer is None:
+            if addressee != self._mailbox.id:
+                return self._refuse("it has exited, and another has its address")
+            if cause := self._mailbox.fate(sender):
+                return self._refuse(f"it gave this side up for dead: {cause.summary}")
+            peer = self._mailbox.peer_calling(sender)
+            self._peer, self._link = peer, peer.accept(self.connection, attempt)
+        else:
+            self._peer.greeted()
+        assert self._link is not None
+        self._link.resume_from(first_frame)
+        self._greeted = True
+        return True
+
+    def _refuse(self, why: str) -> bool:
+        # The dialler closes once it has read this.
+        self._rejected = True
+        self.connection.write(wire.encode(wire.REFUSE, 0, why.encode(errors="replace")))
+        return False

@@ -1,0 +1,94 @@
+"""One proc's runtime: its mailbox and everything that hangs on it."""
+
+import itertools
+from collections.abc import Callable
+from typing import Final
+
+from monarch.runtime import messages
+from monarch.runtime.backend import Backend
+from monarch.runtime.calls import Calls
+from monarch.runtime.cells import Cells
+from monarch.runtime.errors import FAILED, STOPPED, Cause
+from monarch.runtime.future import Future, all_done, on_done
+from monarch.runtime.instance import Instance
+from monarch.runtime.mailbox import Mailbox
+from monarch.runtime.messages import DETAIL, KIND, ORIGIN, PORT, POSITION, Envelope
+from monarch.runtime.ownership import OwnedMeshes
+from monarch.runtime.ports import Ports
+from monarch.runtime.roster import ProcRoster
+from monarch.runtime.routing import Router
+from monarch.runtime.serialization import NONE, Serializer
+
+# Of the time that a proc has to stop, what its actors get. The rest is for exit handlers.
+ACTORS_SHARE: Final = 0.7
+_DRAIN_TIMEOUT_S: Final = 1.0
+
+
+class Proc:
+    def __init__(
+        self, backend: Backend, id: str, client: str, make_root: Callable[["Proc"], Instance]
+    ) -> None:
+        self.backend = backend
+        self.id = id
+        self.job = backend.job
+        self.client = client
+        self.ready = False  # its bootstrap has run
+        self.port_numbers = itertools.count(1)
+        self.mailbox = Mailbox(backend, id)
+        backend.machine = backend.machine or self.mailbox.host
+        self.serializer = Serializer(self)
+        self.router = Router(self.mailbox)
+        self.owned = OwnedMeshes(self)  # before the calls, so that a caller can replace at once
+        self.calls = Calls(self)
+        self.ports = Ports(self)
+        self.cells = Cells(self)
+        self.root = make_root(self)
+        self.roster = ProcRoster.of_one(self.job, self.root.name, id)
+        self._pings: list[Envelope] = []
+
+    def become_ready(self) -> None:
+        with self.mailbox.lock:
+            self.ready = True
+            self.cells.start_all()
+            while self._pings:
+                self.answer_ping(self._pings.pop())
+
+    def on_message(self, message: Envelope) -> None:
+        if message[KIND] == messages.STOP:
+            reason, budget_s = message[DETAIL]
+            self.exit(Cause(STOPPED, reason), budget_s)
+        elif self.ready:
+            self.answer_ping(message)
+        else:
+            self._pings.append(message)
+
+    def answer_ping(self, ping: Envelope) -> None:
+        reply = (messages.REPLY, ping[PORT], ping[POSITION], messages.VALUE, NONE)
+        self.mailbox.send(ping[ORIGIN], reply)
+
+    def undeliverable(self, sender_id: str, key: str, cause: Cause) -> None:
+        """A one-way message came back. That fails its sender, unless it owns the receiver."""
+        for sender in (self.root, *self.cells.running.values()):
+            if sender.id == sender_id and not self.owned.is_owner(sender, key):
+                summary = f"a message that it sent to {key} was undeliverable"
+                sender.end(Cause(FAILED, summary, f"{key}: {cause}"))
+
+    def wind_down(self, cause: Cause, budget_s: float) -> Future[None]:
+        """Stops all that runs here or is owned from here."""
+        self.root.ending = cause
+        stops = [self.root.stop_owned(cause.summary, budget_s)]
+        if self.ready:
+            stops.append(self.cells.stop_all(cause.summary, budget_s))
+        return all_done(self.backend, "everything to stop", stops)
+
+    def exit(self, cause: Cause, budget_s: float) -> None:
+        if self.root.ending is not None:
+            return
+        code = int(cause.kind != STOPPED)
+        if code:
+            self.mailbox.send(self.mailbox.host, (messages.DYING, cause, budget_s))
+
+        def drain() -> None:
+            self.mailbox.when_drained(_DRAIN_TIMEOUT_S, lambda: self.backend.exit(code))
+
+        on_done(self.wind_down(cause, budget_s * ACTORS_SHARE), drain)

@@ -1,0 +1,162 @@
+"""Who is where. A roster is what a mesh reference holds: O(hosts + replaced ranks) of plain data.
+
+A *rank* here is a proc's place in the mesh that launched it, and shapes list ranks. A *position*
+is a place within one such shape.
+"""
+
+from dataclasses import dataclass, field
+from typing import Final, NamedTuple
+
+from monarch.runtime import ids, messages
+from monarch.runtime.errors import Cause, MeshFailure
+from monarch.runtime.flow import LINK_QUEUE, RELAY_QUEUE
+from monarch.runtime.link import new_packer
+from monarch.shape import NDSlice, Point, Shape
+
+DIRECT_CAST_MAX: Final = 8  # a cast to more actors goes through their hosts' agents
+
+
+def one_rank(rank: int) -> Shape:
+    return Shape([], NDSlice(offset=rank, sizes=[], strides=[]))
+
+
+@dataclass(frozen=True, eq=False)
+class ProcRoster:
+    job: str
+    name: str
+    shape: Shape
+    launch: str
+    hosts: tuple[str, ...]
+    per_host: int
+    replaced: dict[int, str] = field(default_factory=dict)
+
+    @staticmethod
+    def of_one(job: str, name: str, proc: str) -> "ProcRoster":
+        rank = ids.rank_of(proc)
+        return ProcRoster(job, name, one_rank(rank), proc, (), 1, {rank: proc})
+
+    def proc(self, rank: int) -> str:
+        return self.replaced.get(rank) or ids.proc_id(
+            self.hosts[rank // self.per_host], self.launch, rank
+        )
+
+    def ranks_in(self, id: str) -> list[int]:
+        """The ranks that end with that proc, launch or host."""
+        if ids.is_proc(id):
+            rank = ids.rank_of(id)
+            return [rank] if rank in self.shape.ndslice and self.proc(rank) == id else []
+        ranks = [rank for rank, proc in self.replaced.items() if ids.contains(id, proc)]
+        host = ids.host_of(id)
+        if id in (host, ids.launch_id(host, self.launch)) and host in self.hosts:
+            first = self.hosts.index(host) * self.per_host
+            ranks += [r for r in range(first, first + self.per_host) if r not in self.replaced]
+        return ranks
+
+
+class Creator(NamedTuple):
+    """The actor that spawned a mesh, and so owns it."""
+
+    actor_id: str
+    proc_id: str
+    name: str
+    rank: Point
+    chain: str
+
+    def __str__(self) -> str:
+        return self.chain
+
+
+@dataclass(frozen=True, eq=False)
+class Roster:
+    """The actors of one spawn; or, under PROC_KEY, the procs themselves."""
+
+    procs: ProcRoster
+    shape: Shape
+    name: str
+    key: str = messages.PROC_KEY
+    class_name: str = ""
+    creator: Creator | None = None
+    rekeyed: dict[int, str] = field(default_factory=dict)  # replaced ranks
+
+    @staticmethod
+    def of_procs(procs: ProcRoster) -> "Roster":
+        return Roster(procs, procs.shape, procs.name)
+
+    def address(self, rank: int) -> tuple[str, str]:
+        return self.procs.proc(rank), self.rekeyed.get(rank, self.key)
+
+    def point(self, rank: int) -> Point:
+        return Point(self.shape.ndslice.index(rank), self.shape)
+
+    def describe(self, rank: int) -> str:
+        if self.creator is None:
+            return f"{self.name}{self.point(rank)}"
+        return f"{self.creator}.<{self.class_name} {self.name}{self.point(rank)}>"
+
+    def failure(self, rank: int, cause: Cause) -> MeshFailure:
+        subject = f"{'proc' if self.creator is None else 'actor'} {self.describe(rank)}"
+        mesh_name = self.key or f"{self.name}-{self.procs.launch}"
+        return MeshFailure(mesh_name, self.point(rank).rank, subject, cause)
+
+
+class Plan(NamedTuple):
+    """How to reach a target: some actors one by one, the rest through their hosts' agents."""
+
+    direct: list[tuple[int, str, str, bool]]  # position, proc, key, can also be reached by relay
+    relays: list[tuple[str, str]]  # host, launch
+    skipped: tuple[int, ...]  # ranks that the agents must leave out
+    extent: bytes
+
+
+class Target:
+    """The slice of a roster that a message addresses."""
+
+    def __init__(self, roster: Roster, shape: Shape) -> None:
+        self.roster = roster
+        self.shape = shape
+        self.ranks = shape.ndslice
+        self.count = len(self.ranks)
+        self.plan: Plan | None = None
+
+    def make_plan(self) -> Plan:
+        roster, ranks, procs = self.roster, self.ranks, self.roster.procs
+        replaced = procs.replaced.keys() | roster.rekeyed.keys()
+        extent = new_packer()((self.shape.labels, ranks.sizes))
+        if self.count <= DIRECT_CAST_MAX:
+            large = len(roster.shape) > DIRECT_CAST_MAX
+            direct = [
+                (position, *roster.address(rank), large and rank not in replaced)
+                for position, rank in enumerate(ranks)
+            ]
+            self.plan = Plan(direct, [], (), extent)
+        else:
+            skipped = tuple(rank for rank in sorted(replaced) if rank in ranks)
+            direct = [(ranks.index(rank), *roster.address(rank), False) for rank in skipped]
+            hosts = {
+                procs.hosts[rank // procs.per_host]: 0 for rank in ranks if rank not in replaced
+            }
+            relays = [(host, ids.launch_id(host, procs.launch)) for host in hosts]
+            self.plan = Plan(direct, relays, skipped, extent)
+        return self.plan
+
+    def pick(self, position: int) -> "Target":
+        """One of these actors, which still sees its place among them all."""
+        one = Target(self.roster, one_rank(self.ranks[position]))
+        _, proc, key, relayable = one.make_plan().direct[0]
+        extent = (self.plan or self.make_plan()).extent
+        one.plan = Plan([(position, proc, key, relayable)], [], (), extent)
+        return one
+
+    def positions_in(self, id: str, key: str | None = None) -> list[int]:
+        """Those that end with that proc, launch or host; or only with the actor `key` there."""
+        return [
+            self.ranks.index(rank)
+            for rank in self.roster.procs.ranks_in(id)
+            if rank in self.ranks and key in (None, self.roster.rekeyed.get(rank, self.roster.key))
+        ]
+
+    def uses_queue(self, peer: str, queue: str | int) -> bool:
+        if ids.is_host(peer):
+            return any(peer == host for host, _ in (self.plan or self.make_plan()).relays)
+        whole_proc = queue in (LINK_QUEUE, RELAY_QUEUE)
+        return bool(self.positions_in(peer, None if whole_proc else str(queue)))

@@ -1,0 +1,134 @@
+"""Sends to a slice of a mesh, directly or through host agents, without losing order.
+
+For each sender, an actor of a large mesh listens to one route at a time: at first, the relay.
+A sender that changes route sends SWITCH down the old one. The actor holds back what the other
+route brings until that SWITCH arrives, so nobody waits for an acknowledgement, and a frozen
+proc holds up no other.
+"""
+
+from collections import deque
+from collections.abc import Callable
+
+from monarch.runtime import ids
+from monarch.runtime.backend import Payload
+from monarch.runtime.errors import Cause
+from monarch.runtime.mailbox import Mailbox
+from monarch.runtime.messages import (
+    CALL,
+    DIRECT,
+    KIND,
+    NO_REPLY,
+    ONLY_ROUTE,
+    RELAY,
+    RELAYED,
+    ROUTE,
+    SENDER,
+    STOP,
+    SWITCH,
+    Envelope,
+)
+from monarch.runtime.roster import Target
+
+
+class Router:
+    def __init__(self, mailbox: Mailbox) -> None:
+        self._mailbox = mailbox
+        # By key, then sender: the procs whose actor is on the direct route.
+        self._on_direct: dict[str, dict[str, dict[str, None]]] = {}
+        mailbox.on_gone.append(self._on_gone)
+
+    def send(
+        self, target: Target, kind: int, sender: str, port: int, detail: object, payload: Payload
+    ) -> list[tuple[int, Cause]]:
+        """Returns the positions that are already known to be gone, and why."""
+        mailbox = self._mailbox
+        origin = mailbox.id
+        plan = target.plan or target.make_plan()
+        missed = []
+        for position, proc, key, relayable in plan.direct:
+            route = ONLY_ROUTE
+            if relayable and kind == CALL:
+                route = DIRECT
+                self._switch_to_direct(proc, key, sender)
+            envelope = (kind, key, position, route, origin, sender, port, detail, payload)
+            if not mailbox.send(proc, envelope, None if kind == STOP else (sender, key)):
+                missed.append((position, self._cause(proc)))
+        if not plan.relays:
+            return missed
+
+        key, ranks = target.roster.key, target.ranks
+        if kind == CALL:
+            self._switch_to_relay(target, sender)
+        route = RELAYED if kind == CALL else ONLY_ROUTE
+        envelope = (kind, key, 0, route, origin, sender, port, detail, payload)
+        selection = (ranks.offset, ranks.sizes, ranks.strides)
+        for host, launch in plan.relays:
+            mailbox.watch(launch)
+            relay = (RELAY, launch, selection, plan.skipped, *envelope)
+            lane = None if kind == STOP else (sender, key)
+            if mailbox.fate(launch) or not mailbox.send(host, relay, lane):
+                for position in target.positions_in(launch):
+                    missed.append(
+                        (position, self._cause(target.roster.procs.proc(ranks[position])))
+                    )
+        return missed
+
+    def forget(self, proc: str, key: str) -> None:
+        """That actor has ended."""
+        senders = self._on_direct.get(key, {})
+        for sender, procs in list(senders.items()):
+            procs.pop(proc, None)
+            if not procs:
+                del senders[sender]
+        if not senders:
+            self._on_direct.pop(key, None)
+
+    def _cause(self, proc: str) -> Cause:
+        cause = self._mailbox.fate(proc)
+        assert cause is not None
+        return cause
+
+    def _switch(self, key: str, route: int, sender: str) -> Envelope:
+        return (SWITCH, key, 0, route, self._mailbox.id, sender, NO_REPLY, None, b"")
+
+    def _switch_to_direct(self, proc: str, key: str, sender: str) -> None:
+        procs = self._on_direct.setdefault(key, {}).setdefault(sender, {})
+        if proc not in procs and not self._mailbox.fate(proc):
+            procs[proc] = None
+            launch, selection = ids.launch_of(proc), (ids.rank_of(proc), (), ())
+            self._mailbox.watch(launch)
+            relay = (RELAY, launch, selection, (), *self._switch(key, RELAYED, sender))
+            self._mailbox.send(ids.host_of(proc), relay, (sender, key))
+
+    def _switch_to_relay(self, target: Target, sender: str) -> None:
+        key = target.roster.key
+        procs = self._on_direct.get(key, {}).get(sender, {})
+        for proc in [proc for proc in procs if ids.rank_of(proc) in target.ranks]:
+            del procs[proc]
+            self._mailbox.send(proc, self._switch(key, DIRECT, sender), (sender, key))
+
+    def _on_gone(self, id: str, cause: Cause) -> None:
+        if not ids.is_proc(id):
+            for key, senders in list(self._on_direct.items()):
+                for proc in [p for procs in senders.values() for p in procs if ids.contains(id, p)]:
+                    self.forget(proc, key)
+
+
+class RouteMerger:
+    """An actor's side: puts each sender's two routes back in the order of sending."""
+
+    def __init__(self, deliver: Callable[[Envelope], None]) -> None:
+        self._deliver = deliver
+        self._on_direct: set[str] = set()
+        self._held: dict[str, deque[Envelope]] = {}
+
+    def add(self, message: Envelope) -> None:
+        sender = message[SENDER]
+        if (message[ROUTE] == DIRECT) != (sender in self._on_direct):
+            self._held.setdefault(sender, deque()).append(message)
+        elif message[KIND] != SWITCH:
+            self._deliver(message)
+        else:
+            self._on_direct ^= {sender}
+            for held in self._held.pop(sender, ()):
+                self.add(held)

@@ -1,0 +1,100 @@
+"""Every timeout and limit that a user can change. docs/configuration.md describes them."""
+
+import math
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+_SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_BYTES = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
+_TERM = r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]+)\s*"
+
+
+def _quantity(value: object, units: Mapping[str, float], example: str) -> float:
+    """A number in the base unit, or text such as "1m 30s"."""
+    amount = math.nan
+    if isinstance(value, str) and re.fullmatch(f"(?:{_TERM})+", value.lower()):
+        terms = re.findall(_TERM, value.lower())
+        amount = sum(float(number) * units.get(unit, math.nan) for number, unit in terms)
+    elif isinstance(value, int | float) and not isinstance(value, bool):
+        amount = value
+    if not 0 <= amount < math.inf:
+        raise ValueError(f"expected {example}, got {value!r}")
+    return amount
+
+
+def parse_seconds(value: object) -> float:
+    return _quantity(value, _SECONDS, 'a duration such as "500ms", "30s" or "2m"')
+
+
+def _timeout(value: object) -> float:
+    if (seconds := parse_seconds(value)) == 0:
+        raise ValueError("expected a duration above zero")
+    return seconds
+
+
+def _size(value: object) -> int:
+    if (size := int(_quantity(value, _BYTES, 'a size such as 4096 or "64MiB"'))) < 1024:
+        raise ValueError(f"expected at least 1024 bytes, got {value!r}")
+    return size
+
+
+def _flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"expected True or False, got {value!r}")
+    return value
+
+
+TABLE: dict[str, tuple[object, Callable[[object], object]]] = {
+    "cleanup_timeout": ("3s", _timeout),
+    "stop_timeout": ("10s", _timeout),
+    "host_liveness_timeout": ("30s", _timeout),
+    "message_delivery_timeout": ("30s", _timeout),
+    "max_message_bytes": ("16GiB", _size),
+    "max_queued_bytes": ("1GiB", _size),
+    "actor_queue_dispatch": (True, _flag),
+    "prefix_python_logs_with_actor": (True, _flag),
+}
+
+
+class Settings:
+    """The values in force in this process, parsed: seconds, bytes and flags."""
+
+    cleanup_timeout: float
+    stop_timeout: float
+    host_liveness_timeout: float
+    message_delivery_timeout: float
+    max_message_bytes: int
+    max_queued_bytes: int
+    actor_queue_dispatch: bool
+    prefix_python_logs_with_actor: bool
+
+    def __init__(self) -> None:
+        self.overrides: dict[str, Any] = {}
+        self.reset({})
+
+    def reset(self, overrides: Mapping[str, Any]) -> None:
+        """Makes these the only overrides. A bad value changes nothing."""
+        parsed = {}
+        for key, (default, parse) in TABLE.items():
+            try:
+                parsed[key] = parse(overrides.get(key, default))
+            except ValueError as error:
+                raise ValueError(f"setting {key}: {error}") from None
+        vars(self).update(parsed, overrides=dict(overrides))
+
+    def update(self, changes: Mapping[str, Any]) -> None:
+        self.reset({**self.overrides, **changes})
+        if unknown := [key for key in changes if key not in TABLE]:
+            warnings.warn(
+                f"{', '.join(unknown)}: stored, but not a setting of this implementation; "
+                f"its settings are {', '.join(TABLE)}",
+                stacklevel=3,
+            )
+
+    def for_new_procs(self) -> dict[str, Any]:
+        return {key: value for key, value in self.overrides.items() if key in TABLE}
+
+
+settings = Settings()

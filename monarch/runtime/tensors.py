@@ -1,0 +1,40 @@
+"""Pickles a plain CPU tensor as its own elements, out of band, and not as its whole storage."""
+
+import ctypes
+import pickle
+from typing import Any
+
+from monarch.runtime.backend import Buffer
+
+
+def reduce_tensor(tensor: Any) -> Any:
+    import torch
+
+    plain = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    if not plain or not tensor.is_cpu or vars(tensor):
+        return NotImplemented
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    memory: Any = bytearray()
+    if dense.nbytes:
+        memory = (ctypes.c_ubyte * dense.nbytes).from_address(dense.data_ptr())
+        memory.tensor = dense  # keeps that address valid
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return _rebuild, (pickle.PickleBuffer(memory), dtype, tuple(tensor.shape), tensor.requires_grad)
+
+
+_ADOPTED_BYTES_MIN = 1 << 20
+
+
+def _rebuild(memory: Buffer, dtype: str, shape: tuple[int, ...], requires_grad: bool) -> Any:
+    import torch
+
+    element = getattr(torch, dtype)
+    if len(memory) >= _ADOPTED_BYTES_MIN:
+        tensor = torch.frombuffer(memory, dtype=element).view(shape).detach()
+    else:
+        # Memory of torch's own is aligned and resizable, which is worth a small copy.
+        tensor = torch.empty(shape, dtype=element, device="cpu")
+        if len(memory):
+            source = (ctypes.c_ubyte * len(memory)).from_buffer(memory)
+            ctypes.memmove(tensor.data_ptr(), source, len(memory))
+    return tensor.requires_grad_(requires_grad)

@@ -1,0 +1,62 @@
+"""Frames: how a byte stream is cut up. No I/O happens here."""
+
+import struct
+from typing import Final
+
+from monarch.runtime.backend import Buffer
+
+HEADER = struct.Struct("<IBQ")  # body length, kind, how many numbered frames the sender has had
+BODY_BYTES_MAX: Final = 8 << 20
+
+# Numbered frames: counted, acknowledged and sent again after a reset.
+MESSAGE: Final = 0  # an envelope
+BULK: Final = 1  # stream, buffer sizes, an envelope less its payload
+CHUNK: Final = 2  # stream, then the next bytes of its buffers
+# Frames about the connection itself.
+HELLO: Final = 3  # from, to, attempt, number of the frame that follows
+ACK: Final = 4
+ACK_REQUEST: Final = 5
+REFUSE: Final = 6  # why: do not dial again
+
+Frame = tuple[int, int, memoryview]
+
+
+class ProtocolError(Exception):
+    """The peer sent something that no mailbox would."""
+
+
+def encode(kind: int, ack: int, body: bytes = b"") -> bytes:
+    if len(body) > BODY_BYTES_MAX:
+        raise ValueError(f"an envelope of {len(body)} bytes is over the limit of {BODY_BYTES_MAX}")
+    return HEADER.pack(len(body), kind, ack) + body
+
+
+class Decoder:
+    def __init__(self) -> None:
+        self._partial = bytearray()
+        self._wanted = 0  # how long `_partial` must be before it is worth another look
+
+    def feed(self, data: Buffer) -> list[Frame]:
+        """The frames that `data` completes. Their bodies may be views of `data`."""
+        if self._partial:
+            self._partial += data
+            if len(self._partial) < self._wanted:
+                return []
+            data, self._partial = self._partial, bytearray()
+        view = memoryview(data)
+        frames = []
+        start, size, wanted = 0, len(view), HEADER.size
+        while size - start >= HEADER.size:
+            length, kind, ack = HEADER.unpack_from(view, start)
+            if length > BODY_BYTES_MAX or kind > REFUSE:
+                raise ProtocolError(f"a frame of kind {kind} and {length} bytes")
+            end = start + HEADER.size + length
+            if end > size:
+                wanted += length
+                break
+            frames.append((kind, ack, view[start + HEADER.size : end]))
+            start = end
+        if start < size:
+            self._partial += view[start:]
+            self._wanted = wanted
+        return frames

@@ -1,0 +1,279 @@
+"""The simulated `Backend` and `Launcher`: procs, hosts and their doorbells."""
+
+import asyncio
+import random
+import signal
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Final
+
+from monarch.runtime import context, ids, worker
+from monarch.runtime.agent import HostAgent
+from monarch.runtime.backend import (
+    Backend,
+    Cancellable,
+    Connection,
+    Launcher,
+    LaunchSpec,
+    Payload,
+    ProcOptions,
+    Receiver,
+)
+from monarch.runtime.errors import Cause, MeshFailure, exit_cause
+from monarch.runtime.proc import Proc
+from monarch.sim._carriers import Carrier, here
+from monarch.sim._errors import UnhandledFailure
+from monarch.sim._event_loop import SimLoop
+from monarch.sim._network import SilenceWatch, SimConnection
+from monarch.sim._process_state import REAL, ProcessState
+from monarch.sim._scheduler import NS_PER_S, Event, Node, nanoseconds
+
+if TYPE_CHECKING:
+    from monarch.sim._world import World
+
+FIRST_PID: Final = 5_000_000  # Linux stops at 4,194,304
+_CLOCK_READS_MAX: Final = 10_000
+_SPIN_NS: Final = 10_000_000
+_PROC_START_NS: Final = 5_000_000
+_PROC_START_JITTER_NS: Final = 1_000_000
+
+
+class SimDoorbell:
+    def __init__(self, world: "World") -> None:
+        self.rung = False
+        self._world = world
+        self._waiter: Carrier | None = None
+
+    def ring(self) -> None:
+        self.rung = True
+        self._wake()
+
+    def wait(self, timeout_s: float | None, reason: object) -> bool:
+        if not self.rung:
+            world, carrier = self._world, here.carrier
+            timeout_ns = None if timeout_s is None else nanoseconds(timeout_s)
+            if carrier is None or carrier.proc.world is not world:
+                world.drive(self, timeout_ns, reason)
+            else:
+                timer: Event | None = None
+                if timeout_ns is not None:
+                    timer = world.scheduler.after(timeout_ns, carrier.proc, self._wake)
+                self._waiter = carrier
+                try:
+                    carrier.park(reason)
+                finally:
+                    self._waiter = None
+                    if timer is not None:
+                        timer.cancel()
+        rung, self.rung = self.rung, False
+        return rung
+
+    def _wake(self) -> None:
+        if self._waiter is not None:
+            carrier, self._waiter = self._waiter, None
+            self._world.wake(carrier)
+
+
+class SimProc(Node, Backend):
+    def __init__(self, host: "SimHost", name: str) -> None:
+        super().__init__()
+        self.world = world = host.world
+        self.host = host
+        self.name = name
+        self.job = world.job
+        self.observer = world.observer
+        self.pid = world.new_pid(self)
+        self.address = f"{host.name}:{self.pid - FIRST_PID}"
+        self.is_controller = False
+        self.state = REAL
+        self.on_greenlets = False
+        self.slowdown = 1.0
+        self.runtime: Proc | None = None
+        self.connections: dict[SimConnection, None] = {}
+        self.signal_handlers: dict[int, Any] = {}
+        self.on_exit: Callable[[int], None] = lambda returncode: None
+        self._hosts: dict[str, SimHost] = {}
+        self._paused = False
+        self._clock_reads = (0, 0)  # at which time, and how many
+
+    @cached_property
+    def random(self) -> random.Random:  # type: ignore[override]
+        return self.world.choices.stream(f"choose {self.name}")
+
+    @cached_property
+    def entropy(self) -> "random.Random":
+        return self.world.choices.stream(f"entropy {self.name}")
+
+    def now(self) -> float:
+        return self.world.scheduler.now_ns / NS_PER_S
+
+    def doorbell(self) -> SimDoorbell:
+        return SimDoorbell(self.world)
+
+    def start_thread(self, name: str, body: Callable[[], None]) -> None:
+        def in_this_proc() -> None:
+            context.instance_var.set(self.runtime and self.runtime.root)
+            body()
+
+        self.world.start_carrier(self, name, in_this_proc)
+
+    def new_event_loop(self) -> asyncio.AbstractEventLoop:
+        return SimLoop(self)
+
+    def on_await(self, waiter: "asyncio.Future[None]") -> None:
+        if not isinstance(waiter.get_loop(), SimLoop):
+            self.world.foreign_loops.drive_for(waiter)
+
+    def unique_name(self) -> str:
+        return str(next(self.world.names))
+
+    def gpu_count(self) -> int:
+        return 1
+
+    def call_later(self, delay_s: float, callback: Callable[[], None]) -> Cancellable:
+        return self.world.scheduler.after(nanoseconds(delay_s), self, callback)
+
+    def listen(self, accept: Callable[[Connection], Receiver]) -> str:
+        self.world.fabric.listen(self, accept)
+        return self.address
+
+    def connect(self, address: str, receiver: Receiver) -> Connection:
+        return self.world.fabric.connect(self, address, receiver)
+
+    def watch_host(self, host: str, timeout_s: float, on_silent: Callable[[], None]) -> Cancellable:
+        return SilenceWatch(self, self.world.hosts[ids.host_name(host)], timeout_s, on_silent)
+
+    def start_host(self, in_process: bool) -> str:
+        host = SimHost(self.world)
+        self._hosts[host.id] = host
+        return host.id
+
+    def end_host(self, host: str, on_ended: Callable[[], None]) -> None:
+        doomed = self._hosts.pop(host, None)
+
+        def end() -> None:
+            if doomed is not None:
+                doomed.die()
+            on_ended()
+
+        self.world.scheduler.after(0, self, end)
+
+    def exit(self, code: int) -> None:
+        self.world.scheduler.after(0, self, partial(self.die, code))
+
+    def interrupt_controller(self, failure: MeshFailure) -> None:
+        self.world.interrupt(UnhandledFailure(failure))
+
+    def sleep(self, seconds: float, reason: object = "a sleep to end") -> None:
+        self.world.sleep(nanoseconds(seconds * self.slowdown), reason)
+
+    def read_clock(self, epoch_ns: int = 0) -> int:
+        """Code that spins on the clock would wait for ever, so that makes time pass."""
+        now_ns = self.world.scheduler.now_ns
+        reads = self._clock_reads[1] + 1 if self._clock_reads[0] == now_ns else 1
+        self._clock_reads = (now_ns, reads)
+        if reads > _CLOCK_READS_MAX:
+            self.world.sleep(_SPIN_NS, "the clock")
+        return epoch_ns + self.world.scheduler.now_ns
+
+    def pause(self) -> None:
+        if not self._paused:
+            self._paused = True
+            self.freezes += 1
+            self.world.fabric.changed()
+
+    def resume(self) -> None:
+        if self._paused:
+            self._paused = False
+            self.world.scheduler.thaw(self)
+            self.world.fabric.changed()
+
+    def run_signal_handler(self, handler: Callable[[], object]) -> None:
+        def run() -> None:
+            try:
+                handler()
+            except SystemExit as exit:
+                self.die(exit.code if isinstance(exit.code, int) else int(exit.code is not None))
+
+        if here.proc is self:
+            handler()
+        else:
+            self.start_thread("signal handler", run)
+
+    def halt_if_dead(self) -> None:
+        """For its own code, which must go no further once the proc is dead or frozen."""
+        if self.dead or self.freezes:
+            self.world.sleep(0, "its proc to run again")
+
+    def die(self, returncode: int = -signal.SIGKILL) -> None:
+        """Nothing of it runs again; its carriers stay parked until the simulation closes."""
+        if self.dead:
+            return
+        self.dead = True
+        self.overdue.clear()
+        self.world.fabric.unlisten(self)
+        for connection in list(self.connections):
+            connection.close()
+        while self._hosts:
+            self._hosts.popitem()[1].die()
+        self.on_exit(returncode)
+
+
+class SimHost(Launcher):
+    def __init__(self, world: "World") -> None:
+        self.world = world
+        self.name = f"host{len(world.hosts)}"
+        world.hosts[self.name] = self
+        self.procs: dict[str, SimProc] = {}
+        self.launched: set[str] = set()
+        self.kernel = SimProc(self, "kernel")  # refuses connections to where nothing listens
+        self.agent = SimProc(self, "agent")
+        self.agent.on_exit = self._on_agent_exit
+        self.id = ids.host_id(self.name, self.agent.address)
+        HostAgent(self.agent, self.id, self)
+
+    def launch(
+        self,
+        proc: str,
+        spec: LaunchSpec,
+        options: ProcOptions,
+        bootstrap: Payload,
+        on_exit: Callable[[Cause], None],
+    ) -> None:
+        world = self.world
+        _, launch, rank = proc.split("|")
+        node = self.procs[proc] = SimProc(self, f"{spec['name']}-{launch}[{rank}]")
+        seed = world.choices.number(f"user {node.name}")
+        node.state = ProcessState(seed, worker.environment(proc, spec, options))
+        node.on_greenlets = world.wants_greenlets(spec)
+
+        def exited(returncode: int) -> None:
+            del self.procs[proc]
+            world.observer.proc_exited(node, returncode)
+            cause = exit_cause(returncode, self.name, node.pid)
+            world.scheduler.after(0, self.agent, lambda: on_exit(cause))
+
+        def boot() -> None:
+            runtime = node.runtime = worker.boot(node, proc, spec)
+            if bootstrap:
+                node.start_thread("bootstrap", lambda: worker.run_bootstrap(runtime, bootstrap))
+            else:
+                runtime.become_ready()
+
+        node.on_exit = exited
+        self.launched.add(proc)
+        world.scheduler.after(
+            _PROC_START_NS + world.choices.delay(_PROC_START_JITTER_NS), node, boot
+        )
+
+    def kill(self, proc: str) -> None:
+        if node := self.procs.get(proc):
+            self.world.scheduler.after(0, None, node.die)
+
+    def die(self) -> None:
+        self.agent.die()
+
+    def _on_agent_exit(self, returncode: int) -> None:
+        for node in list(self.procs.values()):
+            node.die()
+        self.world.fabric.changed()

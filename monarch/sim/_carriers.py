@@ -1,0 +1,171 @@
+"""Carriers run blocking code, one at a time: `resume` from the controller, `park` from within.
+
+Both kinds give the same schedule. Threads keep thread-local state apart, as real actors do;
+greenlets are faster and far more of them fit.
+"""
+
+import asyncio
+import sys
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import greenlet
+
+from monarch.runtime.errors import ProcHalted
+
+if TYPE_CHECKING:
+    from monarch.sim._backend import SimProc
+
+
+class _Here(threading.local):
+    carrier: "Carrier | None" = None
+    proc: "SimProc | None" = None  # whose clock and identity this thread's code sees
+
+
+here = _Here()
+
+# Code that swallows this many ProcHalted will never unwind, and is left parked.
+_HALTS_MAX = 100
+
+
+class Carrier(ABC):
+    def __init__(self, proc: "SimProc", name: str, body: Callable[[], None]) -> None:
+        self.proc = proc
+        self.name = name
+        self.waiting_for: object = None
+        self.finished = False
+        self.crash: BaseException | None = None
+        self._body: Callable[[], None] | None = body
+        self._halts = 0
+
+    def park(self, reason: object) -> None:
+        if 0 < self._halts < _HALTS_MAX:
+            self._halts += 1
+            raise ProcHalted
+        self.waiting_for = reason
+        self._leave()
+        self.waiting_for = None
+        if self._halts:
+            raise ProcHalted
+
+    def unwind(self) -> None:
+        self._halts = 1
+        if self._body is None and not self.finished:
+            self.resume()
+
+    def _run(self) -> None:
+        body, self._body = self._body, None
+        try:
+            assert body is not None
+            body()
+        except ProcHalted:
+            pass
+        except BaseException as error:
+            self.crash = error
+        self.finished = True
+
+    @abstractmethod
+    def resume(self) -> None:
+        """Returns when it has parked or finished."""
+
+    @abstractmethod
+    def frame(self) -> FrameType | None:
+        """Where it is parked."""
+
+    @abstractmethod
+    def _leave(self) -> None: ...
+
+
+class ThreadCarrier(Carrier):
+    _thread: threading.Thread | None = None
+
+    def resume(self) -> None:
+        if self._thread is None:
+            self._its_turn, self._our_turn = threading.Lock(), threading.Lock()
+            self._our_turn.acquire()
+            self._its_turn.acquire()
+            self._thread = threading.Thread(target=self._main, name=self.name, daemon=True)
+            self._thread.start()
+        else:
+            self._its_turn.release()
+        try:
+            self._our_turn.acquire()
+        except BaseException:
+            # Ctrl-C. Two must never run at once, so give it a moment to park; else abandon it.
+            if not self._our_turn.acquire(timeout=1.0):
+                self.finished = True
+            raise
+        if self.finished:
+            self._thread.join()
+
+    def frame(self) -> FrameType | None:
+        return sys._current_frames().get(self._thread.ident or 0) if self._thread else None
+
+    def _main(self) -> None:
+        here.carrier, here.proc = self, self.proc
+        self._run()
+        self._our_turn.release()
+
+    def _leave(self) -> None:
+        self._our_turn.release()
+        self._its_turn.acquire()
+
+
+class GreenletCarrier(Carrier):
+    """Swaps the thread-local state that it can, and refuses to park in what it cannot."""
+
+    _greenlet: Any = None
+    _loop: asyncio.AbstractEventLoop | None = None
+    _grad_enabled = True
+
+    def resume(self) -> None:
+        if self._greenlet is None:
+            self._greenlet = greenlet.greenlet(self._run)
+        self._greenlet.parent = greenlet.getcurrent()
+        torch = _torch()
+        outer = here.carrier, here.proc, asyncio.events._get_running_loop()
+        here.carrier, here.proc = self, self.proc
+        asyncio.events._set_running_loop(self._loop)
+        outer_grad = torch is None or torch.is_grad_enabled()
+        if torch is not None and outer_grad != self._grad_enabled:
+            torch._set_grad_enabled(self._grad_enabled)
+        try:
+            self._greenlet.switch()
+        finally:
+            self._loop = asyncio.events._get_running_loop()
+            here.carrier, here.proc, outer_loop = outer
+            asyncio.events._set_running_loop(outer_loop)
+            if torch := torch or _torch():
+                self._grad_enabled = torch.is_grad_enabled()
+                if self._grad_enabled != outer_grad:
+                    torch._set_grad_enabled(outer_grad)
+
+    def frame(self) -> FrameType | None:
+        return self._greenlet.gr_frame if self._greenlet else None
+
+    def _leave(self) -> None:
+        torch = _torch()
+        if torch is not None and not self.proc.dead and _in_unswappable_mode(torch):
+            raise RuntimeError(
+                f"{self.name} tried to wait inside backward(), autocast, inference mode or a torch"
+                " function or dispatch mode, which would leak into the other actors on this thread."
+                ' Use Simulation(carrier="thread").'
+            )
+        self._greenlet.parent.switch()
+
+
+def _torch() -> Any:
+    return getattr(sys.modules.get("torch"), "_C", None)
+
+
+def _in_unswappable_mode(torch: Any) -> bool:
+    return bool(
+        torch._len_torch_dispatch_stack()
+        or torch._len_torch_function_stack()
+        or torch._current_graph_task_id() != -1
+        or torch.is_inference_mode_enabled()
+        or torch._is_any_autocast_enabled()
+    )

@@ -1,0 +1,125 @@
+"""asyncio's own event loop, with the virtual clock and a doorbell in place of the selector."""
+
+import asyncio
+import contextvars
+import itertools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Final, Self
+
+from monarch.runtime.errors import ProcHalted
+
+if TYPE_CHECKING:
+    from monarch.sim._backend import SimProc
+
+# Code that polls with `await asyncio.sleep(0)` must not stop time for everyone else.
+_BUSY_TURNS_MAX: Final = 200
+_BUSY_PAUSE_S: Final = 1e-3
+
+
+class _Numbered:
+    """asyncio keeps tasks in sets, so their hashes decide the order of `wait` and its kin."""
+
+    _number: int
+
+    def __new__(cls, *args: Any, loop: "SimLoop", **kwargs: Any) -> Self:
+        self = super().__new__(cls)
+        self._number = next(loop.numbers)
+        return self
+
+    def __hash__(self) -> int:
+        return self._number
+
+
+class _Task(_Numbered, asyncio.Task[Any]):
+    pass
+
+
+class _Future(_Numbered, asyncio.Future[Any]):
+    pass
+
+
+class SimLoop(asyncio.BaseEventLoop):
+    def __init__(self, proc: "SimProc") -> None:
+        super().__init__()
+        self.set_debug(False)
+        self.numbers = itertools.count()
+        self.tasks: dict[asyncio.Task[Any], None] = {}
+        self._proc = proc
+        self._bell = proc.doorbell()
+        self._selector = self
+        self._clock_resolution = 1e-7  # more than a float's error after years of virtual time
+        self._busy_turns = 0
+        self._idle = False
+        self.set_task_factory(self._new_task)
+
+    def time(self) -> float:
+        return self._proc.now()
+
+    def create_future(self) -> "asyncio.Future[Any]":
+        return _Future(loop=self)
+
+    def select(self, timeout_s: float | None) -> list[object]:
+        if timeout_s == 0:
+            self._busy_turns += 1
+            if self._busy_turns < _BUSY_TURNS_MAX:
+                return []
+            timeout_s = _BUSY_PAUSE_S
+        self._busy_turns = 0
+        self._idle = True
+        try:
+            self._bell.wait(timeout_s, self)
+        finally:
+            self._idle = False
+        return []
+
+    def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> Any:  # type: ignore[override]
+        """The work gets a carrier of its own, so that it too is under the scheduler."""
+        future = self.create_future()
+
+        def settle(method: Callable[[Any], None], outcome: object) -> None:
+            if not future.cancelled():
+                method(outcome)
+
+        def work() -> None:
+            try:
+                report = future.set_result, func(*args)
+            except ProcHalted:
+                raise
+            except BaseException as error:
+                report = future.set_exception, error
+            if not self.is_closed():
+                self.call_soon_threadsafe(settle, *report)
+
+        self._proc.start_thread("executor", lambda: contextvars.Context().run(work))
+        return future
+
+    def call_exception_handler(self, context: dict[str, Any]) -> None:
+        if not self._proc.dead:
+            super().call_exception_handler(context)
+
+    def close(self) -> None:
+        if self._proc.dead:
+            # Their `finally` blocks run now, not whenever the collector finds them.
+            for task in list(self.tasks):
+                try:
+                    task.get_coro().close()  # type: ignore[union-attr]
+                except BaseException:
+                    continue
+        self.tasks.clear()
+        super().close()
+
+    def __del__(self) -> None:
+        pass  # it holds nothing of the operating system's
+
+    def _new_task(self, loop: Any, coroutine: Any, **options: Any) -> "asyncio.Task[Any]":
+        task = _Task(coroutine, loop=self, **options)
+        self.tasks[task] = None
+        task.add_done_callback(lambda _: self.tasks.pop(task, None))
+        return task
+
+    def _process_events(self, events: object) -> None:
+        pass
+
+    def _write_to_self(self) -> None:
+        if self._idle:
+            self._bell.ring()

@@ -1,0 +1,85 @@
+"""Drives a simulation for tasks that await it from an event loop that is not ours.
+
+The simulation advances only while that loop has nothing ready, as our own loop would have it.
+"""
+
+import asyncio
+import itertools
+import threading
+from typing import TYPE_CHECKING, Any, Final
+
+from monarch.sim._carriers import ThreadCarrier
+
+if TYPE_CHECKING:
+    from monarch.sim._world import World
+
+_EVENTS_PER_TURN_MAX: Final = 1000  # so that the loop's own timers and sockets get theirs
+_BUSY_TURNS_MAX: Final = 200  # a loop that polls is never idle
+_OPAQUE_LOOP_TURNS: Final = 8  # given to a loop that does not show its ready queue
+
+
+class ForeignLoops:
+    def __init__(self, world: "World") -> None:
+        self._world = world
+        self._waiters: dict[asyncio.AbstractEventLoop, dict[asyncio.Future[None], None]] = {}
+
+    def drive_for(self, waiter: "asyncio.Future[None]") -> None:
+        loop = waiter.get_loop()
+        if self._world.closed:
+            waiter.set_exception(RuntimeError("cannot await this Future: its simulation has ended"))
+            return
+        if loop not in self._waiters:
+            self._waiters = {k: v for k, v in self._waiters.items() if not k.is_closed()}
+            self._waiters[loop] = {}
+            loop.call_soon(self._turn, loop, 0)
+        waiters = self._waiters[loop]
+        waiters[waiter] = None
+        waiter.add_done_callback(waiters.pop)
+        if wake := self._world.scheduler.on_new_event:
+            wake()
+
+    def _turn(self, loop: Any, turns_given: int) -> None:
+        if not self._waiters[loop]:
+            del self._waiters[loop]
+            return
+        ready = getattr(loop, "_ready", None)
+        if turns_given < (_OPAQUE_LOOP_TURNS if ready is None else _BUSY_TURNS_MAX if ready else 0):
+            loop.call_soon(self._turn, loop, turns_given + 1)
+            return
+        events = itertools.count()
+        try:
+            moving = self._world.run_some(
+                lambda: ready is None or bool(ready) or next(events) > _EVENTS_PER_TURN_MAX, loop
+            )
+            if not moving and not self._could_be_woken(loop):
+                raise self._world.deadlock(loop)
+        except Exception as error:
+            for waiter in list(self._waiters[loop]):
+                if not waiter.done():
+                    waiter.set_exception(error)
+            moving = True
+        if moving:
+            loop.call_soon(self._turn, loop, 0)
+        else:
+            self._rest(loop)
+
+    def _rest(self, loop: asyncio.AbstractEventLoop) -> None:
+        scheduler = self._world.scheduler
+        also = scheduler.on_new_event
+
+        def wake() -> None:
+            scheduler.on_new_event = None
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(self._turn, loop, 0)
+            if also is not None:
+                also()
+
+        scheduler.on_new_event = wake
+
+    def _could_be_woken(self, loop: Any) -> bool:
+        selector = getattr(loop, "_selector", None)
+        if selector is None or loop._ready or len(selector.get_map()) > 1:
+            return True
+        carriers = sum(isinstance(c, ThreadCarrier) for c in self._world.carriers)
+        timers = any(not timer.cancelled() for timer in loop._scheduled)
+        return timers or threading.active_count() > carriers + 1

@@ -1,0 +1,234 @@
+"""Simulated connections: ordered byte streams with latency, bandwidth, resets and partitions."""
+
+import dataclasses
+import math
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Final
+
+from monarch.runtime.backend import Buffer, Connection, Receiver
+from monarch.sim._scheduler import NS_PER_S, Event, nanoseconds
+
+if TYPE_CHECKING:
+    from monarch.sim._backend import SimHost, SimProc
+    from monarch.sim._world import World
+
+Pair = tuple[float, float]
+
+# Pickles vary by a few bytes between interpreters, and the schedule must not. So only the chunks
+# of large messages use bandwidth, in whole pages.
+_PAGE_BYTES: Final = 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class Network:
+    """Each field is one number, or a pair: within a host, and between hosts.
+
+    A message takes `latency` seconds, plus up to `jitter` more at random. One over 64 KiB also
+    takes its size over `bandwidth`, in bytes a second.
+    """
+
+    latency: float | Pair = (20e-6, 100e-6)
+    jitter: float | Pair = (20e-6, 100e-6)
+    bandwidth: float | Pair = (10e9, 3e9)
+
+    def __post_init__(self) -> None:
+        for name in ("latency", "jitter", "bandwidth"):
+            value = getattr(self, name)
+            numbers = value if isinstance(value, tuple) and len(value) == 2 else (value,)
+            for number in numbers:
+                valid = isinstance(number, int | float) and (
+                    number > 0 if name == "bandwidth" else 0 <= number < math.inf
+                )
+                if not valid:
+                    least = "above 0" if name == "bandwidth" else "of at least 0"
+                    raise ValueError(
+                        f"Network {name} must be a number {least}, or a pair of them; got {value!r}"
+                    )
+
+    def _for(self, same_host: bool) -> tuple[int, int, float]:
+        """Latency and jitter in nanoseconds, and nanoseconds a byte."""
+        latency, jitter, bandwidth = (
+            value[not same_host] if isinstance(value, tuple) else value
+            for value in (self.latency, self.jitter, self.bandwidth)
+        )
+        return nanoseconds(latency), nanoseconds(jitter), NS_PER_S / bandwidth
+
+
+class SimConnection:
+    """One end. It holds what is on its way to it, in order."""
+
+    peer: "SimConnection"
+
+    def __init__(self, fabric: "Fabric", proc: "SimProc", remote: "SimHost") -> None:
+        self.proc = proc
+        self.remote = remote
+        self.receiver: Receiver | None = None
+        self.open = True
+        self._fabric = fabric
+        self._scheduler = fabric.world.scheduler
+        self._latency_ns, self._jitter_ns, self._ns_per_byte = fabric.paths[proc.host is remote]
+        self._inbound: deque[Buffer | Callable[[], None]] = deque()
+        self._arrived = 0  # how many of those are due, but held by a partition
+        self._wire_free_ns = 0
+        self._last_arrival_ns = 0
+        proc.connections[self] = None
+
+    def write(self, data: Buffer) -> None:
+        if self.open:
+            self.peer.expect(data, len(data) & -_PAGE_BYTES if type(data) is memoryview else 0)
+
+    def close(self) -> None:
+        if self.open:
+            self.peer.expect(self.peer.end)
+            self.end()
+
+    def end(self, refused: bool = False) -> None:
+        """Drops what has not arrived, and tells the receiver."""
+        if self.open:
+            self.open = False
+            self._inbound.clear()
+            del self.proc.connections[self]
+            if receiver := self.receiver:
+                self._scheduler.after(0, self.proc, lambda: receiver.closed(refused))
+
+    def expect(self, item: Buffer | Callable[[], None], size: int = 0) -> None:
+        if not self.open:
+            return
+        scheduler = self._scheduler
+        now_ns = sent_ns = scheduler.now_ns
+        if size or self._wire_free_ns > now_ns:
+            sent_ns = max(now_ns, self._wire_free_ns) + int(size * self._ns_per_byte)
+            self._wire_free_ns = sent_ns
+        arrival_ns = sent_ns + self._latency_ns + self._fabric.world.choices.delay(self._jitter_ns)
+        if arrival_ns < self._last_arrival_ns:
+            arrival_ns = self._last_arrival_ns
+        self._last_arrival_ns = arrival_ns
+        self._inbound.append(item)
+        scheduler.after(arrival_ns - now_ns, self.proc, self._arrive)
+
+    def _arrive(self) -> None:
+        self._arrived += 1
+        self.deliver()
+
+    def deliver(self) -> None:
+        if self._fabric.troubled and not self._fabric.passes(self.remote, self.proc.host):
+            self._fabric.held[self] = None
+            return
+        while self._arrived and self.open:
+            self._arrived -= 1
+            item = self._inbound.popleft()
+            if callable(item):
+                item()
+            elif self.receiver is not None:
+                self.receiver.received(item)
+
+
+@dataclasses.dataclass(eq=False)
+class Cut:
+    """No traffic leaves `hosts` for `others` (None: all the rest), nor returns unless one-way."""
+
+    hosts: "frozenset[SimHost]"
+    others: "frozenset[SimHost] | None" = None
+    one_way: bool = False
+
+    def stops(self, source: "SimHost", destination: "SimHost") -> bool:
+        return self._outward(source, destination) or (
+            not self.one_way and self._outward(destination, source)
+        )
+
+    def _outward(self, source: "SimHost", destination: "SimHost") -> bool:
+        beyond = (
+            destination not in self.hosts if self.others is None else destination in self.others
+        )
+        return source in self.hosts and beyond
+
+
+class SilenceWatch:
+    """Stands in for a heartbeat: silence is worked out from the faults, and costs no events."""
+
+    def __init__(
+        self, proc: "SimProc", host: "SimHost", timeout_s: float, on_silent: Callable[[], None]
+    ) -> None:
+        self._fabric = proc.world.fabric
+        self._proc = proc
+        self._host = host
+        self._timeout_ns = nanoseconds(timeout_s)
+        self._on_silent = on_silent
+        self._verdict: Event | None = None
+        self._fabric.watches[self] = None
+        self.review()
+
+    def cancel(self) -> None:
+        self._fabric.watches.pop(self, None)
+        self._call_off()
+
+    def review(self) -> None:
+        ours, theirs, passes = self._proc.host, self._host, self._fabric.passes
+        if self._proc.dead:
+            self.cancel()
+        elif not theirs.agent.freezes and passes(ours, theirs) and passes(theirs, ours):
+            self._call_off()
+        elif self._verdict is None:
+            scheduler = self._proc.world.scheduler
+            self._verdict = scheduler.after(self._timeout_ns, self._proc, self._on_silent)
+
+    def _call_off(self) -> None:
+        if self._verdict is not None:
+            self._verdict.cancel()
+            self._verdict = None
+
+
+class Fabric:
+    def __init__(self, world: "World", network: Network) -> None:
+        self.world = world
+        self.paths = {same_host: network._for(same_host) for same_host in (True, False)}
+        self.troubled = False
+        self.held: dict[SimConnection, None] = {}
+        self.watches: dict[SilenceWatch, None] = {}
+        self._cuts: dict[Cut, None] = {}
+        self._listeners: dict[str, tuple[SimProc, Callable[[Connection], Receiver]]] = {}
+
+    def listen(self, proc: "SimProc", accept: Callable[[Connection], Receiver]) -> None:
+        self._listeners[proc.address] = (proc, accept)
+
+    def unlisten(self, proc: "SimProc") -> None:
+        self._listeners.pop(proc.address, None)
+
+    def connect(self, proc: "SimProc", address: str, receiver: Receiver) -> Connection:
+        host = self.world.host_at(address)
+        listener, _ = self._listeners.get(address) or (host.kernel, None)
+        ours = SimConnection(self, proc, host)
+        theirs = SimConnection(self, listener, proc.host)
+        ours.peer, theirs.peer, ours.receiver = theirs, ours, receiver
+
+        def knock() -> None:
+            if address in self._listeners:
+                theirs.receiver = self._listeners[address][1](theirs)
+            else:
+                ours.expect(lambda: ours.end(refused=True))
+                theirs.end()
+
+        theirs.expect(knock)
+        return ours
+
+    def passes(self, source: "SimHost", destination: "SimHost") -> bool:
+        return source is destination or not any(
+            cut.stops(source, destination) for cut in self._cuts
+        )
+
+    def cut(self, cut: Cut) -> None:
+        self._cuts[cut] = None
+        self.changed()
+
+    def mend(self, cut: Cut) -> None:
+        self._cuts.pop(cut, None)
+        self.changed()
+
+    def changed(self) -> None:
+        self.troubled = bool(self._cuts)
+        for watch in list(self.watches):
+            watch.review()
+        held, self.held = self.held, {}
+        for connection in held:
+            self.world.scheduler.after(0, connection.proc, connection.deliver)

@@ -1,0 +1,57 @@
+"""What happened in a run."""
+
+import hashlib
+from collections import deque
+from typing import Final, NamedTuple
+
+from monarch.runtime.link import new_packer
+from monarch.sim._scheduler import NS_PER_S
+
+EVENTS_KEPT_MAX: Final = 100_000
+_BATCH_EVENTS: Final = 1024
+
+Record = tuple[int, str, str, str, str]  # an Event, with its time in nanoseconds
+
+
+class Event(NamedTuple):
+    time: float
+    kind: str  # send, deliver, call, return, raise, end, exit or fault
+    who: str
+    what: str
+    call: str  # ties the events of one call together
+
+
+class Trace:
+    """Keeps the latest events, and a digest of them all."""
+
+    def __init__(self) -> None:
+        self._kept: deque[Record] = deque(maxlen=EVENTS_KEPT_MAX)
+        self._batch: list[Record] = []
+        self._hash = hashlib.sha256()
+        self._hashed = 0
+        self._pack = new_packer()
+
+    @property
+    def events(self) -> list[Event]:
+        records = [*self._kept, *self._batch][-EVENTS_KEPT_MAX:]
+        return [Event(time_ns / NS_PER_S, *rest) for time_ns, *rest in records]
+
+    @property
+    def dropped(self) -> int:
+        """How many events came before those in `events`."""
+        return max(0, self._hashed + len(self._batch) - EVENTS_KEPT_MAX)
+
+    def digest(self) -> str:
+        """Equal for two runs if the same things happened at the same virtual times."""
+        whole = self._hash.copy()
+        whole.update(self._pack(self._batch))
+        return whole.hexdigest()
+
+    def _add(self, record: Record) -> None:
+        batch = self._batch
+        batch.append(record)
+        if len(batch) == _BATCH_EVENTS:
+            self._hash.update(self._pack(batch))
+            self._hashed += len(batch)
+            self._kept.extend(batch)
+            batch.clear()

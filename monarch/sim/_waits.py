@@ -1,0 +1,63 @@
+"""Says who is waiting, on which line, and for what."""
+
+import asyncio
+import linecache
+import sys
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from monarch.runtime.future import Future
+from monarch.sim._event_loop import SimLoop
+
+if TYPE_CHECKING:
+    from monarch.sim._world import World
+
+_LINES_MAX = 40
+_NOT_THE_USERS = (
+    str(Path(__file__).parent.parent) + "/",
+    sysconfig.get_path("stdlib") + "/asyncio",
+)
+
+
+def describe(world: "World", controller_reason: object) -> str:
+    lines = list(_waits("the controller", sys._getframe(), controller_reason))
+    for carrier in world.carriers:
+        if not carrier.proc.dead and carrier.waiting_for is not None:
+            lines += _waits(carrier.name, carrier.frame(), carrier.waiting_for)
+    lines += [f"{proc.name} is frozen" for proc in world.procs if proc.freezes and not proc.dead]
+    if world.fabric.held:
+        lines.append("a partition is holding messages")
+    if len(lines) > _LINES_MAX:
+        lines[_LINES_MAX:] = [f"... and {len(lines) - _LINES_MAX} more"]
+    return "\n".join(f"  {line}" for line in lines)
+
+
+def _waits(who: str, frame: FrameType | None, reason: object) -> Iterator[str]:
+    if not isinstance(reason, asyncio.AbstractEventLoop):
+        frames = []
+        while frame is not None:
+            frames.append(frame)
+            frame = frame.f_back
+        yield _line(who, reason, frames)
+        return
+    for task in reason.tasks if isinstance(reason, SimLoop) else asyncio.all_tasks(reason):
+        awaited: Any = task.get_coro()
+        frames = []
+        while frame := getattr(awaited, "cr_frame", None) or getattr(awaited, "gi_frame", None):
+            frames.insert(0, frame)
+            awaited = getattr(awaited, "cr_await", None) or getattr(awaited, "gi_yieldfrom", None)
+        candidates = (awaited, *(frame.f_locals.get("self") for frame in frames[:1]))
+        future = next((c for c in candidates if isinstance(c, Future)), "an asyncio object")
+        yield _line(who, future, frames)
+
+
+def _line(who: str, reason: object, innermost_first: list[FrameType]) -> str:
+    text = f"{who} waits for {reason._reason if isinstance(reason, Future) else reason}"
+    for frame in innermost_first:
+        path, number = frame.f_code.co_filename, frame.f_lineno
+        if not path.startswith(_NOT_THE_USERS) and not path.endswith("/threading.py"):
+            return f"{text}, at {path}:{number}: {linecache.getline(path, number).strip()}"
+    return text

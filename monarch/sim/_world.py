@@ -1,0 +1,200 @@
+"""One simulated job: its clock, network, hosts and carriers, and the loop that drives them."""
+
+import itertools
+import math
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Final
+
+from monarch.runtime import ids
+from monarch.runtime.backend import LaunchSpec
+from monarch.sim import _process_state, _waits
+from monarch.sim._backend import FIRST_PID, SimDoorbell, SimHost, SimProc
+from monarch.sim._carriers import Carrier, GreenletCarrier, ThreadCarrier, here
+from monarch.sim._choices import Choices
+from monarch.sim._errors import Deadlock
+from monarch.sim._foreign_loops import ForeignLoops
+from monarch.sim._network import Fabric, Network
+from monarch.sim._observer import CallTime, SimObserver
+from monarch.sim._scheduler import NS_PER_S, Scheduler
+
+THREAD_CARRIER_PROCS_MAX: Final = 256
+_LAUNCH_POLL_NS: Final = 100_000
+_simulations_made = itertools.count(1)
+
+
+class World:
+    def __init__(
+        self,
+        choices: Choices,
+        network: Network,
+        call_time: CallTime,
+        max_time_ns: int | None,
+        carrier: str,
+    ) -> None:
+        self.job = f"simulation {next(_simulations_made)}"
+        self.choices = choices
+        self.scheduler = Scheduler()
+        self.fabric = Fabric(self, network)
+        self.observer = SimObserver(self, call_time)
+        self.foreign_loops = ForeignLoops(self)
+        self.names = itertools.count(1)
+        self.hosts: dict[str, SimHost] = {}
+        self.procs: list[SimProc] = []
+        self.carriers: dict[Carrier, None] = {}
+        self.controller_id = ""
+        self.closed = False
+        self.max_time_ns = math.inf if max_time_ns is None else max_time_ns
+        self.interrupts: list[BaseException] = []
+        self._carrier = carrier
+        self._horizon_ns: float = math.inf  # when the controller's own wait runs out
+        self._awaited: SimDoorbell | None = None
+        self._driving = threading.RLock()
+
+    def new_pid(self, proc: SimProc) -> int:
+        self.procs.append(proc)
+        return FIRST_PID + len(self.procs) - 1
+
+    def host_at(self, address: str) -> SimHost:
+        return self.hosts[address.partition(":")[0]]
+
+    def find(self, node_ids: list[str]) -> list[SimProc]:
+        """The running procs and agents with these ids, once any that are on their way have come."""
+        found = []
+        for id in node_ids:
+            host = self.hosts[ids.host_name(id)]
+            if id == self.controller_id or id == ids.host_of(self.controller_id):
+                raise ValueError("that is the controller or its host, which must outlive the run")
+            while not ids.is_host(id) and id not in host.launched and not host.agent.dead:
+                if self.scheduler.next_time_ns() is None:
+                    break
+                self.sleep(_LAUNCH_POLL_NS, "a proc to start")
+            node = host.agent if ids.is_host(id) else host.procs.get(id)
+            if node is not None and not node.dead:
+                found.append(node)
+        return found
+
+    def wants_greenlets(self, spec: LaunchSpec) -> bool:
+        if self._carrier == "auto":
+            return math.prod(spec["sizes"]) > THREAD_CARRIER_PROCS_MAX
+        return self._carrier == "greenlet"
+
+    def start_carrier(self, proc: SimProc, name: str, body: Callable[[], None]) -> None:
+        if not proc.dead:
+            carrier = (GreenletCarrier if proc.on_greenlets else ThreadCarrier)(proc, name, body)
+            self.carriers[carrier] = None
+            self.wake(carrier)
+
+    def wake(self, carrier: Carrier) -> None:
+        self.scheduler.after(
+            0, carrier.proc, partial(self._resume, carrier), self.choices.tie_break()
+        )
+
+    def interrupt(self, error: BaseException) -> None:
+        """The controller gets it from the wait that it is in, or from its next."""
+        self.interrupts.append(error)
+
+    def sleep(self, duration_ns: int, reason: object) -> None:
+        scheduler, carrier = self.scheduler, here.carrier
+        if carrier is None or carrier.proc.world is not self:
+            self.drive(SimDoorbell(self), duration_ns, reason)
+            return
+        # If nothing else would happen meanwhile, leaving the carrier would be wasted work.
+        end_ns = scheduler.now_ns + duration_ns
+        next_ns = scheduler.next_time_ns()
+        undisturbed = (next_ns is None or next_ns > end_ns) and end_ns < self._horizon_ns
+        proc, awaited = carrier.proc, self._awaited
+        if (
+            undisturbed
+            and awaited
+            and not (awaited.rung or proc.dead or proc.freezes or self.interrupts)
+        ):
+            scheduler.now_ns = end_ns
+        else:
+            event = scheduler.after(
+                duration_ns, proc, partial(self._resume, carrier), self.choices.tie_break()
+            )
+            try:
+                carrier.park(reason)
+            finally:
+                event.cancel()
+
+    def drive(self, bell: SimDoorbell, timeout_ns: int | None, reason: object) -> None:
+        """The controller's wait: runs the world until `bell` rings or the time is up."""
+        if self.closed:
+            raise RuntimeError(f"cannot wait for {reason}: its simulation has ended")
+        scheduler = self.scheduler
+        with self._driving:
+            deadline_ns = math.inf if timeout_ns is None else scheduler.now_ns + timeout_ns
+            horizon_ns = self._horizon_ns = min(deadline_ns, self.max_time_ns)
+            self._awaited = bell
+            state = _process_state.active()
+            try:
+                while not bell.rung and not self.interrupts:
+                    next_ns = scheduler.next_time_ns()
+                    if next_ns is None or next_ns > horizon_ns:
+                        self._run_out(next_ns, deadline_ns, reason)
+                        break
+                    scheduler.run_next()
+            finally:
+                self._awaited = None
+                _process_state.activate(state)
+            if self.interrupts:
+                raise self.interrupts.pop(0)
+
+    def run_some(self, enough: Callable[[], bool], reason: object) -> bool:
+        """For a controller that cannot block. False if the world has come to rest."""
+        with self._driving:
+            state = _process_state.active()
+            try:
+                while not self.interrupts:
+                    next_ns = self.scheduler.next_time_ns()
+                    if next_ns is None:
+                        return False
+                    if next_ns > self.max_time_ns:
+                        self._run_out(next_ns, math.inf, reason)
+                    self.scheduler.run_next()
+                    if enough():
+                        return True
+            finally:
+                _process_state.activate(state)
+            raise self.interrupts.pop(0)
+
+    def deadlock(self, reason: object) -> Deadlock:
+        now_s = self.scheduler.now_ns / NS_PER_S
+        waits = _waits.describe(self, reason)
+        return Deadlock(f"at {now_s:.6f} s, nothing can ever happen again:\n{waits}")
+
+    def close(self) -> None:
+        self.closed = True
+        self.observer.stop()
+        for proc in self.procs:
+            proc.dead = True
+        state = _process_state.active()
+        try:
+            while self.carriers:
+                carrier, _ = self.carriers.popitem()
+                _process_state.activate(carrier.proc.state)
+                carrier.unwind()
+        finally:
+            _process_state.activate(state)
+        self.scheduler.clear()
+
+    def _run_out(self, next_ns: int | None, deadline_ns: float, reason: object) -> None:
+        """No event comes before the controller's deadline, or before max_time."""
+        if next_ns is None and deadline_ns == math.inf:
+            raise self.deadlock(reason)
+        self.scheduler.now_ns = int(min(deadline_ns, self.max_time_ns))
+        if deadline_ns > self.max_time_ns:
+            limit_s = self.max_time_ns / NS_PER_S
+            waits = _waits.describe(self, reason)
+            raise TimeoutError(f"the simulation passed max_time ({limit_s:g} s):\n{waits}")
+
+    def _resume(self, carrier: Carrier) -> None:
+        _process_state.activate(carrier.proc.state)
+        carrier.resume()
+        if carrier.finished:
+            del self.carriers[carrier]
+            if carrier.crash is not None:
+                self.interrupt(carrier.crash)

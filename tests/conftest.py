@@ -1,0 +1,81 @@
+"""The fixtures that run one test body on each backend, the simulator first."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from monarch import config
+from monarch.actor import Actor, endpoint, local_proc_mesh, proc_mesh, shutdown_context
+from monarch.sim import Simulation
+
+settings.register_profile(
+    "ci", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.register_profile("thorough", parent=settings.get_profile("ci"), max_examples=2000)
+settings.load_profile("ci")
+
+
+class _Pid(Actor):
+    @endpoint
+    def pid(self):
+        return os.getpid()
+
+
+class Backend:
+    """In a "sim" test, every constructor, `time.sleep`, `asyncio.run` and `os.kill` is simulated."""
+
+    def __init__(self, name, sim):
+        self.name = name
+        self.sim = sim
+        self.proc_mesh = local_proc_mesh if name == "in-process" else proc_mesh
+
+    def pids(self, procs):
+        """Spawns an actor to ask, which then holds the main thread if it is the first."""
+        probe = procs.spawn("pids", _Pid)
+        pids = probe.pid.call().get().values()
+        probe.stop().get()
+        return pids
+
+    def kill(self, pid):
+        assert self.name != "in-process"
+        os.kill(pid, signal.SIGKILL)
+
+
+def child_processes():
+    tasks = Path("/proc/self/task").glob("*/children")
+    return {pid for task in tasks if task.exists() for pid in task.read_text().split()}
+
+
+def _run_on(name):
+    children_before = child_processes()
+    try:
+        if name == "sim":
+            with Simulation(max_time=3600) as sim:
+                yield Backend(name, sim)
+        else:
+            try:
+                yield Backend(name, None)
+            finally:
+                shutdown_context().get()
+    finally:
+        config.clear_runtime_config()
+    assert child_processes() <= children_before, "the test left processes behind"
+
+
+@pytest.fixture(params=["sim", "in-process", "real"])
+def backend(request):
+    yield from _run_on(request.param)
+
+
+@pytest.fixture(params=["sim", "real"])
+def isolated_backend(request):
+    """For what needs procs that can die, or that have an environment of their own."""
+    yield from _run_on(request.param)
+
+
+@pytest.fixture
+def real_backend():
+    yield from _run_on("real")
