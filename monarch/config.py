@@ -16,7 +16,7 @@ __all__ = [
 
 
 def configure(**changes: Any) -> None:
-    """A bad value is a ValueError, and changes nothing. An unknown key is stored, with a warning."""
+    """A bad value is a ValueError and changes nothing. An unknown key is stored with a warning."""
     settings.update(changes)
 
 

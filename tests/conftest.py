@@ -25,7 +25,7 @@ class _Pid(Actor):
 
 
 class Backend:
-    """In a "sim" test, every constructor, `time.sleep`, `asyncio.run` and `os.kill` is simulated."""
+    """In a "sim" test, constructors, `time.sleep`, `asyncio.run` and `os.kill` are simulated."""
 
     def __init__(self, name, sim):
         self.name = name

@@ -54,7 +54,7 @@ class EndpointProperty(EndpointFunction, Generic[P, R]):
 
 class _Decorator(Protocol):
     @overload
-    def __call__(  # type: ignore[overload-overlap]
+    def __call__(
         self, method: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]], /
     ) -> EndpointProperty[P, R]: ...
     @overload
@@ -74,7 +74,7 @@ class _EndpointDecorator:
         self._concurrent = concurrent
 
     @overload
-    def __call__(  # type: ignore[overload-overlap]
+    def __call__(
         self, method: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]], /
     ) -> EndpointProperty[P, R]: ...
     @overload
@@ -82,6 +82,7 @@ class _EndpointDecorator:
     @overload
     def __call__(
         self,
+        /,
         *,
         propagate: object = None,
         explicit_response_port: Literal[False] = False,
@@ -90,6 +91,7 @@ class _EndpointDecorator:
     @overload
     def __call__(
         self,
+        /,
         *,
         propagate: object = None,
         explicit_response_port: Literal[True],

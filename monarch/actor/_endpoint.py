@@ -19,6 +19,7 @@ from monarch.shape import Shape
 P = ParamSpec("P")
 R = TypeVar("R")
 A = TypeVar("A")
+C = TypeVar("C", bound=Call[Any])
 
 
 class ValueStream(Generic[R]):
@@ -114,12 +115,12 @@ class Endpoint(Generic[P, R]):
 
     def _invoke(
         self,
-        kind: Callable[..., Any],
+        kind: Callable[..., C],
         target: Target,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         *options: object,
-    ) -> Any:
+    ) -> C:
         sender = context.speaker(self._home)
         proc = sender.proc
         payload = self._pickle(proc, args, kwargs)
@@ -221,5 +222,4 @@ class Accumulator(Generic[P, R, A]):
             return functools.reduce(self._combine, values, self._identity)
 
         endpoint = self._endpoint
-        future: Future[A] = endpoint._invoke(Fold, endpoint._target, args, kwargs, fold)
-        return future
+        return endpoint._invoke(Fold, endpoint._target, args, kwargs, fold)

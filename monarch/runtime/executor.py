@@ -46,8 +46,8 @@ def is_async(function: Any) -> bool:
 def _needs_loop(cls: type) -> bool:
     members = (inspect.getattr_static(cls, name) for name in dir(cls) if name[:2] != "__")
     functions = [member._method for member in members if isinstance(member, EndpointFunction)]
-    functions += [getattr(cls, name, None) for name in ("__supervise__", "__cleanup__")]
-    return any(map(is_async, functions))
+    hooks = [getattr(cls, name, None) for name in ("__supervise__", "__cleanup__")]
+    return any(map(is_async, functions + hooks))
 
 
 class Executor:

@@ -1,10 +1,10 @@
 """The simulated `Backend` and `Launcher`: procs, hosts and their doorbells."""
 
 import asyncio
-import random
 import signal
 from collections.abc import Callable
 from functools import cached_property, partial
+from random import Random
 from typing import TYPE_CHECKING, Any, Final
 
 from monarch.runtime import context, ids, worker
@@ -97,11 +97,11 @@ class SimProc(Node, Backend):
         self._clock_reads = (0, 0)  # at which time, and how many
 
     @cached_property
-    def random(self) -> random.Random:  # type: ignore[override]
+    def random(self) -> Random:  # type: ignore[override]
         return self.world.choices.stream(f"choose {self.name}")
 
     @cached_property
-    def entropy(self) -> "random.Random":
+    def entropy(self) -> Random:
         return self.world.choices.stream(f"entropy {self.name}")
 
     def now(self) -> float:
@@ -112,7 +112,7 @@ class SimProc(Node, Backend):
 
     def start_thread(self, name: str, body: Callable[[], None]) -> None:
         def in_this_proc() -> None:
-            context.instance_var.set(self.runtime and self.runtime.root)
+            context.instance_var.set(self.runtime.root if self.runtime else None)
             body()
 
         self.world.start_carrier(self, name, in_this_proc)

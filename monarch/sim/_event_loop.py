@@ -102,7 +102,7 @@ class SimLoop(asyncio.BaseEventLoop):
             # Their `finally` blocks run now, not whenever the collector finds them.
             for task in list(self.tasks):
                 try:
-                    task.get_coro().close()  # type: ignore[union-attr]
+                    task.get_coro().close()
                 except BaseException:
                     continue
         self.tasks.clear()

@@ -102,7 +102,7 @@ class Simulation:
             return result
 
     def kill(self, mesh: object) -> None:
-        """Kills the procs of a proc or actor mesh, or the hosts of a host mesh, as SIGKILL would."""
+        """SIGKILL for the procs of a proc or actor mesh, or for all of a host mesh's hosts."""
         for proc in self._procs_of(mesh):
             self._world.observer.note("fault", proc.name, "kill")
             proc.die()
