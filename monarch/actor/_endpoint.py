@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, NoReturn, ParamSpec, Self, TypeVar
 
 from monarch.actor._interface import Method, check_arguments, without_first
@@ -25,7 +25,7 @@ C = TypeVar("C", bound=Call[Any])
 class ValueStream(Generic[R]):
     """Replies in order of arrival: `for` gives their Futures, `async for` their values."""
 
-    def __init__(self, futures: list[Future[R]]) -> None:
+    def __init__(self, futures: Sequence[Future[R]]) -> None:
         self._futures = iter(futures)
 
     def __iter__(self) -> Self:

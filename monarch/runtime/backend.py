@@ -18,6 +18,7 @@ Payload = bytes | list[Buffer]  # a small pickle, or a pickle and its out-of-ban
 
 if TYPE_CHECKING:
     from monarch.runtime.messages import Envelope
+    from monarch.runtime.roster import ProcRoster
 
 
 class Cancellable(Protocol):
@@ -55,6 +56,9 @@ class Observer(Protocol):
     def call_finished(self, actor: str, call: "Envelope", raised: bool) -> None: ...
 
     def actor_ended(self, actor: str, cause: Cause) -> None: ...
+
+    def procs_changed(self, roster: "ProcRoster", running: bool) -> None:
+        """A proc mesh was launched, had ranks replaced, or was told to stop."""
 
 
 class Backend(Threads, ABC):

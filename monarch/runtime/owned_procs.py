@@ -38,6 +38,7 @@ class OwnedProcs(Owned):
         self._crashes: dict[int, str] = {}
         self._timer: Cancellable | None = None
         self.proc.owned.procs[roster.launch] = self
+        self._tell_observer()
         for index, host in enumerate(roster.hosts):
             first = index * roster.per_host
             self._launch(host, roster.launch, list(range(first, first + roster.per_host)))
@@ -101,6 +102,7 @@ class OwnedProcs(Owned):
         launch = self.proc.backend.unique_name()
         fresh = {rank: ids.proc_id(hosts[rank], launch, rank) for rank in dead}
         self.roster = dataclasses.replace(self.roster, replaced=self.roster.replaced | fresh)
+        self._tell_observer()
         for rank in dead:
             self.seen(rank)
             del self.ended[rank]
@@ -108,6 +110,10 @@ class OwnedProcs(Owned):
         for host in dict.fromkeys(hosts.values()):
             self._launch(host, launch, [rank for rank in dead if hosts[rank] == host])
         return dead
+
+    def _tell_observer(self) -> None:
+        if observer := self.proc.backend.observer:
+            observer.procs_changed(self.roster, self.stopping is None)
 
     def _hosts_for(self, dead: list[int], spares: Sequence[str]) -> dict[int, str]:
         hosts = {rank: ids.host_of(self.roster.proc(rank)) for rank in dead}
@@ -136,6 +142,7 @@ class OwnedProcs(Owned):
     def _stop(self, reason: str, budget_s: float) -> None:
         backend = self.proc.backend
         deadline_s = backend.now() + budget_s
+        self._tell_observer()
 
         def stop_procs() -> None:
             left_s = max(0.0, deadline_s - backend.now())

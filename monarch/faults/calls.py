@@ -1,0 +1,61 @@
+"""The side of injection that runs inside a call: its traps, and the error that it must raise."""
+
+import asyncio
+import copy
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+
+from monarch.runtime import context
+
+_OUT_OF_MEMORY = "CUDA out of memory (an injected fault)"
+
+
+class Traps:
+    """Springs faults as the call that set them pauses, and at its end if any are left."""
+
+    def __init__(self, traps: list[tuple[int, int]], spring: Callable[[int], None]) -> None:
+        self.pauses = 0
+        self._traps = sorted(traps)
+        self._spring = spring
+        self._call = context.call_var.get()
+        _traps_var.set(self)
+        if loop := asyncio.events._get_running_loop():
+            loop.call_soon(self._pause)  # which runs at the call's first await
+
+    def _pause(self) -> None:
+        self.pauses += 1
+        while self._traps and self._traps[0][0] < self.pauses:
+            self._spring(self._traps.pop(0)[1])
+
+    def _finish(self) -> None:
+        while self._traps:
+            self._spring(self._traps.pop(0)[1])
+
+
+_traps_var: ContextVar[Traps | None] = ContextVar("monarch_traps", default=None)
+
+
+def pause() -> None:
+    """The running code is about to sleep, wait or touch a file."""
+    traps = _traps_var.get()
+    if traps is not None and traps._call is context.call_var.get():
+        traps._pause()
+
+
+def finish() -> Traps | None:
+    traps = _traps_var.get()
+    if traps is None or traps._call is not context.call_var.get():
+        return None
+    _traps_var.set(None)
+    traps._finish()
+    return traps
+
+
+def injected_error(error: Exception | None) -> Exception:
+    if error is not None:
+        return copy.copy(error)
+    out_of_memory: type[Exception] = getattr(
+        sys.modules.get("torch"), "OutOfMemoryError", RuntimeError
+    )
+    return out_of_memory(_OUT_OF_MEMORY)

@@ -1,0 +1,286 @@
+"""Decides when a plan's faults strike, and whom. A backend's `Effects` carry them out."""
+
+import dataclasses
+import random
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Final, NamedTuple, Protocol
+
+from monarch.faults.kinds import (
+    AnyFault,
+    AtMessage,
+    Crash,
+    Disconnect,
+    Fault,
+    Hang,
+    HostLoss,
+    InCall,
+    Partition,
+    Raise,
+    RandomFailures,
+    Slow,
+    make_fault,
+)
+from monarch.runtime import ids
+from monarch.runtime.roster import ProcRoster
+from monarch.shape import Point
+
+Undo = Callable[[], None]
+
+_RANDOM_DURATION_S: Final = (1.0, 60.0)  # of the hangs, partitions and slowdowns that it makes up
+
+
+class Effects(Protocol):
+    """A proc that is still starting meets its fault as soon as it exists."""
+
+    def now(self) -> float: ...
+    def after(self, delay_s: float, action: Callable[[], None]) -> None: ...
+    def is_running(self, proc: str) -> bool: ...
+    def is_controllers_host(self, host: str) -> bool: ...
+    def crash(self, proc: str) -> None: ...
+    def freeze(self, proc: str) -> Undo: ...
+    def disconnect(self, proc: str) -> None: ...
+    def lose_host(self, host: str) -> Undo: ...
+    def cut_off(self, hosts: Sequence[str], one_way: bool) -> Undo: ...
+    def record(self, fault: Fault, procs: Sequence[str]) -> None: ...
+
+
+class Fired(NamedTuple):
+    time: float
+    fault: Fault
+
+
+class Verdict(NamedTuple):
+    """What is in store for a call that is starting."""
+
+    raises: Raise | None
+    traps: list[tuple[int, int]]  # after this many pauses, `spring` the fault with this number
+
+
+@dataclasses.dataclass
+class KnownMesh:
+    index: int
+    roster: ProcRoster
+    running: bool = True
+
+    def has(self, coordinates: Mapping[str, int]) -> bool:
+        extent = self.roster.shape.extent
+        return all(
+            label in extent and index < extent[label] for label, index in coordinates.items()
+        )
+
+    def point(self, proc: str) -> Point:
+        return Point(ids.rank_of(proc), self.roster.shape)
+
+    def procs_at(self, coordinates: Mapping[str, int]) -> list[str]:
+        return list(map(self.roster.proc, self.roster.shape.index(**coordinates).ndslice))
+
+
+@dataclasses.dataclass
+class _Armed:
+    fault: Fault
+    struck: bool = False
+    missed: str | None = None  # why it did not strike when its moment came
+    calls: Counter[int] = dataclasses.field(default_factory=Counter)  # by rank
+
+
+class Injector:
+    def __init__(self, effects: Effects, chance: Callable[[], random.Random]) -> None:
+        self.fired: list[Fired] = []
+        self.meshes: dict[str, KnownMesh] = {}  # by launch, oldest first
+        self.watches_calls = False
+        self._effects = effects
+        self._new_chance = chance
+        self._running: dict[str, KnownMesh] = {}
+        self._armed: list[_Armed] = []
+        self._by_endpoint: dict[str, list[int]] = {}
+        self._by_message: dict[int, list[int]] = {}
+        self._deliveries = 0
+        self._errors: dict[str, list[Raise]] = {}
+        self._slowdowns: dict[str, list[float]] = {}
+        self._idle_arrivals: list[Callable[[], None]] = []
+        self._stopped = False
+
+    def add(self, fault: AnyFault, at_once: bool = False) -> None:
+        """With `at_once`, a fault without a trigger strikes now, or raises ValueError."""
+        if isinstance(fault, RandomFailures):
+            self._await_arrival(fault, self._new_chance())
+            return
+        number, trigger = len(self._armed), fault.at
+        self._armed.append(_Armed(fault))
+        if isinstance(trigger, InCall):
+            self._by_endpoint.setdefault(trigger.endpoint, []).append(number)
+            self.watches_calls = True
+        elif isinstance(trigger, AtMessage):
+            self._by_message.setdefault(trigger.n, []).append(number)
+        elif trigger is None and at_once:
+            self.spring(number)
+            if missed := self._armed.pop().missed:
+                raise ValueError(f"{fault} cannot strike: {missed}")
+        else:
+            delay_s = max(0.0, (trigger or 0.0) - self._effects.now())
+            self._effects.after(delay_s, lambda: self.spring(number))
+
+    def stop(self) -> None:
+        self._stopped = True
+
+    def mesh_changed(self, roster: ProcRoster, running: bool) -> None:
+        mesh = self.meshes.setdefault(roster.launch, KnownMesh(len(self.meshes), roster))
+        mesh.roster, mesh.running = roster, running
+        if running:
+            self._running[roster.launch] = mesh
+            arrivals, self._idle_arrivals = self._idle_arrivals, []
+            for resume in arrivals:
+                resume()
+        else:
+            self._running.pop(roster.launch, None)
+
+    def delivered(self) -> list[int]:
+        """The faults to `spring` now."""
+        self._deliveries += 1
+        return self._by_message.pop(self._deliveries, [])
+
+    def call_started(self, proc: str, endpoint: str) -> Verdict:
+        traps = []
+        for number in self._by_endpoint.get(endpoint, ()):
+            armed = self._armed[number]
+            fault, trigger = armed.fault, armed.fault.at
+            assert isinstance(trigger, InCall)
+            if armed.struck or not self._aims_at(fault, proc):
+                continue
+            armed.calls[ids.rank_of(proc)] += 1
+            if armed.calls[ids.rank_of(proc)] == trigger.n:
+                if isinstance(fault, Raise | Slow):  # these act on the whole call
+                    self.spring(number)
+                else:
+                    traps.append((trigger.after, number))
+        errors = self._errors.get(proc)
+        return Verdict(errors.pop(0) if errors else None, traps)
+
+    def slowdown(self, proc: str) -> float:
+        return max(self._slowdowns.get(proc) or (1.0,))
+
+    def spring(self, number: int) -> None:
+        armed = self._armed[number]
+        if armed.struck or self._stopped:
+            return
+        mesh = self._mesh_for(armed.fault)
+        if mesh is None:
+            armed.missed = f"at {self._effects.now():g} s, {self._why_no_mesh(armed.fault)}"
+        else:
+            armed.missed = self._strike(armed.fault, mesh)
+            armed.struck = armed.missed is None
+
+    def misses(self) -> list[tuple[Fault, str, bool]]:
+        """Each fault that never struck, why, and whether it fits no mesh that there ever was."""
+        return [
+            (armed.fault, self._why_missed(armed), self._fits_no_mesh(armed.fault))
+            for armed in self._armed
+            if not armed.struck
+        ]
+
+    def _candidates(self, fault: Fault, meshes: Mapping[str, KnownMesh]) -> list[KnownMesh]:
+        return [
+            mesh
+            for mesh in reversed(list(meshes.values()))
+            if fault.mesh in (None, mesh.index, mesh.roster.name) and mesh.has(fault.on)
+        ]
+
+    def _mesh_for(self, fault: Fault) -> KnownMesh | None:
+        return next(iter(self._candidates(fault, self._running)), None)
+
+    def _aims_at(self, fault: Fault, proc: str) -> bool:
+        mesh = self._mesh_for(fault)
+        if mesh is None or not mesh.roster.ranks_in(proc):
+            return False
+        point = mesh.point(proc)
+        return all(point[label] == index for label, index in fault.on.items())
+
+    def _strike(self, fault: Fault, mesh: KnownMesh) -> str | None:
+        """Returns why it could not."""
+        effects = self._effects
+        procs = [proc for proc in mesh.procs_at(fault.on) if effects.is_running(proc)]
+        hosts = list(dict.fromkeys(map(ids.host_of, procs)))
+        if not procs:
+            return f"at {effects.now():g} s, its procs had already ended"
+        if isinstance(fault, HostLoss | Partition) and any(map(effects.is_controllers_host, hosts)):
+            return (
+                "its procs share the controller's host; proc_mesh() gives procs hosts of their own"
+            )
+        self.fired.append(Fired(effects.now(), fault))
+        effects.record(fault, procs)
+        undos: list[Undo] = []
+        match fault:
+            case HostLoss():
+                undos += map(effects.lose_host, hosts)
+            case Partition():
+                undos.append(effects.cut_off(hosts, fault.one_way))
+            case Hang():
+                undos += map(effects.freeze, procs)
+            case Slow():
+                undos += [self._slow_down(proc, fault.factor) for proc in procs]
+            case Raise():
+                self.watches_calls = True
+                for proc in procs:
+                    self._errors.setdefault(proc, []).append(fault)
+            case Crash() | Disconnect():
+                for proc in procs:
+                    (effects.crash if isinstance(fault, Crash) else effects.disconnect)(proc)
+        if (duration_s := getattr(fault, "duration", None)) is not None:
+            for undo in undos:
+                effects.after(duration_s, undo)
+        return None
+
+    def _slow_down(self, proc: str, factor: float) -> Undo:
+        factors = self._slowdowns.setdefault(proc, [])
+        factors.append(factor)
+        return lambda: factors.remove(factor)
+
+    def _await_arrival(self, source: RandomFailures, chance: random.Random) -> None:
+        def arrive() -> None:
+            if self._stopped:
+                return
+            victims = [
+                (mesh, proc)
+                for mesh in self._running.values()
+                for proc in mesh.procs_at({})
+                if self._effects.is_running(proc)
+            ]
+            if not victims:
+                # Arrivals have no memory, so pausing changes nothing, and a deadlock still shows.
+                self._idle_arrivals.append(lambda: self._await_arrival(source, chance))
+                return
+            mesh, proc = chance.choice(victims)
+            kind, duration_s = chance.choice(source.kinds), chance.uniform(*_RANDOM_DURATION_S)
+            on, now_s = dict(mesh.point(proc)), self._effects.now()
+            self._strike(make_fault(kind, on, now_s, duration_s, mesh=mesh.index), mesh)
+            self._await_arrival(source, chance)
+
+        self._effects.after(chance.expovariate(1 / source.mtbf), arrive)
+
+    def _fits_no_mesh(self, fault: Fault) -> bool:
+        return bool(self.meshes) and not self._candidates(fault, self.meshes)
+
+    def _why_no_mesh(self, fault: Fault) -> str:
+        if not self._fits_no_mesh(fault):
+            return "no proc mesh with those coordinates was running"
+        shown = [
+            f"{m.index}: {m.roster.name} {m.roster.shape.extent}" for m in self.meshes.values()
+        ]
+        which = "no proc mesh" if fault.mesh is None else f"no proc mesh {fault.mesh!r}"
+        return f"{which} has the coordinates {fault.on}; the meshes are {', '.join(shown[-8:])}"
+
+    def _why_missed(self, armed: _Armed) -> str:
+        trigger = armed.fault.at
+        if not self.meshes:
+            return "the run made no proc mesh"
+        if self._fits_no_mesh(armed.fault):
+            return self._why_no_mesh(armed.fault)
+        if armed.missed:
+            return armed.missed
+        if isinstance(trigger, InCall):
+            most = max(armed.calls.values(), default=0)
+            return f"its target had {most} call(s) of {trigger.endpoint!r}"
+        if isinstance(trigger, AtMessage):
+            return f"the run delivered {self._deliveries} message(s)"
+        return f"the run ended at {self._effects.now():g} s"

@@ -1,0 +1,248 @@
+"""The faults and their triggers. Each `repr` can be pasted into a test."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from monarch.runtime.settings import parse_seconds
+
+
+class Coordinates(Mapping[str, int]):
+    """A frozen dict."""
+
+    def __init__(self, coordinates: Mapping[str, int]) -> None:
+        self._coordinates = dict(coordinates)
+
+    def __getitem__(self, label: str) -> int:
+        return self._coordinates[label]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._coordinates)
+
+    def __len__(self) -> int:
+        return len(self._coordinates)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._coordinates)
+
+
+class FieldError(ValueError):
+    def __init__(self, owner: object, name: str, problem: str) -> None:
+        super().__init__(f"{type(owner).__name__}: {name} {problem}")
+        self.field = name
+        self.problem = problem
+
+
+class _Value:
+    def __repr__(self) -> str:
+        shown = [
+            f"{f.name}={self._show(f.name)}"
+            for f in sorted(dataclasses.fields(self), key=lambda f: f.kw_only is True)  # type: ignore[arg-type]
+            if f.init and getattr(self, f.name) != f.default
+        ]
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    def _show(self, name: str) -> str:
+        return repr(getattr(self, name))
+
+    def _require(self, name: str, valid: bool, expected: str) -> None:
+        if not valid:
+            raise FieldError(self, name, f"must be {expected}, not {getattr(self, name)!r}")
+
+    def _require_count(self, name: str, least: int) -> None:
+        self._require(
+            name, _is_count(getattr(self, name), least), f"a whole number from {least} up"
+        )
+
+    def _to_seconds(self, name: str, expected: str = 'seconds, such as 1.5 or "2m"') -> None:
+        if (value := getattr(self, name)) is not None:
+            try:
+                object.__setattr__(self, name, float(parse_seconds(value)))
+            except ValueError:
+                self._require(name, False, expected)
+
+
+def _is_count(value: object, least: int = 0) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= least
+
+
+@dataclass(frozen=True, repr=False)
+class InCall(_Value):
+    """During the target's `n`th call of that endpoint, counted across its replacements.
+
+    The fault strikes where the call first pauses: at a sleep, a wait, or a file operation under
+    the temporary folder. `after` lets that many pauses pass first. If the call gets to its end,
+    the fault strikes there, before the reply.
+    """
+
+    endpoint: str
+    n: int = 1
+    after: int = 0
+
+    def __post_init__(self) -> None:
+        named = isinstance(self.endpoint, str) and self.endpoint.isidentifier()
+        self._require("endpoint", named, "an endpoint's name")
+        self._require_count("n", 1)
+        self._require_count("after", 0)
+
+
+@dataclass(frozen=True, repr=False)
+class AtMessage(_Value):
+    """As the run's `n`th call reaches an actor."""
+
+    n: int
+
+    def __post_init__(self) -> None:
+        self._require_count("n", 1)
+
+
+Trigger = float | InCall | AtMessage | None
+
+
+@dataclass(frozen=True, repr=False)
+class Fault(_Value):
+    """`on` holds coordinates; an omitted dimension means all of it. `at=None` means at once.
+
+    They refer to the newest running proc mesh that has them, unless `mesh` gives a name or an
+    index in order of creation.
+    """
+
+    on: Mapping[str, int]
+    at: Trigger = None
+    _: KW_ONLY
+    mesh: str | int | None = None
+
+    def __post_init__(self) -> None:
+        valid = isinstance(self.on, Mapping) and all(
+            isinstance(label, str) and _is_count(index) for label, index in self.on.items()
+        )
+        self._require("on", valid, 'coordinates, such as {"gpus": 1}')
+        object.__setattr__(self, "on", Coordinates(self.on))
+        if not isinstance(self.at, InCall | AtMessage):
+            self._to_seconds("at", 'seconds (such as 1.5 or "2m"), InCall or AtMessage')
+        named = self.mesh is None or isinstance(self.mesh, str) or _is_count(self.mesh)
+        self._require("mesh", named, "a proc mesh's name or creation index")
+        if hasattr(self, "duration"):
+            self._to_seconds("duration")
+
+
+@dataclass(frozen=True, repr=False)
+class Crash(Fault):
+    """The procs die, and it is noticed at once."""
+
+
+@dataclass(frozen=True, repr=False)
+class HostLoss(Fault):
+    """The procs' hosts vanish silently. After `duration` their machines answer again, empty."""
+
+    duration: float | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Hang(Fault):
+    """The procs freeze."""
+
+    duration: float | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Partition(Fault):
+    """The procs' hosts are cut off, or with `one_way` only what they send. Traffic is held."""
+
+    duration: float | None = None
+    one_way: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require("one_way", isinstance(self.one_way, bool), "true or false")
+
+
+@dataclass(frozen=True, repr=False)
+class Disconnect(Fault):
+    """The procs' connections are reset, with data in flight."""
+
+
+@dataclass(frozen=True, repr=False)
+class Slow(Fault):
+    """The procs' calls take `factor` times as long."""
+
+    factor: float = None  # type: ignore[assignment]  # required, though it follows a default
+    duration: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        valid = isinstance(self.factor, int | float) and 1 <= self.factor < math.inf
+        self._require("factor", valid and self.factor is not True, "a number of at least 1")
+
+
+@dataclass(frozen=True, repr=False)
+class Raise(Fault):
+    """The next call on each of the procs raises `error`: by default, out of GPU memory."""
+
+    error: Exception | None = field(default=None, compare=False)
+    _error_key: object = field(default=None, init=False)  # exceptions compare by identity
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        error: Any = self.error
+        if isinstance(error, type) and issubclass(error, Exception):
+            object.__setattr__(self, "error", error := error())
+        self._require("error", error is None or isinstance(error, Exception), "an Exception")
+        object.__setattr__(self, "_error_key", error and (type(error), str(error)))
+
+
+KINDS: tuple[type[Fault], ...] = (Crash, HostLoss, Hang, Partition, Disconnect, Slow, Raise)
+
+
+def checked_kinds(kinds: Iterable[type[Fault]]) -> tuple[type[Fault], ...]:
+    chosen = tuple(kinds) if isinstance(kinds, Iterable) else ()
+    if not chosen or not all(kind in KINDS for kind in chosen):
+        names = ", ".join(kind.__name__ for kind in KINDS)
+        raise ValueError(f"kinds must be a sequence of one or more of {names}; got {kinds!r}")
+    return tuple(kind for kind in KINDS if kind in chosen)
+
+
+@dataclass(frozen=True, repr=False)
+class RandomFailures(_Value):
+    """Faults at random, each on one running proc. `mtbf` is the whole job's mean time between."""
+
+    mtbf: float
+    kinds: tuple[type[Fault], ...] = (Crash,)
+
+    def __post_init__(self) -> None:
+        self._to_seconds("mtbf")
+        self._require("mtbf", bool(self.mtbf), "above 0")
+        try:
+            object.__setattr__(self, "kinds", checked_kinds(self.kinds))
+        except ValueError as error:
+            raise FieldError(self, "kinds", str(error).removeprefix("kinds ")) from None
+
+    def _show(self, name: str) -> str:
+        if name == "kinds":
+            return f"({', '.join(kind.__name__ for kind in self.kinds)},)"
+        return super()._show(name)
+
+
+AnyFault = Fault | RandomFailures
+
+
+def make_fault(
+    kind: type[Fault],
+    on: Mapping[str, int],
+    at: Trigger,
+    duration: float,
+    factor: float = 10.0,
+    one_way: bool = False,
+    mesh: str | int | None = None,
+) -> Fault:
+    """A fault of any kind, from whichever of these it takes. All end, but a lost host stays lost."""
+    takes = {f.name for f in dataclasses.fields(kind)} - (
+        {"duration"} if kind is HostLoss else set()
+    )
+    options: dict[str, Any] = {"duration": duration, "factor": factor, "one_way": one_way}
+    return kind(on, at, mesh=mesh, **{name: options[name] for name in options if name in takes})

@@ -1,0 +1,82 @@
+"""A whole run's worth of faults."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, overload
+
+from monarch.faults.kinds import AnyFault, Fault, RandomFailures
+from monarch.runtime.settings import parse_seconds
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class FaultPlan(Sequence[AnyFault]):
+    """A sequence of faults; from a search, also the choices that made its run.
+
+    `seed` overrides the Simulation's. Each `(n, seconds)` of `schedule` delays the nth message
+    that crosses the simulated network.
+    """
+
+    faults: tuple[AnyFault, ...]
+    seed: int | None
+    schedule: tuple[tuple[int, float], ...]
+
+    def __init__(
+        self,
+        faults: Iterable[AnyFault] = (),
+        seed: int | None = None,
+        schedule: Iterable[tuple[int, float]] = (),
+    ) -> None:
+        if not isinstance(faults, Iterable) or isinstance(faults, str | bytes):
+            hint = (
+                "; FaultPlan.load(path) reads a file"
+                if isinstance(faults, str | os.PathLike)
+                else ""
+            )
+            raise TypeError(f"faults must be a sequence of faults, not {faults!r}{hint}")
+        object.__setattr__(self, "faults", tuple(faults))
+        for index, fault in enumerate(self.faults):
+            if not isinstance(fault, Fault | RandomFailures) or type(fault) is Fault:
+                raise TypeError(f"faults[{index}] is {fault!r}, not a fault such as Crash(...)")
+        if seed is not None and (not isinstance(seed, int) or isinstance(seed, bool)):
+            raise ValueError(f"seed must be a whole number, not {seed!r}")
+        object.__setattr__(self, "seed", seed)
+        object.__setattr__(self, "schedule", tuple(map(_delay, enumerate(schedule))))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        from monarch.faults import plan_file
+
+        plan_file.save(self, path)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "FaultPlan":
+        from monarch.faults import plan_file
+
+        return plan_file.load(path)
+
+    @overload
+    def __getitem__(self, index: int) -> AnyFault: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[AnyFault]: ...
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return self.faults[index]
+
+    def __len__(self) -> int:
+        return len(self.faults)
+
+    def __repr__(self) -> str:
+        seed = "" if self.seed is None else f", seed={self.seed}"
+        schedule = f", schedule={list(self.schedule)}" if self.schedule else ""
+        return f"FaultPlan({list(self.faults)}{seed}{schedule})"
+
+
+def _delay(numbered: tuple[int, Any]) -> tuple[int, float]:
+    index, entry = numbered
+    try:
+        n, seconds = entry
+        if type(n) is int and n >= 1:
+            return n, float(parse_seconds(seconds))
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f"schedule[{index}] must be a message number and seconds, not {entry!r}")
