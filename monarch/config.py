@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from monarch.runtime.settings import TABLE, settings
+from monarch.runtime import context
+from monarch.runtime.settings import TABLE
 
 __all__ = [
     "clear_runtime_config",
@@ -17,28 +18,28 @@ __all__ = [
 
 def configure(**changes: Any) -> None:
     """A bad value is a ValueError and changes nothing. An unknown key is stored with a warning."""
-    settings.update(changes)
+    context.settings().update(changes)
 
 
 @contextlib.contextmanager
 def configured(**changes: Any) -> Iterator[dict[str, Any]]:
     """`configure` for the length of a block. Yields all the settings."""
-    before = settings.overrides
+    before = context.settings().overrides
     try:
-        settings.update(changes)
+        context.settings().update(changes, stacklevel=4)
         yield get_global_config()
     finally:
-        settings.reset(before)
+        context.settings().reset(before)
 
 
 def get_global_config() -> dict[str, Any]:
-    return {key: default for key, (default, _) in TABLE.items()} | settings.overrides
+    return {key: default for key, (default, _) in TABLE.items()} | context.settings().overrides
 
 
 def get_runtime_config() -> dict[str, Any]:
     """Only what has been changed."""
-    return dict(settings.overrides)
+    return dict(context.settings().overrides)
 
 
 def clear_runtime_config() -> None:
-    settings.reset({})
+    context.settings().reset({})

@@ -1,5 +1,6 @@
 """The fixtures that run one test body on each backend, the simulator first."""
 
+import contextlib
 import os
 import signal
 from pathlib import Path
@@ -45,8 +46,11 @@ class Backend:
 
 
 def child_processes():
-    tasks = Path("/proc/self/task").glob("*/children")
-    return {pid for task in tasks if task.exists() for pid in task.read_text().split()}
+    children = set()
+    for task in os.listdir("/proc/self/task"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # that thread has ended
+            children.update(Path(f"/proc/self/task/{task}/children").read_text().split())
+    return children
 
 
 def _run_on(name):

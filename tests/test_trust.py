@@ -77,7 +77,7 @@ def job(real_backend, tmp_path):
             pack, stranger = new_packer(), ids.proc_id(self.controller.mailbox.host, "stranger", 0)
             payload = pickle.dumps(((Canary(self.canary),), {}))
             header = (messages.CALL, self.key, 0, 0, stranger, stranger, messages.NO_REPLY)
-            call = (*header, ("take", b"", None, False), payload)
+            call = (*header, ("take", b"", None, False, 0), payload)
             hello = wire.encode(wire.HELLO, 0, pack((stranger, self.proc, 1, 0)))
             return hello + wire.encode(wire.MESSAGE, 0, pack(call))
 

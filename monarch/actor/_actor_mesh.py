@@ -46,9 +46,9 @@ class ActorMesh(Mesh[OwnedActors], Generic[T]):
 
         def finish(_: object) -> None:
             owned = deed.owned
-            ranks, owned.unconfirmed = owned.unconfirmed, []
+            ranks, owned.unconfirmed = sorted(owned.unconfirmed), []
             if ranks:
-                report(f"{owned}: ranks {ranks} did not confirm the stop within stop_timeout")
+                report(f"{owned}: ranks {ranks} had not finished within stop_timeout")
 
         return Mapped(deed.stop(reason), finish)
 

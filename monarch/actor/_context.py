@@ -9,7 +9,6 @@ from monarch.runtime import messages
 from monarch.runtime.errors import FAILED, STOPPED, Cause
 from monarch.runtime.instance import NO_POINT, Instance
 from monarch.runtime.link import unpack
-from monarch.runtime.settings import settings
 from monarch.shape import Extent, Point
 
 
@@ -103,11 +102,11 @@ class _Config:
 
     @property
     def prefix_python_logs_with_actor(self) -> bool:
-        return settings.prefix_python_logs_with_actor
+        return runtime_context.settings().prefix_python_logs_with_actor
 
     @prefix_python_logs_with_actor.setter
     def prefix_python_logs_with_actor(self, value: bool) -> None:
-        settings.update({"prefix_python_logs_with_actor": value})
+        runtime_context.settings().update({"prefix_python_logs_with_actor": value})
 
     def __reduce__(self) -> str:
         return "config"

@@ -1,7 +1,9 @@
 """An endpoint of a mesh, and the ways to call it."""
 
+import asyncio
 import functools
 import operator
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NoReturn, ParamSpec, Self, TypeVar
 
@@ -26,21 +28,28 @@ class ValueStream(Generic[R]):
     """Replies in order of arrival: `for` gives their Futures, `async for` their values."""
 
     def __init__(self, futures: Sequence[Future[R]]) -> None:
-        self._futures = iter(futures)
+        self._futures = deque(futures)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Future[R]:
-        return next(self._futures)
+        if not self._futures:
+            raise StopIteration
+        return self._futures.popleft()
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> R:
-        for future in self._futures:
+        if not self._futures:
+            raise StopAsyncIteration
+        future = self._futures.popleft()
+        try:
             return await future
-        raise StopAsyncIteration
+        except asyncio.CancelledError:
+            self._futures.appendleft(future)  # for the next wait
+            raise
 
 
 class Endpoint(Generic[P, R]):

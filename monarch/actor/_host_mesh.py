@@ -14,7 +14,6 @@ from monarch.runtime.future import Future, all_done, resolved
 from monarch.runtime.owned_procs import OwnedHosts, OwnedProcs, procs_on
 from monarch.runtime.proc import Proc
 from monarch.runtime.roster import ProcRoster
-from monarch.runtime.settings import settings
 from monarch.shape import Point, Shape
 
 
@@ -77,7 +76,7 @@ class HostMesh(Mesh[OwnedHosts]):
         payload = b"" if bootstrap is None else proc.serializer.dumps(bootstrap)
         launch = proc.backend.unique_name()
         roster = ProcRoster(proc.job, name or "procs", shape, launch, self._hosts, count)
-        spec = _spec_from_here(roster, proc.client)
+        spec = _spec_from_here(roster, proc)
         with proc.mailbox.lock:
             self._require_running()
             owned = OwnedProcs(owner, roster, spec, options, payload, escalate)
@@ -89,7 +88,7 @@ class HostMesh(Mesh[OwnedHosts]):
         with caller.proc.mailbox.lock:
             self._require_running()
             stops = [
-                procs.stop("its hosts were told to stop", settings.stop_timeout)
+                procs.stop("its hosts were told to stop", caller.proc.settings.stop_timeout)
                 for procs in procs_on(caller, self._hosts)
                 if procs.owner is caller
             ]
@@ -136,17 +135,17 @@ class HostMesh(Mesh[OwnedHosts]):
         return resolved(self._home.backend, True)
 
 
-def _spec_from_here(roster: ProcRoster, client: str) -> LaunchSpec:
+def _spec_from_here(roster: ProcRoster, proc: Proc) -> LaunchSpec:
     return LaunchSpec(
         name=roster.name,
         labels=roster.shape.labels,
         sizes=roster.shape.ndslice.sizes,
         per_host=roster.per_host,
-        client=client,
+        client=proc.client,
         env=dict(os.environ),
         cwd=os.getcwd(),
         path=[entry for entry in sys.path if isinstance(entry, str)],
-        settings=settings.for_new_procs(),
+        settings=proc.settings.for_new_procs(),
     )
 
 

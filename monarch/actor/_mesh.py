@@ -9,7 +9,6 @@ from typing import Any, Generic, Self, SupportsIndex, TypeVar
 from monarch.runtime.future import Future, Mapped
 from monarch.runtime.ownership import Owned
 from monarch.runtime.proc import Proc
-from monarch.runtime.settings import settings
 from monarch.shape import MeshTrait, Shape
 
 OwnedT = TypeVar("OwnedT", bound=Owned)
@@ -25,7 +24,9 @@ class Deed(Generic[OwnedT]):
 
     def stop(self, reason: str | None) -> Future[None]:
         with self.owned.mailbox.lock:
-            return self.owned.stop(reason or "stop() was called", settings.stop_timeout)
+            return self.owned.stop(
+                reason or "stop() was called", self.owned.proc.settings.stop_timeout
+            )
 
     def pass_on(self, ready: list[Future[None]], done: Future[None], heir: M) -> Future[M]:
         """If the new ranks fail to start, this deed stays good for another try."""

@@ -13,7 +13,6 @@ from monarch.runtime.owned_actors import OwnedActors
 from monarch.runtime.owned_procs import OwnedProcs
 from monarch.runtime.proc import Proc
 from monarch.runtime.roster import ProcRoster, Roster, Target, one_rank
-from monarch.runtime.settings import settings
 from monarch.shape import Shape, rank_table
 
 if TYPE_CHECKING:
@@ -59,7 +58,7 @@ class ProcMesh(Mesh[OwnedProcs]):
         payload = proc.serializer.dumps((Class, args, kwargs))
         interleave, escalate = self._options
         if interleave is None:
-            interleave = not settings.actor_queue_dispatch
+            interleave = not proc.settings.actor_queue_dispatch
         key = f"{name}-{proc.backend.unique_name()}"
         class_name = f"{Class.__module__}.{Class.__name__}"
         roster = Roster(self._roster, self._shape, name, key, class_name, owner.as_creator())

@@ -5,7 +5,9 @@ Writes that follow on its heels are batched, and leave when the batch is full, w
 thread next blocks on a Future or an inbox, or when the I/O thread gets its turn.
 """
 
+import contextlib
 import socket
+import struct
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -22,6 +24,9 @@ _UNBATCHED_WRITES_MAX: Final = 3
 _BATCH_WRITES_MAX: Final = 64
 _BATCHED_WRITE_BYTES_MAX: Final = 16 << 10
 _SENDMSG_BUFFERS_MAX: Final = 512
+
+# What can stall writing, as bits.
+_HANDSHAKE, _FULL, _HELD = 1, 2, 4
 
 
 class SocketConnection:
@@ -45,7 +50,8 @@ class SocketConnection:
         self._on_close = on_close
         self._lock = threading.RLock()
         self._pending: deque[Buffer] = deque()
-        self._stalled = True  # by the handshake, or by a full socket
+        self._stalled = _HANDSHAKE
+        self._deaf = False
         self._closing = False
         self._greeting = b""
         self._burst = 0
@@ -93,6 +99,21 @@ class SocketConnection:
                 self._pending.clear()
                 self._io.call_soon(self._release, refused)
 
+    def reset(self) -> None:
+        """Closes so abruptly that both ends lose what they have not yet read."""
+        with contextlib.suppress(OSError):
+            self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self.close()
+
+    def hold(self, sending: bool, receiving: bool) -> None:
+        """Acts out a partition: traffic waits until it is let go."""
+        with self._lock:
+            self._stalled |= _HELD
+            if not sending:
+                self._unstall(_HELD)
+        self._deaf = receiving
+        self._io.call_soon(self._update_reader)
+
     def _send(self) -> None:
         pending = self._pending
         try:
@@ -106,7 +127,7 @@ class SocketConnection:
                 if sent:
                     pending[0] = memoryview(pending[0])[sent:]
         except BlockingIOError:
-            self._stalled = True
+            self._stalled |= _FULL
             self._io.call_soon(self._await_room)
         except OSError:
             self.close()
@@ -120,9 +141,20 @@ class SocketConnection:
 
     def _on_room(self) -> None:
         self._io.loop.remove_writer(self.sock.fileno())
+        self._unstall(_FULL)
+
+    def _unstall(self, reason: int) -> None:
         with self._lock:
-            self._stalled = False
+            self._stalled &= ~reason
             self.flush()
+
+    def _update_reader(self) -> None:
+        if self._closing or self.receiver is None:
+            return
+        if self._deaf:
+            self._io.loop.remove_reader(self.sock.fileno())
+        else:
+            self._io.loop.add_reader(self.sock.fileno(), self._read)
 
     def _read(self) -> None:
         buffer = self._io.read_buffer
@@ -171,13 +203,11 @@ class SocketConnection:
             self.close()
 
     def _open(self) -> None:
-        self._io.loop.add_reader(self.sock.fileno(), self._read)
         self.receiver = self._on_open(self)
         if self.receiver is None:
             self.close()
-        with self._lock:
-            self._stalled = False
-            self.flush()
+        self._update_reader()
+        self._unstall(_HANDSHAKE)
 
     def _release(self, refused: bool) -> None:
         self._io.loop.remove_reader(self.sock.fileno())

@@ -25,6 +25,7 @@ class Controller:
         self._backend = RealBackend(self._io, Job.new(), bind)
         self._io.start_thread()
         self.client: Client = start_client(self._backend, self._backend.start_host(False))
+        self._backend.submit_to_faults(self.client.proc.id)
         atexit.register(self._at_exit)
 
     def shut_down(self, budget_s: float) -> Future[None]:

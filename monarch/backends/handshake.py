@@ -14,6 +14,7 @@ from typing import Final
 MAGIC: Final = b"MONARCH\x01"  # the last byte is the protocol's version
 MAILBOX: Final = 0
 HEARTBEAT: Final = 1
+FAULTS: Final = 2
 _NONCE_BYTES: Final = 16
 _PROOF_BYTES: Final = 32
 

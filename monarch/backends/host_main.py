@@ -1,4 +1,7 @@
-"""The start of a host's processes: the template first, which forks the agent."""
+"""The start of a host's processes: the agent, which first forks the template.
+
+Both adopt orphans, so whichever outlives the other ends all that is left.
+"""
 
 import contextlib
 import gc
@@ -7,13 +10,12 @@ import os
 import resource
 import socket
 import sys
-import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
 import msgpack
 
-from monarch.backends import processes, template, worker_main
+from monarch.backends import addresses, processes, template, worker_main
 from monarch.backends.connection import SocketConnection
 from monarch.backends.io_loop import IoLoop
 from monarch.backends.real import Job, RealBackend
@@ -50,7 +52,7 @@ class TemplateLauncher(Launcher):
         on_exit: Callable[[Cause], None],
     ) -> None:
         self._on_exit[proc] = on_exit
-        request = (self._job, self._bind, proc, spec, options, bootstrap)
+        request = (self._job, addresses.beside(self._bind), proc, spec, options, bootstrap)
         self._connection.write(self._pack((template.SPAWN, proc, request)))
 
     def kill(self, proc: str) -> None:
@@ -73,6 +75,7 @@ class TemplateLauncher(Launcher):
     def closed(self, refused: bool = False) -> NoReturn:
         for pid in self._pids.values():
             processes.kill_with_group(pid)
+        processes.end_all_descendants()
         os._exit(0)
 
 
@@ -81,6 +84,7 @@ def _run_agent(
 ) -> None:
     io = IoLoop()
     backend = RealBackend(io, job, bind, listener=(listener, ids.host_address(host)))
+    backend.submit_to_faults(host)
     HostAgent(backend, host, TemplateLauncher(io, sock, job, bind))
     io.loop.run_forever()
 
@@ -93,20 +97,16 @@ def main(lifeline_descriptor: int) -> None:
     with contextlib.suppress(ValueError, OSError):  # a host holds a few descriptors per proc
         _, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (ceiling, ceiling))
-    processes.adopt_orphans()
     ours, agents = socket.socketpair()
-    agent_pid = os.fork()
-    if agent_pid == 0:
-        try:
-            lifeline.close()
-            ours.close()
-            _run_agent(Job(*job), host, bind, listener, agents)
-        except BaseException:
-            traceback.print_exc()
-        os._exit(1)
+    is_agent = os.fork() != 0
+    processes.adopt_orphans()
+    if is_agent:
+        ours.close()
+        _run_agent(Job(*job), host, bind, listener, agents)
+        return
     listener.close()
     agents.close()
     for module in _WARM_MODULES:
         importlib.import_module(module)
     gc.freeze()  # or each proc's collector would copy the pages that they all share
-    worker_main.start(*template.Template(lifeline, ours).serve(agent_pid))
+    worker_main.start(*template.Template(lifeline, ours).serve())

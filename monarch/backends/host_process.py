@@ -1,5 +1,6 @@
 """Starts a host on this machine, and holds the lifeline whose end ends it."""
 
+import contextlib
 import os
 import secrets
 import signal
@@ -16,7 +17,7 @@ from monarch.backends import addresses
 from monarch.backends.io_loop import IoLoop, Timer
 from monarch.runtime import ids
 
-_END_TIMEOUT_S: Final = 0.5
+_END_TIMEOUT_S: Final = 2.0
 _lifelines: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
@@ -59,7 +60,7 @@ class HostProcess:
         if self._lifeline.fileno() < 0:
             on_ended()
             return
-        timer = Timer(self._io, _END_TIMEOUT_S, self.process.kill)
+        timer = Timer(self._io, _END_TIMEOUT_S, lambda: self._signal(signal.SIGKILL))
 
         def ended() -> None:
             timer.cancel()
@@ -67,7 +68,11 @@ class HostProcess:
 
         self._on_ended = ended
         self._lifeline.shutdown(socket.SHUT_WR)
-        self.process.send_signal(signal.SIGCONT)
+        self._signal(signal.SIGCONT)
+
+    def _signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, number)  # the agent and the template
 
     def _on_exit(self) -> None:
         self._io.loop.remove_reader(self._lifeline.fileno())

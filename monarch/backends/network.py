@@ -32,7 +32,8 @@ class Network:
     def __init__(self, io: IoLoop, token: bytes) -> None:
         self.io = io
         self.token = token
-        self.connections: dict[SocketConnection, None] = {}
+        self.connections: dict[SocketConnection, str | None] = {}  # with the address dialled
+        self.on_dial: Callable[[SocketConnection, str], None] | None = None
         self.closed = False
         self._listener: socket.socket | None = None
         self._services: dict[int, Accept] = {}
@@ -61,7 +62,9 @@ class Network:
             return _NoConnection()
         handshake = Handshake(self.token, service)
         connection = SocketConnection(self.io, sock, handshake, lambda _: receiver, on_close)
-        self.connections[connection] = None
+        self.connections[connection] = address
+        if self.on_dial is not None:
+            self.on_dial(connection, address)
         try:
             status = sock.connect_ex(location)
         except OSError:

@@ -44,5 +44,14 @@ def kill_with_group(pid: int) -> None:
             kill(pid, signal.SIGKILL)
 
 
+def end_all_descendants() -> None:
+    """For a process that adopts orphans: each one killed may leave more behind."""
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            for pid in children():
+                kill_with_group(pid)
+            os.wait()
+
+
 def cpu_count() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

@@ -22,6 +22,8 @@ from monarch.runtime.backend import Backend, Cancellable, Connection, Receiver
 from monarch.runtime.errors import MeshFailure
 from monarch.runtime.threads import Doorbell, OsDoorbell
 
+FAULT_DIRECTOR_VARIABLE = "MONARCH_FAULT_DIRECTOR"  # set by `monarch run --faults`
+
 
 class Job(NamedTuple):
     """What every node of a job shares."""
@@ -74,6 +76,12 @@ class RealBackend(Backend):
         sibling = RealBackend(self.io, self._job, addresses.beside(self._bind), on_exit)
         sibling.machine = self.machine
         return sibling
+
+    def submit_to_faults(self, id: str) -> None:
+        if director := os.environ.get(FAULT_DIRECTOR_VARIABLE):
+            from monarch.backends.fault_agent import FaultAgent
+
+            FaultAgent(self, id, director)
 
     def doorbell(self) -> Doorbell:
         bell = _FlushingDoorbell()

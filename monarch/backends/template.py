@@ -1,4 +1,4 @@
-"""The warm template: the parent of a host's agent and procs, which forks, kills and reaps them.
+"""The warm template: the parent of a host's procs, which forks, kills and reaps them.
 
 It has one thread, and has imported the runtime but neither torch nor numpy, so a fork is safe
 and still heeds variables such as OMP_NUM_THREADS. When the lifeline or the agent goes, it kills
@@ -37,7 +37,7 @@ class Template:
         self._procs: dict[int, tuple[str, IO[bytes]]] = {}  # by pid, with its file for crash stacks
         self._wakeup, self._wakeup_writer = socket.socketpair()
 
-    def serve(self, agent_pid: int) -> tuple[Any, IO[bytes]]:
+    def serve(self) -> tuple[Any, IO[bytes]]:
         """Returns only in a forked proc, with its request and its file for crash stacks."""
         self._wakeup_writer.setblocking(False)
         signal.set_wakeup_fd(self._wakeup_writer.fileno(), warn_on_full_buffer=False)
@@ -53,7 +53,7 @@ class Template:
                 self._end_everything()
             if self._wakeup.fileno() in ready:
                 self._wakeup.recv(_READ_BYTES)
-                self._reap(agent_pid)
+                self._reap()
             if self._agent.fileno() in ready:
                 requests.feed(self._receive())
                 for kind, proc, *request in requests:
@@ -100,11 +100,12 @@ class Template:
             if name == proc:
                 processes.kill_with_group(pid)
 
-    def _reap(self, agent_pid: int) -> None:
+    def _reap(self) -> None:
         while True:
-            pid, status = os.waitpid(-1, os.WNOHANG)
-            if pid == agent_pid:
-                self._end_everything()
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return
             if pid == 0:
                 break
             if pid in self._procs:
@@ -115,18 +116,13 @@ class Template:
                     stacks.seek(0)
                     text = clip(stacks.read().decode(errors="replace"))
                 self._tell_agent(EXITED, proc, pid, os.waitstatus_to_exitcode(status), text)
-        for orphan in set(processes.children()) - {agent_pid, *self._procs}:
+        for orphan in set(processes.children()) - self._procs.keys():
             processes.kill_with_group(orphan)
 
     def _end_everything(self) -> NoReturn:
-        self._agent.close()
         for pid in self._procs:
             processes.kill_with_group(pid)
-        with contextlib.suppress(ChildProcessError):
-            while True:
-                for pid in processes.children():
-                    processes.kill_with_group(pid)
-                os.wait()
+        processes.end_all_descendants()
         os._exit(0)
 
 

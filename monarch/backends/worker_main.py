@@ -104,7 +104,8 @@ def _run(request: Any, stacks: IO[bytes]) -> NoReturn:
         with contextlib.suppress(FileNotFoundError):
             os.chdir(spec["cwd"])
         binding.apply(options.get("bind", {}))
-        sys.path[:] = spec["path"]
+        extra = options.get("env", {}).get("PYTHONPATH", "").split(os.pathsep)
+        sys.path[:] = [*filter(None, extra), *spec["path"]]
         importlib.invalidate_caches()
         settings.reset(spec["settings"])
         for stream in (sys.stdout, sys.stderr):
@@ -115,6 +116,7 @@ def _run(request: Any, stacks: IO[bytes]) -> NoReturn:
         io.start_thread()
         atexit.register(io.stop_thread)
         backend = WorkerBackend(io, Job(*job), bind)
+        backend.submit_to_faults(id)
         proc = worker.boot(backend, id, spec)
     context.default_roots.append(proc.root)
     worker.run_bootstrap(proc, bootstrap)

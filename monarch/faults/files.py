@@ -59,6 +59,7 @@ def _absolute(file: Any, folder_descriptor: int | None = None) -> str:
 def stand_ins(find_disk: Callable[[], Disk | None]) -> list[StandIn]:
     real_open = builtins.open
 
+    @functools.wraps(real_open)
     def open(
         file: Any,
         mode: str = "r",

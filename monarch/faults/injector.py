@@ -95,7 +95,7 @@ class Injector:
         self._armed: list[_Armed] = []
         self._by_endpoint: dict[str, list[int]] = {}
         self._by_message: dict[int, list[int]] = {}
-        self._deliveries = 0
+        self.deliveries = 0
         self._errors: dict[str, list[Raise]] = {}
         self._slowdowns: dict[str, list[float]] = {}
         self._idle_arrivals: list[Callable[[], None]] = []
@@ -135,10 +135,22 @@ class Injector:
         else:
             self._running.pop(roster.launch, None)
 
+    def mesh_of(self, proc: str) -> KnownMesh | None:
+        return next((m for m in self._running.values() if m.roster.ranks_in(proc)), None)
+
+    def victims(self) -> list[tuple[KnownMesh, str]]:
+        """Every running proc."""
+        return [
+            (mesh, proc)
+            for mesh in self._running.values()
+            for proc in mesh.procs_at({})
+            if self._effects.is_running(proc)
+        ]
+
     def delivered(self) -> list[int]:
         """The faults to `spring` now."""
-        self._deliveries += 1
-        return self._by_message.pop(self._deliveries, [])
+        self.deliveries += 1
+        return self._by_message.pop(self.deliveries, [])
 
     def call_started(self, proc: str, endpoint: str) -> Verdict:
         traps = []
@@ -240,12 +252,7 @@ class Injector:
         def arrive() -> None:
             if self._stopped:
                 return
-            victims = [
-                (mesh, proc)
-                for mesh in self._running.values()
-                for proc in mesh.procs_at({})
-                if self._effects.is_running(proc)
-            ]
+            victims = self.victims()
             if not victims:
                 # Arrivals have no memory, so pausing changes nothing, and a deadlock still shows.
                 self._idle_arrivals.append(lambda: self._await_arrival(source, chance))
@@ -282,5 +289,5 @@ class Injector:
             most = max(armed.calls.values(), default=0)
             return f"its target had {most} call(s) of {trigger.endpoint!r}"
         if isinstance(trigger, AtMessage):
-            return f"the run delivered {self._deliveries} message(s)"
+            return f"the run delivered {self.deliveries} message(s)"
         return f"the run ended at {self._effects.now():g} s"

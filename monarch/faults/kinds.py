@@ -240,7 +240,7 @@ def make_fault(
     one_way: bool = False,
     mesh: str | int | None = None,
 ) -> Fault:
-    """A fault of any kind, from whichever of these it takes. All end, but a lost host stays lost."""
+    """A fault of any kind, from whichever of these it takes. All end but HostLoss."""
     takes = {f.name for f in dataclasses.fields(kind)} - (
         {"duration"} if kind is HostLoss else set()
     )

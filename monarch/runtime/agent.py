@@ -13,6 +13,7 @@ from monarch.runtime.errors import DIED, STOPPED, Cause
 from monarch.runtime.flow import LINK_QUEUE, RELAY_QUEUE
 from monarch.runtime.mailbox import Mailbox
 from monarch.runtime.messages import Envelope
+from monarch.runtime.settings import Settings
 from monarch.shape import NDSlice
 
 _NO_SUCH_PROC = Cause(DIED, "its process has exited")
@@ -29,6 +30,7 @@ class _Launch:
 
 class HostAgent:
     def __init__(self, backend: Backend, host: str, launcher: Launcher) -> None:
+        backend.settings = Settings()  # those of its latest launch, once there is one
         self.mailbox = Mailbox(backend, host)
         self._launcher = launcher
         self._directory = Directory(self.mailbox)
@@ -51,6 +53,8 @@ class HostAgent:
         id = ids.launch_id(host, name)
         if self.mailbox.fate(id):
             return  # its watchers have given up on it
+        self.mailbox.settings.reset(spec["settings"])
+        self._directory.use_liveness_timeout(self.mailbox.settings.host_liveness_timeout)
         launch = _Launch(id, owner, {rank: ids.proc_id(host, name, rank) for rank in ranks})
         self._launches[id] = launch
         self._directory.expect(id)

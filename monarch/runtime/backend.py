@@ -11,6 +11,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypedDict
 
 from monarch.runtime.errors import Cause, MeshFailure
+from monarch.runtime.settings import Settings
+from monarch.runtime.settings import settings as process_settings
 from monarch.runtime.threads import Threads
 
 Buffer = bytes | bytearray | memoryview
@@ -46,7 +48,10 @@ class Receiver(Protocol):
 class Observer(Protocol):
     """Sees what actors do, for tracing and fault injection."""
 
-    def sent(self, sender: str, what: str, port: int) -> None: ...
+    def sent(self, sender: str, what: str) -> int:
+        """Returns a tag, which travels with the call."""
+
+    def answered(self, sender: str, what: str, tag: int) -> None: ...
 
     def delivered(self, actor: str, call: "Envelope") -> None: ...
 
@@ -54,6 +59,8 @@ class Observer(Protocol):
         """Runs on the actor's thread, as part of the call: it may block or raise."""
 
     def call_finished(self, actor: str, call: "Envelope", raised: bool) -> None: ...
+
+    def actor_spawned(self, actor: str, proc: str) -> None: ...
 
     def actor_ended(self, actor: str, cause: Cause) -> None: ...
 
@@ -65,6 +72,7 @@ class Backend(Threads, ABC):
     job: str  # meshes work only within the job that made them
     pid: int
     random: random.Random
+    settings: Settings = process_settings
     observer: Observer | None = None
     machine: str | None = None  # what `this_host()` means; by default, this proc's own host
 

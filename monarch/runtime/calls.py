@@ -43,6 +43,7 @@ class Call(Future[T]):
     """Takes the first reply. `answer` and `lose` return True when no more are wanted."""
 
     redirect: tuple[str, int] | None = None  # the port that replies go to instead
+    on_finished: Callable[[], None] | None = None
 
     def __init__(self, proc: "Proc", target: Target, method: str) -> None:
         self._threads = proc.backend
@@ -206,14 +207,18 @@ class Calls:
         mailbox = self._mailbox
         if mailbox.full:
             wait_for_room(mailbox, target.uses_queue, sender.key, target.roster.name)
-        redirect = None if call is None else call.redirect
-        detail = (method, (target.plan or target.make_plan()).extent, redirect, explicit_port)
+        extent = (target.plan or target.make_plan()).extent
         with mailbox.lock:
+            tag = 0
+            if observer := mailbox.backend.observer:
+                tag = observer.sent(sender.id, what := f"{target.roster.name}.{method}")
+                if call is not None:
+                    call.on_finished = partial(observer.answered, sender.id, what, tag)
             if call is not None:
+                detail = (method, extent, call.redirect, explicit_port, tag)
                 self.start(sender, call, CALL, detail, payload)
                 return
-            if observer := self._proc.backend.observer:
-                observer.sent(sender.id, f"{target.roster.name}.{method}", NO_REPLY)
+            detail = (method, extent, None, explicit_port, tag)
             missed = self._proc.router.send(target, CALL, sender.id, NO_REPLY, detail, payload)
             if self._ended:
                 missed += self._known_ended(target)
@@ -223,18 +228,16 @@ class Calls:
 
     def start(
         self, sender: "Instance", call: Call[Any], kind: int, detail: object, payload: Payload = b""
-    ) -> int:
-        """Returns the call's port. Hold the lock."""
+    ) -> None:
+        """Hold the lock."""
         proc = self._proc
         port = next(proc.port_numbers)
         self._pending[port] = call
-        if observer := proc.backend.observer:
-            observer.sent(sender.id, f"{call.target.roster.name}.{call.method}", port)
-        for position, cause in proc.router.send(
-            call.target, kind, sender.id, port, detail, payload
-        ):
+        missed = proc.router.send(call.target, kind, sender.id, port, detail, payload)
+        if self._ended and kind != messages.STOP:  # a stop waits for the proc's own word
+            missed += self._known_ended(call.target)
+        for position, cause in missed:
             self._lose(port, position, cause)
-        return port
 
     def readiness(self, sender: "Instance", target: Target) -> Readiness:
         call = Readiness(self._proc, target)
@@ -242,13 +245,21 @@ class Calls:
             self.start(sender, call, messages.PING, None)
         return call
 
-    def abandon(self, port: int) -> None:
-        self._pending.pop(port, None)
+    def actor_ended(self, proc: str, key: str, cause: Cause) -> None:
+        if key not in self._ended:
+            self._ended.remember(key, {})
+        self._ended[key][proc] = cause
+        self._proc.router.forget(proc, key)
+        self._proc.owned.actor_ended(proc, key, cause)
+        self._lose_all(proc, cause, key)
 
     def _known_ended(self, target: Target) -> list[tuple[int, Cause]]:
+        roster = target.roster
+        if not roster.rekeyed and roster.key not in self._ended:
+            return []
         return [
             (position, cause)
-            for key in (target.roster.key, *target.roster.rekeyed.values())
+            for key in dict.fromkeys((roster.key, *roster.rekeyed.values()))
             for proc, cause in self._ended.get(key, {}).items()
             for position in target.positions_in(proc, key)
         ]
@@ -260,18 +271,15 @@ class Calls:
             self._proc.ports.deliver(origin, port, position, status, payload)
         elif call.answer(position, status, payload):
             del self._pending[port]
+            if call.on_finished is not None:
+                call.on_finished()
 
     def _on_ended(self, _: str, message: Envelope) -> None:
         _, proc, key, fields, bounced_sender = message
         cause = Cause(*fields)
         if cause.kind in (DIED, BOOTSTRAP, LOST):
             self._mailbox.mark_gone(proc, cause)  # from a relay, perhaps ahead of our own agent
-        if key not in self._ended:
-            self._ended.remember(key, {})
-        self._ended[key][proc] = cause
-        self._proc.router.forget(proc, key)
-        self._proc.owned.actor_ended(proc, key, cause)
-        self._lose_all(proc, cause, key)
+        self.actor_ended(proc, key, cause)
         if bounced_sender is not None:
             self._proc.undeliverable(bounced_sender, key, cause)
 
@@ -290,3 +298,5 @@ class Calls:
                 self._proc.owned.seen(call.target, position)
             if call.lose(position, cause):
                 self._pending.pop(port, None)
+                if call.on_finished is not None:
+                    call.on_finished()

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Final
 from monarch.runtime import ids, messages
 from monarch.runtime.backend import Cancellable, Payload
 from monarch.runtime.errors import (
+    ABANDONED,
     FAILED,
     STOPPED,
     Cause,
@@ -27,7 +28,6 @@ from monarch.runtime.messages import DETAIL, NO_REPLY, ORIGIN, PAYLOAD, PORT, PO
 from monarch.runtime.roster import ProcRoster, Roster
 from monarch.runtime.routing import RouteMerger
 from monarch.runtime.serialization import NONE
-from monarch.runtime.settings import settings
 from monarch.shape import Shape
 
 if TYPE_CHECKING:
@@ -107,11 +107,16 @@ class Cell(Instance):
             if self.ending is None or (self.ending.kind == STOPPED and own_error):
                 first, self.ending, self.error = self.ending is None, cause, error
                 if first:
-                    budget_s = settings.stop_timeout if budget_s is None else budget_s
+                    budget_s = self.proc.settings.stop_timeout if budget_s is None else budget_s
                     self._deadline_s = self.proc.backend.now() + budget_s
-                    self._timers.append(self._mailbox.call_later(budget_s, self.finish))
+                    self._timers.append(self._mailbox.call_later(budget_s, self._abandon))
                     self.stop_children()
                     self.executor.wake()
+
+    def _abandon(self) -> None:
+        if self.ending is not None and self.ending.kind == STOPPED:
+            self.ending = self.ending._replace(detail=ABANDONED)
+        self.finish()
 
     # The rest is for the executor, which does not hold the lock.
 
@@ -156,7 +161,7 @@ class Cell(Instance):
             report(f"{self}: __cleanup__ was abandoned after {timeout_s:g} s (cleanup_timeout)")
             self.finish()
 
-        timeout_s = settings.cleanup_timeout
+        timeout_s = self.proc.settings.cleanup_timeout
         with self._mailbox.lock:
             if not self.ended:
                 self._timers.append(self._mailbox.call_later(timeout_s, overdue))

@@ -13,7 +13,6 @@ from monarch.runtime.future import Future, Promise, all_done
 from monarch.runtime.messages import DETAIL, KEY, KIND, ORIGIN, PAYLOAD, ROUTE, Envelope
 from monarch.runtime.recent import Recent
 from monarch.runtime.roster import Roster
-from monarch.runtime.settings import settings
 
 if TYPE_CHECKING:
     from monarch.runtime.proc import Proc
@@ -86,7 +85,7 @@ class Cells:
             self._spawn(message)
         else:
             if key not in self._early:
-                timeout_s = settings.message_delivery_timeout
+                timeout_s = self._mailbox.settings.message_delivery_timeout
                 timer = self._mailbox.call_later(timeout_s, partial(self._expire, key))
                 self._early[key] = ([], timer)
             self._early[key][0].append(message)
@@ -101,6 +100,8 @@ class Cells:
             self._bounce(message, refusal)
         else:
             self.running[key] = cell
+            if observer := self._proc.backend.observer:
+                observer.actor_spawned(cell.id, self._proc.id)
             if cell.owner_proc != self._proc.id:
                 self._mailbox.watch(cell.owner_proc)
             if self._proc.ready:

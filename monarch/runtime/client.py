@@ -11,6 +11,8 @@ from monarch.runtime.future import Future, Promise, on_done
 from monarch.runtime.instance import Instance, report
 from monarch.runtime.proc import Proc
 
+_BURST_S = 5.0
+
 
 class UnhandledFault(Exception):
     """What the default fault hook raises."""
@@ -33,7 +35,7 @@ class Client(Instance):
     def __init__(self, proc: Proc) -> None:
         super().__init__(proc, "root", "root")
         self._faults: deque[MeshFailure] = deque()  # the first is with the hook
-        self._interrupted_for: str | None = None
+        self._last_interrupt: tuple[object, float] = (None, 0.0)  # for which mesh, and when
         self._shutdown: Promise[None] | None = None
         self._hook_idle: Callable[[], None] = lambda: None
 
@@ -95,8 +97,10 @@ class Client(Instance):
             text += f"\nunhandled_fault_hook raised:\n{format_traceback(error).rstrip()}"
         report(text)
         # Ranks tend to fail together, and more interrupts would only break the user's `finally`.
-        if self.ending is None and failure.mesh_name != self._interrupted_for:
-            self._interrupted_for = failure.mesh_name
+        mesh, now_s = (failure.mesh_name, failure._generation), self.proc.backend.now()
+        last_mesh, last_s = self._last_interrupt
+        if self.ending is None and (mesh != last_mesh or now_s - last_s > _BURST_S):
+            self._last_interrupt = (mesh, now_s)
             self.proc.backend.interrupt_controller(failure)
 
 

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from monarch.runtime.messages import Envelope
+from monarch.runtime.settings import Settings
+from monarch.runtime.settings import settings as process_settings
 from monarch.runtime.threads import Threads
 
 if TYPE_CHECKING:
@@ -30,6 +32,11 @@ def running() -> "Instance | None":
 def threads() -> Threads:
     instance = running()
     return _os_threads if instance is None else instance.proc.backend
+
+
+def settings() -> Settings:
+    instance = running()
+    return process_settings if instance is None else instance.proc.settings
 
 
 def speaker(home: "Proc") -> "Instance":

@@ -11,7 +11,6 @@ from monarch.runtime.backend import Cancellable
 from monarch.runtime.errors import DIED, LOST, Cause
 from monarch.runtime.mailbox import Mailbox
 from monarch.runtime.messages import Envelope
-from monarch.runtime.settings import settings
 
 
 @dataclass
@@ -26,7 +25,7 @@ class Directory:
         self._mailbox = mailbox
         self._topics: dict[str, _Topic] = {}
         self._watching: dict[str, dict[str, None]] = {}  # topics by watcher
-        self._liveness_timeout_s = settings.host_liveness_timeout
+        self._liveness_timeout_s = mailbox.settings.host_liveness_timeout
         mailbox.subscribe = lambda id: self._watch(mailbox.id, id)
         mailbox.handlers[messages.WATCH] = self._on_watch
         mailbox.handlers[messages.FOUND] = lambda _, m: self.found(m[1], m[2])
@@ -78,7 +77,7 @@ class Directory:
             # A reference can travel faster than the request that launches its procs.
             never = Cause(DIED, "its host has no such proc", host=ids.host_name(id))
             topic.timer = mailbox.call_later(
-                max(timeout_s, settings.message_delivery_timeout),
+                max(timeout_s, mailbox.settings.message_delivery_timeout),
                 lambda: mailbox.mark_gone(id, never),
             )
         return topic

@@ -12,6 +12,8 @@ DIED = "died"  # a proc
 BOOTSTRAP = "bootstrap"  # a proc whose bootstrap raised
 LOST = "lost"  # a host
 
+ABANDONED = "It had not finished within stop_timeout."  # the detail of such a stop
+
 _TEXT_CHARS_MAX = 100_000
 
 
@@ -96,7 +98,10 @@ class ActorError(Exception):
 class MeshFailure:
     """One failed rank of a mesh, as its owner is told."""
 
-    def __init__(self, mesh_name: str, rank: int, subject: str, cause: Cause) -> None:
+    def __init__(
+        self, mesh_name: str, rank: int, subject: str, cause: Cause, generation: object = None
+    ) -> None:
+        self._generation = generation  # changes whenever ranks are replaced
         self.mesh_name = mesh_name
         self.crashed_ranks = [rank]
         self._subject = subject

@@ -119,7 +119,7 @@ class _Runner:
         if observer := self._backend.observer:
             observer.call_started(self._cell.id, call)
         args, kwargs = self._serializer.loads(call[PAYLOAD])
-        _, _, redirect, explicit_port = call[DETAIL]
+        _, _, redirect, explicit_port, _ = call[DETAIL]
         if explicit_port:
             address = redirect or (call[ORIGIN], call[PORT])
             args = (Port(self._cell.proc, address, position=call[POSITION]), *args)
@@ -136,7 +136,7 @@ class _Runner:
         if isinstance(error, _UNWINDING):
             raise error
         cell = self._cell
-        method, _, _, explicit_port = call[DETAIL]
+        method, _, _, explicit_port, _ = call[DETAIL]
         if observer := self._backend.observer:
             observer.call_finished(cell.id, call, True)
         if isinstance(error, asyncio.CancelledError) and cell.ending is not None:
@@ -252,7 +252,7 @@ class _LoopRunner(_Runner):
 
     def run(self) -> None:
         loop = self._loop
-        loop.call_soon(self._construct)
+        loop.call_soon(self._construct, context=self._scope)
         self._step_soon()
         try:
             while self._teardown is None or not self._teardown.done():

@@ -8,7 +8,7 @@ from monarch.runtime import messages
 from monarch.runtime.backend import Payload
 from monarch.runtime.errors import QueueFullError
 from monarch.runtime.future import Promise
-from monarch.runtime.settings import settings
+from monarch.runtime.settings import Settings
 
 if TYPE_CHECKING:
     from monarch.runtime.mailbox import Mailbox
@@ -25,7 +25,7 @@ def size_of(payload: Payload) -> int:
     return len(payload) if isinstance(payload, bytes) else sum(map(len, payload))
 
 
-def weight(payload: Payload) -> int:
+def weight(payload: Payload, settings: Settings) -> int:
     if isinstance(payload, bytes):
         return len(payload) + MESSAGE_OVERHEAD_BYTES
     return min(size_of(payload), settings.max_queued_bytes // LARGE_MESSAGES_THAT_FIT)
@@ -36,6 +36,7 @@ class Gauge:
 
     def __init__(self, mailbox: "Mailbox", queue: str | int) -> None:
         self._mailbox = mailbox
+        self._settings = mailbox.settings
         self._queue = queue
         self._bytes = 0
         self._count = 0
@@ -46,17 +47,17 @@ class Gauge:
         return bool(self._paused)
 
     def add(self, origin: str, payload: Payload) -> None:
-        self._bytes += weight(payload)
+        self._bytes += weight(payload, self._settings)
         self._count += 1
-        if self._bytes > settings.max_queued_bytes and origin not in self._paused:
+        if self._bytes > self._settings.max_queued_bytes and origin not in self._paused:
             self._paused[origin] = None
             self._mailbox.send(origin, (messages.PAUSE, self._mailbox.id, self._queue))
 
     def remove(self, payload: Payload) -> None:
         self._count -= 1
         # A weight can change with the settings, so an empty queue starts afresh.
-        self._bytes = self._bytes - weight(payload) if self._count else 0
-        if self._paused and self._bytes <= settings.max_queued_bytes // 2:
+        self._bytes = self._bytes - weight(payload, self._settings) if self._count else 0
+        if self._paused and self._bytes <= self._settings.max_queued_bytes // 2:
             self.release()
 
     def release(self) -> None:
@@ -85,9 +86,10 @@ def wait_for_room(
             return
         to_itself = (mailbox.id, own_queue) in mailbox.full and uses(mailbox.id, own_queue)
         if to_itself or asyncio.events._get_running_loop() is not None:
+            limit = mailbox.settings.max_queued_bytes
             waiter = "an actor that sends to itself" if to_itself else "async code"
             raise QueueFullError(
-                f"{receiver} is behind by more than max_queued_bytes ({settings.max_queued_bytes}),"
+                f"{receiver} is behind by more than max_queued_bytes ({limit}),"
                 f" and {waiter} cannot block until there is room. Nothing was sent. Wait for"
                 " earlier calls before making more, or raise that setting."
             )

@@ -21,6 +21,7 @@ from monarch.runtime import bulk, wire
 from monarch.runtime.backend import Buffer, Connection
 from monarch.runtime.flow import MESSAGE_OVERHEAD_BYTES, weight
 from monarch.runtime.messages import Envelope
+from monarch.runtime.settings import Settings
 
 CHUNKS_IN_FLIGHT_MAX: Final = 16
 UNACKNOWLEDGED_FRAMES_MAX: Final = 256  # then an acknowledgement does not wait for a ride
@@ -39,7 +40,13 @@ def new_packer() -> Callable[[object], bytes]:
 
 
 class Link:
-    def __init__(self, pack: Callable[[object], bytes], deliver: Callable[[Envelope], None]):
+    def __init__(
+        self,
+        pack: Callable[[object], bytes],
+        deliver: Callable[[Envelope], None],
+        settings: Settings,
+    ):
+        self._settings = settings
         self._pack = pack
         self._deliver = deliver
         self.connection: Connection | None = None
@@ -77,7 +84,8 @@ class Link:
             self._streams_opened += 1
             sizes = [len(buffer) for buffer in buffers]
             opening = self._encode(wire.BULK, (self._streams_opened, sizes, head))
-            self._hold(lane, self._steps(opening, weight(buffers), self._streams_opened, buffers))
+            size = weight(buffers, self._settings)
+            self._hold(lane, self._steps(opening, size, self._streams_opened, buffers))
             self._pump()
         elif self._lanes and lane in self._lanes:
             frame = self._encode(wire.MESSAGE, envelope)

@@ -5,7 +5,6 @@ from functools import cache
 from typing import Any
 
 from monarch.runtime import context
-from monarch.runtime.settings import settings
 
 
 @cache
@@ -15,11 +14,13 @@ def install() -> None:
     def make_prefixed_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = make_record(*args, **kwargs)
         actor = context.instance_var.get()
-        in_actor = actor is not None and actor.creator is not None
+        if actor is None or actor.creator is None:
+            return record
         # Any other message is data for some handler, which text would spoil.
-        if in_actor and settings.prefix_python_logs_with_actor and isinstance(record.msg, str):
+        is_text = isinstance(record.msg, str | BaseException)
+        if is_text and actor.proc.settings.prefix_python_logs_with_actor:
             prefix = f"[actor={actor}] "
-            record.msg = (prefix.replace("%", "%%") if record.args else prefix) + record.msg
+            record.msg = (prefix.replace("%", "%%") if record.args else prefix) + str(record.msg)
         return record
 
     logging.setLogRecordFactory(make_prefixed_record)

@@ -19,7 +19,6 @@ from monarch.runtime.link import new_packer
 from monarch.runtime.messages import Envelope
 from monarch.runtime.peering import Peer, Session
 from monarch.runtime.recent import Recent
-from monarch.runtime.settings import settings
 
 Handler = Callable[[str, Envelope], None]
 
@@ -46,6 +45,7 @@ class _Timer:
 class Mailbox:
     def __init__(self, backend: Backend, id: str) -> None:
         self.backend = backend
+        self.settings = backend.settings
         self.id = id
         self.host = ids.host_of(id)
         self.lock = threading.RLock()
@@ -93,7 +93,10 @@ class Mailbox:
                 return False
         link = peer.link
         link.send(envelope, lane)
-        if link.queued_bytes > settings.max_queued_bytes and (peer_id, LINK_QUEUE) not in self.full:
+        if (
+            link.queued_bytes > self.settings.max_queued_bytes
+            and (peer_id, LINK_QUEUE) not in self.full
+        ):
             self.full[peer_id, LINK_QUEUE] = None
             link.request_ack()
         return True
@@ -166,7 +169,7 @@ class Mailbox:
             self.handlers[envelope[0]](peer.id, envelope)
 
     def acknowledged(self, peer: Peer) -> None:
-        if peer.link.queued_bytes <= settings.max_queued_bytes // 2:
+        if peer.link.queued_bytes <= self.settings.max_queued_bytes // 2:
             self.unblock(peer.id, LINK_QUEUE)
 
     def peer_calling(self, id: str) -> Peer:
@@ -194,7 +197,7 @@ class Mailbox:
         return peer
 
     def _ask_agent(self, id: str) -> None:
-        self.send(self.host, (messages.WATCH, id, settings.host_liveness_timeout))
+        self.send(self.host, (messages.WATCH, id, self.settings.host_liveness_timeout))
 
     def _pause(self, peer_id: str, queue: str | int) -> None:
         if not self.fate(peer_id):

@@ -12,7 +12,7 @@ Envelope = tuple[Any, ...]
 #   kind, key, position, route, origin, sender, port, detail, payload
 # `position` is the receiver's place in the slice addressed, `origin` the sender's proc, and
 # `port` where in that proc the reply goes, or NO_REPLY.
-CALL: Final = 0  # detail: method, packed extent, redirect, explicit_response_port
+CALL: Final = 0  # detail: method, packed extent, redirect, explicit_response_port, observer's tag
 SPAWN: Final = 1  # detail: pickled roster, interleave; payload: class, args, kwargs
 PING: Final = 2  # answered once started
 STOP: Final = 3  # detail: reason, budget_s; answered by ENDED

@@ -6,7 +6,7 @@ import pickle
 from monarch.runtime import messages
 from monarch.runtime.backend import Payload
 from monarch.runtime.calls import Stopping
-from monarch.runtime.errors import FAILED, STOPPED, Cause
+from monarch.runtime.errors import ABANDONED, FAILED, STOPPED, Cause
 from monarch.runtime.future import on_done
 from monarch.runtime.instance import Instance, report
 from monarch.runtime.ownership import STOP_SLACK_S, Owned
@@ -52,13 +52,15 @@ class OwnedActors(Owned):
         self.ended[rank] = cause
         if cause.kind == STOPPED:
             self._stopped_ranks += 1
+            if cause.detail == ABANDONED:
+                self.unconfirmed.append(self.roster.point(rank).rank)
             if self._stopped_ranks == len(self.roster.shape) and self.stopping is None:
                 self._stopped()
             return True
         failure = self.roster.failure(rank, cause)
         if self.stopping is None:
             procs = self.proc.owned.procs.get(self.roster.procs.launch)
-            monitored = procs is not None and procs.announce_crash(rank, failure.report())
+            monitored = procs is not None and procs.announce_crash(rank, cause, failure.report())
             self._tell_owner(rank, failure, self._escalate, monitored or cause.witnessed)
         elif cause.kind == FAILED and not cause.witnessed:
             report(failure.report())
@@ -78,6 +80,8 @@ class OwnedActors(Owned):
             self._send_stop(Target(old, one_rank(rank)), "it was replaced")
             self.seen(rank)
             del self.ended[rank]
+            if owned := self.proc.owned.procs.get(procs.launch):
+                owned.forget_crashes(rank)
         rekeyed = old.rekeyed | dict.fromkeys(failed, key)
         self.roster = dataclasses.replace(old, procs=procs, rekeyed=rekeyed)
         targets = [Target(self.roster, one_rank(rank)) for rank in failed]
@@ -114,12 +118,12 @@ class OwnedActors(Owned):
     def _stop(self, reason: str, budget_s: float) -> None:
         target = Target(self.roster, self.roster.shape)
         call = Stopping(self.proc, target, "stop")
-        port = self.proc.calls.start(self.owner, call, messages.STOP, (reason, budget_s))
+        self.proc.calls.start(self.owner, call, messages.STOP, (reason, budget_s))
 
         def give_up() -> None:
-            self.proc.calls.abandon(port)
-            self.unconfirmed = list(filter(call.awaits, range(target.count)))
-            self._stopped()
+            for position in list(filter(call.awaits, range(target.count))):
+                proc, key = self.roster.address(target.ranks[position])
+                self.proc.calls.actor_ended(proc, key, Cause(STOPPED, reason, ABANDONED))
 
         timer = self.mailbox.call_later(budget_s + min(STOP_SLACK_S, budget_s / 10), give_up)
         on_done(call, timer.cancel)

@@ -35,7 +35,7 @@ class OwnedProcs(Owned):
         self._bootstrap = bootstrap
         self._escalate = escalate
         self._events: Queue | None = None
-        self._crashes: dict[int, str] = {}
+        self._crashes: dict[int, dict[Cause, str]] = {}  # reasons, by rank
         self._timer: Cancellable | None = None
         self.proc.owned.procs[roster.launch] = self
         self._tell_observer()
@@ -55,7 +55,7 @@ class OwnedProcs(Owned):
                 self._events.put((False, rank, cause.summary))
             return
         failure = Roster.of_procs(self.roster).failure(rank, cause)
-        monitored = self.announce_crash(rank, failure.report())
+        monitored = self.announce_crash(rank, cause, failure.report())
         if not owner_knows:
             # A failed bootstrap is for `initialized` to raise.
             escalate = self._escalate and cause.kind != BOOTSTRAP
@@ -68,13 +68,17 @@ class OwnedProcs(Owned):
         if self._timer is not None and not self.launches:
             self._finish()
 
-    def announce_crash(self, rank: int, reason: str) -> bool:
-        """True if a monitor hears of it."""
-        if rank not in self._crashes:
-            self._crashes[rank] = reason
+    def announce_crash(self, rank: int, cause: Cause, reason: str) -> bool:
+        """True if a monitor hears of it. A death is one event, however many actors it takes."""
+        reasons = self._crashes.setdefault(rank, {})
+        if cause not in reasons:
+            reasons[cause] = reason
             if self._events is not None:
                 self._events.put((True, rank, reason))
         return self._events is not None
+
+    def forget_crashes(self, rank: int) -> None:
+        self._crashes.pop(rank, None)
 
     def monitor(self) -> Queue:
         """A queue of (crashed, rank, reason), then None once the mesh has stopped."""
@@ -82,8 +86,9 @@ class OwnedProcs(Owned):
             raise RuntimeError("user already registered a monitor for this proc mesh")
         self.require_running()
         self._events = Queue(self.proc)
-        for rank, reason in self._crashes.items():
-            self._events.put((True, rank, reason))
+        for rank, reasons in self._crashes.items():
+            for reason in reasons.values():
+                self._events.put((True, rank, reason))
             for mesh in (self, *self.proc.owned.actors_on(self.roster.launch)):
                 mesh.seen(rank)
         return self._events
@@ -106,7 +111,7 @@ class OwnedProcs(Owned):
         for rank in dead:
             self.seen(rank)
             del self.ended[rank]
-            self._crashes.pop(rank, None)
+            self.forget_crashes(rank)
         for host in dict.fromkeys(hosts.values()):
             self._launch(host, launch, [rank for rank in dead if hosts[rank] == host])
         return dead

@@ -11,7 +11,6 @@ from monarch.runtime import ids, wire
 from monarch.runtime.backend import Buffer, Connection
 from monarch.runtime.errors import DIED, LOST, Cause
 from monarch.runtime.link import Link, unpack
-from monarch.runtime.settings import settings
 
 if TYPE_CHECKING:
     from monarch.runtime.mailbox import Mailbox
@@ -78,7 +77,7 @@ class Peer:
             self.mailbox.call_later(REDIAL_DELAY_MAX_S, self._check_on_dialler)
         elif refused and ids.is_host(self.id):
             self.give_up("its host's agent has exited")
-        elif self._redialling_for_s > settings.message_delivery_timeout:
+        elif self._redialling_for_s > self.mailbox.settings.message_delivery_timeout:
             # A dead proc is reported by its agent, with the cause, long before this.
             self.give_up(f"{self.address} could not be reached within message_delivery_timeout")
         else:
@@ -103,7 +102,7 @@ class Peer:
                 link.connection = None
 
     def _new_link(self) -> Link:
-        return Link(self.mailbox.pack, partial(self.mailbox.dispatch, self))
+        return Link(self.mailbox.pack, partial(self.mailbox.dispatch, self), self.mailbox.settings)
 
     def _ack(self) -> None:
         self._ack_timer_set = False

@@ -12,18 +12,24 @@ from monarch.runtime.backend import Payload
 from monarch.runtime.calls import decode_reply
 from monarch.runtime.errors import SupervisionError
 from monarch.runtime.flow import LINK_QUEUE, Gauge, wait_for_room
-from monarch.runtime.future import Future
+from monarch.runtime.future import Future, raising
 
 if TYPE_CHECKING:
     from monarch.runtime.proc import Proc
 
 T = TypeVar("T")
 
+_SPENT = "this port was opened with once=True, and its message was received"
+
 
 class Queue:
     """Items that waiters claim, one each. A wait that ends empty-handed takes nothing."""
 
-    def __init__(self, proc: "Proc", on_claim: Callable[[Any], None] = lambda item: None) -> None:
+    def __init__(
+        self, proc: "Proc", on_claim: Callable[[Any], None] = lambda item: None, once: bool = False
+    ) -> None:
+        self.once = once
+        self.spent = False
         self.proc = proc
         self.items: deque[Any] = deque()
         self.wakers: list[Callable[[], None]] = []
@@ -49,14 +55,16 @@ class Claim(Future[T]):
     def _ready(self) -> bool:
         queue = self._queue
         with queue.proc.mailbox.lock:
-            if self._finish is None and queue.items:
-                item = queue.items.popleft()
+            if self._finish is None and queue.spent:
+                self._resolve(raising(ValueError(_SPENT)))
+            elif self._finish is None and queue.items:
+                item, queue.spent = queue.items.popleft(), queue.once
                 queue.on_claim(item)
                 self._resolve(partial(self._finish_item, item))
         return self._finish is not None
 
     def _worth_asking(self) -> bool:
-        return self._finish is not None or bool(self._queue.items)
+        return self._finish is not None or self._queue.spent or bool(self._queue.items)
 
 
 class Port(Generic[T]):
@@ -132,38 +140,35 @@ def _receive_port(job: str, used: bool, *fields: Any) -> Port[Any]:
 
 
 class PortReceiver(Generic[T]):
-    def __init__(self, channel: "_Channel", ranked: bool = False) -> None:
-        self._channel = channel
+    def __init__(self, lease: "_Lease", ranked: bool = False) -> None:
+        self._lease = lease
+        self._queue = lease.queue
         self._ranked = ranked
 
     def recv(self) -> Future[T]:
         """The next message. The Future takes one only when it is waited on."""
-        channel = self._channel
-        if channel.once and channel.spent:
-            raise ValueError("this port was opened with once=True, and its message was received")
-        return Claim(channel.queue, self._open)
+        if self._queue.spent:
+            raise ValueError(_SPENT)
+        return Claim(self._queue, self._open)
 
     def ranked(self) -> "PortReceiver[tuple[int, T]]":
         """The same messages, each with the rank of the actor that replied."""
-        return PortReceiver(self._channel, ranked=True)
+        return PortReceiver(self._lease, ranked=True)
 
     def _open(self, item: tuple[int | None, int, Payload]) -> Any:
         position, status, payload = item
-        self._channel.spent = True
-        value = decode_reply(self._channel.queue.proc, status, payload)
+        value = decode_reply(self._queue.proc, status, payload)
         return (position, value) if self._ranked else value
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a PortReceiver stays in the proc that opened it; send its Port instead")
 
 
-class _Channel:
-    """Lives as long as some receiver does."""
+class _Lease:
+    """Lives as long as some receiver does, and the channel closes with it."""
 
-    def __init__(self, queue: Queue, once: bool) -> None:
+    def __init__(self, queue: Queue) -> None:
         self.queue = queue
-        self.once = once
-        self.spent = False
 
 
 class Ports:
@@ -177,10 +182,10 @@ class Ports:
         proc = self._proc
         number = next(proc.port_numbers)
         gauge = Gauge(proc.mailbox, number)
-        channel = _Channel(Queue(proc, lambda item: gauge.remove(item[-1])), once)
-        self._open[number] = (channel.queue, gauge)
-        weakref.finalize(channel, self._close, number).atexit = False
-        return Port(proc, (proc.id, number), once), PortReceiver(channel)
+        lease = _Lease(Queue(proc, lambda item: gauge.remove(item[-1]), once))
+        self._open[number] = (lease.queue, gauge)
+        weakref.finalize(lease, self._close, number).atexit = False
+        return Port(proc, (proc.id, number), once), PortReceiver(lease)
 
     def deliver(
         self, origin: str, number: int, position: int, status: int, payload: Payload

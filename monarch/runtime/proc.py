@@ -29,6 +29,7 @@ class Proc:
         self, backend: Backend, id: str, client: str, make_root: Callable[["Proc"], Instance]
     ) -> None:
         self.backend = backend
+        self.settings = backend.settings
         self.id = id
         self.job = backend.job
         self.client = client

@@ -96,7 +96,8 @@ class Roster:
     def failure(self, rank: int, cause: Cause) -> MeshFailure:
         subject = f"{'proc' if self.creator is None else 'actor'} {self.describe(rank)}"
         mesh_name = self.key or f"{self.name}-{self.procs.launch}"
-        return MeshFailure(mesh_name, self.point(rank).rank, subject, cause)
+        generation = hash((*self.rekeyed.values(), *self.procs.replaced.values()))
+        return MeshFailure(mesh_name, self.point(rank).rank, subject, cause, generation)
 
 
 class Plan(NamedTuple):

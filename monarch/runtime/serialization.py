@@ -1,24 +1,24 @@
 """User values to payloads and back.
 
 A payload is a snapshot: changing a value after the send changes nothing. Large buffers travel
-beside the pickle. Classes that cloudpickle sends by value are rebuilt once per proc, even where
-procs share an interpreter, and a proc's own classes are never rebuilt.
+beside the pickle.
 """
 
+import hashlib
 import io
+import marshal
 import pickle
 import sys
-from collections.abc import Callable
+import types
 from typing import TYPE_CHECKING, Any, Final
-from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import cloudpickle
 
 from monarch.runtime import bulk, context
 from monarch.runtime.backend import Buffer, Payload
+from monarch.runtime.classes import ClassTable
 from monarch.runtime.errors import ActorError, clip, format_traceback, headline, safe_str
 from monarch.runtime.flow import size_of
-from monarch.runtime.settings import settings
 from monarch.runtime.tensors import reduce_tensor
 
 if TYPE_CHECKING:
@@ -33,20 +33,19 @@ _NO_ARGUMENTS: Final = pickle.dumps(((), {}), 5)
 
 # Reducers by id(), for objects that pickle could not find under their own names.
 displaced: dict[int, tuple[Any, ...]] = {}
-_copy_ids: WeakKeyDictionary[type, str] = WeakKeyDictionary()
 
 
 class Serializer:
     def __init__(self, proc: "Proc") -> None:
         self._proc = proc
-        self.classes: WeakValueDictionary[str, type] = WeakValueDictionary()
-        self.own_classes: WeakSet[type] = WeakSet()
+        self._settings = proc.settings
+        self.classes = ClassTable()
 
     def dumps(self, value: object) -> Payload:
         if value is None:
             return NONE
         if type(value) in _ATOMS:
-            return _payload(pickle.dumps(value, 5), [])
+            return self._payload(pickle.dumps(value, 5), [])
         return self._cloudpickle(_spare_a_copy(value))
 
     def dumps_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Payload:
@@ -55,7 +54,7 @@ class Serializer:
         if _ATOMS.issuperset(map(type, args)) and (
             not kwargs or _ATOMS.issuperset(map(type, kwargs.values()))
         ):
-            return _payload(pickle.dumps((args, kwargs), 5), [])
+            return self._payload(pickle.dumps((args, kwargs), 5), [])
         kwargs = {name: _spare_a_copy(value) for name, value in kwargs.items()}
         return self._cloudpickle((tuple(map(_spare_a_copy, args)), kwargs))
 
@@ -72,7 +71,7 @@ class Serializer:
             context.unpickling_var.reset(token)
 
     def dumps_error(self, error: BaseException, message: str = "", place: str = "") -> Payload:
-        data = self.pack_error(error, message, settings.max_message_bytes // 4, place)
+        data = self.pack_error(error, message, self._settings.max_message_bytes // 4, place)
         return data if len(data) <= INLINE_BYTES_MAX else [data]
 
     def pack_error(
@@ -83,7 +82,7 @@ class Serializer:
         for form in (error, _Uninitialized(error)):
             try:
                 stream = io.BytesIO()
-                _Pickler(stream, self, None).dump(form)
+                _Pickler(stream, self.classes, None).dump(form)
                 if stream.tell() <= pickle_bytes_max:
                     forms.append(stream.getvalue())
             except Exception:
@@ -117,20 +116,21 @@ class Serializer:
             return False
 
         try:
-            _Pickler(stream, self, keep_in_band).dump(value)
+            _Pickler(stream, self.classes, keep_in_band).dump(value)
         except Exception as error:
             error.add_note(f"while pickling a message ({headline(error)})")
             raise
-        return _payload(stream.getvalue(), buffers)
+        return self._payload(stream.getvalue(), buffers)
 
-
-def _payload(data: bytes, buffers: list[memoryview]) -> Payload:
-    limit = settings.max_message_bytes
-    if not buffers and len(data) <= INLINE_BYTES_MAX and len(data) <= limit:
-        return data
-    if (size := size_of([data, *buffers])) > limit:
-        raise ValueError(f"a message of {size} bytes is over max_message_bytes, which is {limit}")
-    return [data, *map(_snapshot, buffers)]
+    def _payload(self, data: bytes, buffers: list[memoryview]) -> Payload:
+        limit = self._settings.max_message_bytes
+        if not buffers and len(data) <= INLINE_BYTES_MAX and len(data) <= limit:
+            return data
+        if (size := size_of([data, *buffers])) > limit:
+            raise ValueError(
+                f"a message of {size} bytes is over max_message_bytes, which is {limit}"
+            )
+        return [data, *map(_snapshot, buffers)]
 
 
 def _snapshot(view: memoryview) -> Buffer:
@@ -173,49 +173,30 @@ def _rebuild_error(cls: type[BaseException], args: Any, state: Any) -> BaseExcep
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, owner: Serializer, buffer_callback: Any) -> None:
+    def __init__(self, file: io.BytesIO, classes: ClassTable | None, buffer_callback: Any) -> None:
         super().__init__(file, 5, buffer_callback)
-        self._owner = owner
+        self._classes = classes
 
     def reducer_override(self, obj: Any) -> Any:
         if displaced and id(obj) in displaced:
             return displaced[id(obj)]
-        torch = sys.modules.get("torch")
-        if torch is not None and type(obj) is getattr(torch, "Tensor", None):
+        kind = type(obj)
+        if kind is types.CodeType:
+            # Some cloudpickles drop the file name, which tracebacks and coverage need. Version 2
+            # is the last whose bytes do not depend on reference counts.
+            return marshal.loads, (marshal.dumps(obj, 2),)
+        if kind is getattr(sys.modules.get("torch"), "Tensor", None):
             return reduce_tensor(obj)
+        if kind is getattr(sys.modules.get("numpy"), "ndarray", None) and not obj.flags.writeable:
+            return obj.copy(order="K").__reduce_ex__(5)  # the receiver's copy is its own to change
         reduced = super().reducer_override(obj)
-        if isinstance(obj, type) and isinstance(reduced, tuple) and len(reduced) == 6:
-            return self._by_value(obj, *reduced)
+        by_value = isinstance(obj, type) and isinstance(reduced, tuple) and len(reduced) == 6
+        if by_value and self._classes is not None:
+            return self._classes.reduce(obj, reduced, _fingerprint)
         return reduced
 
-    def _by_value(self, cls: type, make: Any, args: Any, state: Any, *rest: Any) -> tuple[Any, ...]:
-        # cloudpickle's own table of classes is one per interpreter, so take over its id.
-        *head, class_id, extra = args
-        if cls in _copy_ids:
-            class_id = _copy_ids[cls]
-        else:
-            self._owner.classes[class_id] = cls
-            self._owner.own_classes.add(cls)
-        arguments = (class_id, make, (*head, None, extra))
-        return _find_class, arguments, (rest[-1], state), None, None, _fill_class
 
-
-def _serializer() -> Serializer:
-    proc = context.unpickling_var.get()
-    assert proc is not None
-    return proc.serializer
-
-
-def _find_class(class_id: str, make: Callable[..., type], args: tuple[Any, ...]) -> type:
-    classes = _serializer().classes
-    cls = classes.get(class_id)
-    if cls is None:
-        cls = classes.setdefault(class_id, make(*args))
-        _copy_ids[cls] = class_id
-    return cls
-
-
-def _fill_class(cls: type, filling: tuple[Callable[[type, Any], None], Any]) -> None:
-    if cls not in _serializer().own_classes:
-        fill, state = filling
-        fill(cls, state)
+def _fingerprint(cls: type) -> bytes:
+    stream = io.BytesIO()
+    _Pickler(stream, None, None).dump(cls)
+    return hashlib.blake2b(stream.getbuffer(), digest_size=8).digest()

@@ -56,10 +56,11 @@ TABLE: dict[str, tuple[object, Callable[[object], object]]] = {
     "actor_queue_dispatch": (True, _flag),
     "prefix_python_logs_with_actor": (True, _flag),
 }
+_DEFAULTS = {key: parse(default) for key, (default, parse) in TABLE.items()}
 
 
 class Settings:
-    """The values in force in this process, parsed: seconds, bytes and flags."""
+    """The values in force for one node, parsed: seconds, bytes and flags."""
 
     cleanup_timeout: float
     stop_timeout: float
@@ -70,31 +71,31 @@ class Settings:
     actor_queue_dispatch: bool
     prefix_python_logs_with_actor: bool
 
-    def __init__(self) -> None:
+    def __init__(self, overrides: Mapping[str, Any] | None = None) -> None:
         self.overrides: dict[str, Any] = {}
-        self.reset({})
+        self.reset(overrides or {})
 
     def reset(self, overrides: Mapping[str, Any]) -> None:
         """Makes these the only overrides. A bad value changes nothing."""
-        parsed = {}
-        for key, (default, parse) in TABLE.items():
+        parsed = dict(_DEFAULTS)
+        for key in TABLE.keys() & overrides.keys():
             try:
-                parsed[key] = parse(overrides.get(key, default))
+                parsed[key] = TABLE[key][1](overrides[key])
             except ValueError as error:
                 raise ValueError(f"setting {key}: {error}") from None
         vars(self).update(parsed, overrides=dict(overrides))
 
-    def update(self, changes: Mapping[str, Any]) -> None:
+    def update(self, changes: Mapping[str, Any], stacklevel: int = 3) -> None:
         self.reset({**self.overrides, **changes})
         if unknown := [key for key in changes if key not in TABLE]:
             warnings.warn(
                 f"{', '.join(unknown)}: stored, but not a setting of this implementation; "
                 f"its settings are {', '.join(TABLE)}",
-                stacklevel=3,
+                stacklevel=stacklevel,
             )
 
     def for_new_procs(self) -> dict[str, Any]:
         return {key: value for key, value in self.overrides.items() if key in TABLE}
 
 
-settings = Settings()
+settings = Settings()  # of this process

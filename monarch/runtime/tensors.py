@@ -11,7 +11,7 @@ def reduce_tensor(tensor: Any) -> Any:
     import torch
 
     plain = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
-    if not plain or not tensor.is_cpu or vars(tensor):
+    if not plain or not tensor.is_cpu:
         return NotImplemented
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
     memory: Any = bytearray()
@@ -19,7 +19,12 @@ def reduce_tensor(tensor: Any) -> Any:
         memory = (ctypes.c_ubyte * dense.nbytes).from_address(dense.data_ptr())
         memory.tensor = dense  # keeps that address valid
     dtype = str(tensor.dtype).removeprefix("torch.")
-    return _rebuild, (pickle.PickleBuffer(memory), dtype, tuple(tensor.shape), tensor.requires_grad)
+    args = (pickle.PickleBuffer(memory), dtype, tuple(tensor.shape), tensor.requires_grad)
+    return _rebuild, args, vars(tensor) or None, None, None, _set_attributes
+
+
+def _set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
 
 
 _ADOPTED_BYTES_MIN = 1 << 20

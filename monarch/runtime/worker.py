@@ -18,7 +18,6 @@ from monarch.runtime.errors import (
 from monarch.runtime.instance import Instance, unhandled
 from monarch.runtime.proc import Proc
 from monarch.runtime.serialization import INLINE_BYTES_MAX
-from monarch.runtime.settings import settings
 from monarch.shape import Extent, Point
 
 
@@ -48,7 +47,7 @@ class WorkerRoot(Instance):
             pid=proc.backend.pid,
         )
         with proc.mailbox.lock:
-            proc.exit(cause, settings.stop_timeout)
+            proc.exit(cause, proc.settings.stop_timeout)
 
 
 def environment(id: str, spec: LaunchSpec, options: ProcOptions) -> dict[str, str]:

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from random import Random
 from typing import TYPE_CHECKING, Any, Final
 
+from monarch.faults import calls
 from monarch.runtime import context, ids, worker
 from monarch.runtime.agent import HostAgent
 from monarch.runtime.backend import (
@@ -21,6 +22,7 @@ from monarch.runtime.backend import (
 )
 from monarch.runtime.errors import Cause, MeshFailure, exit_cause
 from monarch.runtime.proc import Proc
+from monarch.runtime.settings import Settings
 from monarch.sim._carriers import Carrier, here
 from monarch.sim._errors import UnhandledFailure
 from monarch.sim._event_loop import SimLoop
@@ -49,6 +51,8 @@ class SimDoorbell:
         self._wake()
 
     def wait(self, timeout_s: float | None, reason: object) -> bool:
+        if reason is not None and not isinstance(reason, SimLoop):
+            calls.pause()
         if not self.rung:
             world, carrier = self._world, here.carrier
             timeout_ns = None if timeout_s is None else nanoseconds(timeout_s)
@@ -75,10 +79,11 @@ class SimDoorbell:
 
 
 class SimProc(Node, Backend):
-    def __init__(self, host: "SimHost", name: str) -> None:
+    def __init__(self, host: "SimHost", id: str, name: str) -> None:
         super().__init__()
         self.world = world = host.world
         self.host = host
+        self.id = id
         self.name = name
         self.job = world.job
         self.observer = world.observer
@@ -87,7 +92,6 @@ class SimProc(Node, Backend):
         self.is_controller = False
         self.state = REAL
         self.on_greenlets = False
-        self.slowdown = 1.0
         self.runtime: Proc | None = None
         self.connections: dict[SimConnection, None] = {}
         self.signal_handlers: dict[int, Any] = {}
@@ -103,6 +107,14 @@ class SimProc(Node, Backend):
     @cached_property
     def entropy(self) -> Random:
         return self.world.choices.stream(f"entropy {self.name}")
+
+    @cached_property
+    def file_names(self) -> Random:
+        return self.world.choices.stream(f"file names {self.name}")
+
+    @property
+    def slowdown(self) -> float:
+        return self.world.injector.slowdown(self.id)
 
     def now(self) -> float:
         return self.world.scheduler.now_ns / NS_PER_S
@@ -176,17 +188,24 @@ class SimProc(Node, Backend):
             self.world.sleep(_SPIN_NS, "the clock")
         return epoch_ns + self.world.scheduler.now_ns
 
+    def freeze(self) -> None:
+        self.freezes += 1
+        self.world.fabric.changed()
+
+    def thaw(self) -> None:
+        self.world.scheduler.thaw(self)
+        self.world.fabric.changed()
+
     def pause(self) -> None:
+        """Unlike freezes, pauses do not add up."""
         if not self._paused:
             self._paused = True
-            self.freezes += 1
-            self.world.fabric.changed()
+            self.freeze()
 
     def resume(self) -> None:
         if self._paused:
             self._paused = False
-            self.world.scheduler.thaw(self)
-            self.world.fabric.changed()
+            self.thaw()
 
     def run_signal_handler(self, handler: Callable[[], object]) -> None:
         def run() -> None:
@@ -226,10 +245,11 @@ class SimHost(Launcher):
         world.hosts[self.name] = self
         self.procs: dict[str, SimProc] = {}
         self.launched: set[str] = set()
-        self.kernel = SimProc(self, "kernel")  # refuses connections to where nothing listens
-        self.agent = SimProc(self, "agent")
+        self.awaiting_launch: dict[str, list[Callable[[SimProc], None]]] = {}
+        self.kernel = SimProc(self, "", "kernel")  # refuses connections to where nothing listens
+        self.agent = SimProc(self, "", f"the agent of {self.name}")
         self.agent.on_exit = self._on_agent_exit
-        self.id = ids.host_id(self.name, self.agent.address)
+        self.id = self.agent.id = ids.host_id(self.name, self.agent.address)
         HostAgent(self.agent, self.id, self)
 
     def launch(
@@ -242,14 +262,15 @@ class SimHost(Launcher):
     ) -> None:
         world = self.world
         _, launch, rank = proc.split("|")
-        node = self.procs[proc] = SimProc(self, f"{spec['name']}-{launch}[{rank}]")
+        node = self.procs[proc] = SimProc(self, proc, f"{spec['name']}-{launch}[{rank}]")
         seed = world.choices.number(f"user {node.name}")
         node.state = ProcessState(seed, worker.environment(proc, spec, options))
+        node.settings = Settings(spec["settings"])
         node.on_greenlets = world.wants_greenlets(spec)
 
         def exited(returncode: int) -> None:
             del self.procs[proc]
-            world.observer.proc_exited(node, returncode)
+            world.observer.note("exit", proc, str(returncode))
             cause = exit_cause(returncode, self.name, node.pid)
             world.scheduler.after(0, self.agent, lambda: on_exit(cause))
 
@@ -262,9 +283,10 @@ class SimHost(Launcher):
 
         node.on_exit = exited
         self.launched.add(proc)
-        world.scheduler.after(
-            _PROC_START_NS + world.choices.delay(_PROC_START_JITTER_NS), node, boot
-        )
+        delay_ns = _PROC_START_NS + int(world.choices.jitter() * _PROC_START_JITTER_NS)
+        world.scheduler.after(delay_ns, node, boot)
+        for action in self.awaiting_launch.pop(proc, ()):
+            action(node)
 
     def kill(self, proc: str) -> None:
         if node := self.procs.get(proc):

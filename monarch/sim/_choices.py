@@ -2,13 +2,18 @@
 
 import hashlib
 import random
+from collections.abc import Iterable
+
+from monarch.sim._scheduler import nanoseconds
 
 
 class Choices:
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, schedule: Iterable[tuple[int, float]]) -> None:
         self._seed = seed
-        self._latency = self.stream("latency").random
+        self.jitter = self.stream("latency").random
         self.tie_break = self.stream("ties").random
+        self.messages = 0
+        self.delays_ns = {n: nanoseconds(seconds) for n, seconds in schedule}  # by message
 
     def number(self, purpose: str) -> int:
         digest = hashlib.blake2b(f"{self._seed} {purpose}".encode(), digest_size=8).digest()
@@ -16,6 +21,3 @@ class Choices:
 
     def stream(self, purpose: str) -> random.Random:
         return random.Random(self.number(purpose))
-
-    def delay(self, jitter_ns: int) -> int:
-        return int(self._latency() * jitter_ns)

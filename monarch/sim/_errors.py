@@ -16,3 +16,15 @@ class UnhandledFailure(Exception):
 
     def __str__(self) -> str:
         return self.failure.report()
+
+
+class Abandoned(BaseException):
+    """Gets out of a controller that keeps swallowing `reason`, which then takes its place."""
+
+    def __init__(self, reason: Exception) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+class Nondeterminism(AssertionError):
+    """Two runs that should have been the same were not."""

@@ -1,12 +1,10 @@
 """asyncio's own event loop, with the virtual clock and a doorbell in place of the selector."""
 
 import asyncio
-import contextvars
 import itertools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Final, Self
-
-from monarch.runtime.errors import ProcHalted
 
 if TYPE_CHECKING:
     from monarch.sim._backend import SimProc
@@ -14,6 +12,8 @@ if TYPE_CHECKING:
 # Code that polls with `await asyncio.sleep(0)` must not stop time for everyone else.
 _BUSY_TURNS_MAX: Final = 200
 _BUSY_PAUSE_S: Final = 1e-3
+_DEFAULT_EXECUTOR_THREADS: Final = 32
+_ENDS_A_SLEEP: Final = asyncio.futures._set_result_unless_cancelled  # type: ignore[attr-defined]
 
 
 class _Numbered:
@@ -58,6 +58,12 @@ class SimLoop(asyncio.BaseEventLoop):
     def create_future(self) -> "asyncio.Future[Any]":
         return _Future(loop=self)
 
+    def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> Any:  # type: ignore[override]
+        if executor is None and self._default_executor is None:  # type: ignore[attr-defined]
+            # The usual size depends on the machine's cores.
+            self.set_default_executor(ThreadPoolExecutor(_DEFAULT_EXECUTOR_THREADS))
+        return super().run_in_executor(executor, func, *args)
+
     def select(self, timeout_s: float | None) -> list[object]:
         if timeout_s == 0:
             self._busy_turns += 1
@@ -72,26 +78,13 @@ class SimLoop(asyncio.BaseEventLoop):
             self._idle = False
         return []
 
-    def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> Any:  # type: ignore[override]
-        """The work gets a carrier of its own, so that it too is under the scheduler."""
-        future = self.create_future()
+    def call_later(self, delay: float, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
+        if callback is _ENDS_A_SLEEP:
+            delay *= self._proc.slowdown
+        return super().call_later(delay, callback, *args, context=context)
 
-        def settle(method: Callable[[Any], None], outcome: object) -> None:
-            if not future.cancelled():
-                method(outcome)
-
-        def work() -> None:
-            try:
-                report = future.set_result, func(*args)
-            except ProcHalted:
-                raise
-            except BaseException as error:
-                report = future.set_exception, error
-            if not self.is_closed():
-                self.call_soon_threadsafe(settle, *report)
-
-        self._proc.start_thread("executor", lambda: contextvars.Context().run(work))
-        return future
+    async def shutdown_default_executor(self, timeout: float | None = None) -> None:
+        """Its threads are carriers, which need no joining."""
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         if not self._proc.dead:

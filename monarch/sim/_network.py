@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Final
 
+from monarch.runtime import wire
 from monarch.runtime.backend import Buffer, Connection, Receiver
 from monarch.sim._scheduler import NS_PER_S, Event, nanoseconds
 
@@ -18,6 +19,7 @@ Pair = tuple[float, float]
 # Pickles vary by a few bytes between interpreters, and the schedule must not. So only the chunks
 # of large messages use bandwidth, in whole pages.
 _PAGE_BYTES: Final = 4096
+_KIND_OFFSET: Final = 4  # in a frame's header
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,16 +69,33 @@ class SimConnection:
         self.open = True
         self._fabric = fabric
         self._scheduler = fabric.world.scheduler
+        self._choices = fabric.world.choices
         self._latency_ns, self._jitter_ns, self._ns_per_byte = fabric.paths[proc.host is remote]
-        self._inbound: deque[Buffer | Callable[[], None]] = deque()
+        self._inbound: deque[Buffer | Callable[[], None] | None] = deque()
         self._arrived = 0  # how many of those are due, but held by a partition
         self._wire_free_ns = 0
         self._last_arrival_ns = 0
         proc.connections[self] = None
 
     def write(self, data: Buffer) -> None:
-        if self.open:
-            self.peer.expect(data, len(data) & -_PAGE_BYTES if type(data) is memoryview else 0)
+        if not self.open:
+            return
+        if isinstance(data, memoryview):
+            self.peer.expect(data, len(data) & -_PAGE_BYTES)
+        elif data[_KIND_OFFSET] == wire.MESSAGE:
+            choices = self._choices
+            choices.messages += 1
+            self.peer.expect(data, 0, choices.delays_ns.get(choices.messages, 0))
+        else:
+            self.peer.expect(data)
+
+    def reset(self) -> None:
+        """Both directions lose what is in flight."""
+        self.peer.discard_inbound()
+        self.close()
+
+    def discard_inbound(self) -> None:
+        self._inbound = deque(item if callable(item) else None for item in self._inbound)
 
     def close(self) -> None:
         if self.open:
@@ -92,7 +111,7 @@ class SimConnection:
             if receiver := self.receiver:
                 self._scheduler.after(0, self.proc, lambda: receiver.closed(refused))
 
-    def expect(self, item: Buffer | Callable[[], None], size: int = 0) -> None:
+    def expect(self, item: Buffer | Callable[[], None], size: int = 0, delay_ns: int = 0) -> None:
         if not self.open:
             return
         scheduler = self._scheduler
@@ -100,7 +119,9 @@ class SimConnection:
         if size or self._wire_free_ns > now_ns:
             sent_ns = max(now_ns, self._wire_free_ns) + int(size * self._ns_per_byte)
             self._wire_free_ns = sent_ns
-        arrival_ns = sent_ns + self._latency_ns + self._fabric.world.choices.delay(self._jitter_ns)
+        arrival_ns = (
+            sent_ns + self._latency_ns + int(self._choices.jitter() * self._jitter_ns) + delay_ns
+        )
         if arrival_ns < self._last_arrival_ns:
             arrival_ns = self._last_arrival_ns
         self._last_arrival_ns = arrival_ns
@@ -120,7 +141,7 @@ class SimConnection:
             item = self._inbound.popleft()
             if callable(item):
                 item()
-            elif self.receiver is not None:
+            elif item is not None and self.receiver is not None:
                 self.receiver.received(item)
 
 

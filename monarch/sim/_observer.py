@@ -1,56 +1,105 @@
-"""Records what the runtime does, and makes calls take time."""
+"""Records what the runtime does, makes calls take time, and lets faults strike inside them."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Final
 
+from monarch.faults import calls
+from monarch.runtime import ids
 from monarch.runtime.errors import Cause
-from monarch.runtime.messages import DETAIL, PORT, SENDER, Envelope
+from monarch.runtime.messages import DETAIL, Envelope
+from monarch.runtime.roster import ProcRoster
 from monarch.sim._carriers import here
 from monarch.sim._trace import Record, Trace
 
 if TYPE_CHECKING:
-    from monarch.sim._backend import SimProc
     from monarch.sim._world import World
 
 CallTime = float | Mapping[str, float]
 DEFAULT_CALL_TIME_S: Final = 1e-4
 
 
+@dataclasses.dataclass
+class CallCount:
+    calls: int = 0
+    pauses_max: int = 0
+
+
 class SimObserver:
     def __init__(self, world: "World", call_time: CallTime) -> None:
         self.trace = Trace()
+        # For a search to aim with, if it asks: by mesh index, rank and endpoint.
+        self.census: dict[tuple[int, int, str], CallCount] | None = None
+        self._world = world
         self._scheduler = world.scheduler
+        self._injector = world.injector
         self._add: Callable[[Record], None] = self.trace._add
         self._call_times = dict(call_time) if isinstance(call_time, Mapping) else {}
         self._call_time_s = DEFAULT_CALL_TIME_S if isinstance(call_time, Mapping) else call_time
+        self._sends = 0
 
     def stop(self) -> None:
         self._add = lambda record: None
+        self.census = None
 
     def note(self, kind: str, who: str, what: str) -> None:
-        self._add((self._scheduler.now_ns, kind, who, what, ""))
+        self._add((self._scheduler.now_ns, kind, who, what, 0))
 
-    def sent(self, sender: str, what: str, port: int) -> None:
-        self._add((self._scheduler.now_ns, "send", sender, what, f"{sender}#{port}"))
+    def sent(self, sender: str, what: str) -> int:
+        self._sends += 1
+        self._add((self._scheduler.now_ns, "send", sender, what, self._sends))
+        return self._sends
+
+    def answered(self, sender: str, what: str, tag: int) -> None:
+        self._add((self._scheduler.now_ns, "reply", sender, what, tag))
 
     def delivered(self, actor: str, call: Envelope) -> None:
-        self._record("deliver", actor, call)
+        detail = call[DETAIL]
+        self._add((self._scheduler.now_ns, "deliver", actor, detail[0], detail[4]))
+        for number in self._injector.delivered():
+            self._scheduler.after(0, None, partial(self._injector.spring, number))
 
     def call_started(self, actor: str, call: Envelope) -> None:
-        self._record("call", actor, call)
-        assert here.proc is not None
-        if cost_s := self._call_times.get(call[DETAIL][0], self._call_time_s):
-            here.proc.sleep(cost_s, "its call_time to pass")
+        method, _, _, _, tag = call[DETAIL]
+        self._add((self._scheduler.now_ns, "call", actor, method, tag))
+        proc = here.proc
+        assert proc is not None
+        verdict = None
+        if self._injector.watches_calls:
+            verdict = self._injector.call_started(proc.id, method)
+        if cost_s := self._call_times.get(method, self._call_time_s):
+            proc.sleep(cost_s, "its call_time to pass")
+        if self.census is not None or (verdict and verdict.traps):
+            calls.Traps(verdict.traps if verdict else [], self._spring)
+        if verdict and verdict.raises:
+            raise calls.injected_error(verdict.raises.error)
 
     def call_finished(self, actor: str, call: Envelope, raised: bool) -> None:
-        self._record("raise" if raised else "return", actor, call)
+        detail = call[DETAIL]
+        if traps := calls.finish():
+            self._count(detail[0], traps.pauses)
+        kind = "raise" if raised else "return"
+        self._add((self._scheduler.now_ns, kind, actor, detail[0], detail[4]))
+
+    def actor_spawned(self, actor: str, proc: str) -> None:
+        self.note("spawn", actor, proc)
 
     def actor_ended(self, actor: str, cause: Cause) -> None:
         self.note("end", actor, cause.kind)  # its text may hold paths and addresses
 
-    def proc_exited(self, proc: "SimProc", returncode: int) -> None:
-        self.note("exit", proc.name, str(returncode))
+    def procs_changed(self, roster: ProcRoster, running: bool) -> None:
+        self._injector.mesh_changed(roster, running)
 
-    def _record(self, kind: str, actor: str, call: Envelope) -> None:
-        call_id = f"{call[SENDER]}#{call[PORT]}"
-        self._add((self._scheduler.now_ns, kind, actor, call[DETAIL][0], call_id))
+    def _spring(self, number: int) -> None:
+        self._injector.spring(number)
+        assert here.proc is not None
+        here.proc.halt_if_dead()
+
+    def _count(self, method: str, pauses: int) -> None:
+        assert here.proc is not None
+        if self.census is not None and (mesh := self._injector.mesh_of(here.proc.id)):
+            key = (mesh.index, ids.rank_of(here.proc.id), method)
+            count = self.census.setdefault(key, CallCount())
+            count.calls += 1
+            count.pauses_max = max(count.pauses_max, pauses)

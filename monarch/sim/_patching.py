@@ -4,43 +4,40 @@ import ctypes
 import datetime
 import gc
 import sys
-import sysconfig
 from collections.abc import Iterator
-from functools import cache
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from monarch.runtime import serialization
 from monarch.sim import _generators, _process_state
-from monarch.sim._shims import DATETIME_SHIMS, SHIMS, open_worlds
+from monarch.sim._stand_ins import clock, disk
+from monarch.sim._stand_ins.registry import STAND_INS, StandIn, open_worlds
+from monarch.sim._waits import is_users
 
 if TYPE_CHECKING:
     from monarch.sim._world import World
 
-_LIBRARY_FOLDERS = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    str(Path(__file__).parent.parent) + "/",
-)
-_import_watcher = _generators.ImportWatcher(_process_state.on_new_library)
-_TO_STAND_IN = {id(original): stand_in for _, _, original, stand_in in SHIMS}
-_TO_ORIGINAL = {id(stand_in): original for _, _, original, stand_in in SHIMS}
-_replaced: list[Any] = []
+_in_place: list[tuple[StandIn, Any]] = []  # with what each one displaced
+_library_modules: set[str] = set()
 
-# Whichever of the two a function refers to, its copy gets the one that is in place there.
-for _module, _name, *_functions in SHIMS:
-    serialization.displaced.update({id(f): (getattr, (_module, _name)) for f in _functions})
+
+def _on_new_library(name: str) -> None:
+    _process_state.on_new_library(name)
+    if name == "torch":
+        disk.register_torch(sys.modules[name])
+        if _in_place:
+            _install()
+
+
+_import_watcher = _generators.ImportWatcher(_on_new_library)
 
 
 def open_world(world: "World") -> None:
+    _generators.notice_libraries(_on_new_library)
     open_worlds.append(world)
-    _generators.notice_libraries(_process_state.on_new_library)
     if len(open_worlds) == 1:
         sys.meta_path.insert(0, _import_watcher)
-        for module, name, _, stand_in in SHIMS:
-            _replaced.append(getattr(module, name))
-            setattr(module, name, stand_in)
-        _set_datetime_methods(1)
-    _rebind_in_user_modules(_TO_STAND_IN)
+        _install()
+        _set_datetime_methods(clock.VIRTUAL_DATETIME_METHODS)
+    _rebind_in_user_modules({id(s.original): s.replacement for s in STAND_INS})
 
 
 def close_world(world: "World") -> None:
@@ -48,41 +45,39 @@ def close_world(world: "World") -> None:
     if not open_worlds:
         if _import_watcher in sys.meta_path:
             sys.meta_path.remove(_import_watcher)
-        for (module, name, _, _), replaced in zip(SHIMS, _replaced, strict=True):
-            setattr(module, name, replaced)
-        _replaced.clear()
-        _set_datetime_methods(0)
-        _rebind_in_user_modules(_TO_ORIGINAL)
+        while _in_place:
+            stand_in, displaced = _in_place.pop()
+            setattr(stand_in.owner, stand_in.name, displaced)
+        _set_datetime_methods(clock.REAL_DATETIME_METHODS)
+        _rebind_in_user_modules({id(s.replacement): s.original for s in STAND_INS})
 
 
-def _set_datetime_methods(which: int) -> None:
+def _install() -> None:
+    for stand_in in STAND_INS[len(_in_place) :]:
+        _in_place.append((stand_in, getattr(stand_in.owner, stand_in.name)))
+        setattr(stand_in.owner, stand_in.name, stand_in.replacement)
+
+
+def _set_datetime_methods(methods: dict[str, Any]) -> None:
     # The class is changed in place, so that `from datetime import datetime` sees it too.
     (namespace,) = gc.get_referents(datetime.datetime.__dict__)
-    namespace.update({name: methods[which] for name, methods in DATETIME_SHIMS.items()})
+    namespace.update(methods)
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(datetime.datetime))
 
 
 def _rebind_in_user_modules(replacements: dict[int, Any]) -> None:
     """For `from time import sleep`."""
     for namespace in _user_namespaces():
-        for name, value in list(namespace.items()):
-            if id(value) in replacements:
-                namespace[name] = replacements[id(value)]
-
-
-_library_modules: set[str] = set()
+        if not replacements.keys().isdisjoint(map(id, list(namespace.values()))):
+            namespace.update({k: replacements.get(id(v), v) for k, v in list(namespace.items())})
 
 
 def _user_namespaces() -> Iterator[dict[str, Any]]:
     for name in sys.modules.keys() - _library_modules:
         namespace = getattr(sys.modules.get(name), "__dict__", None)
         path = namespace.get("__file__") if isinstance(namespace, dict) else None
-        if namespace and (name == "__main__" or (isinstance(path, str) and _is_users(path))):
+        is_own = isinstance(path, str) and is_users(path) and "-packages/" not in path
+        if namespace and (name == "__main__" or is_own):
             yield namespace
         else:
             _library_modules.add(name)
-
-
-@cache
-def _is_users(path: str) -> bool:
-    return not path.startswith(_LIBRARY_FOLDERS) and "-packages/" not in path

@@ -5,18 +5,26 @@ import atexit
 import contextlib
 import inspect
 import math
-from collections.abc import Awaitable, Callable, Mapping
+import re
+import sys
+import warnings
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self, TypeVar, overload
 
+from monarch.faults.injector import Fired
+from monarch.faults.kinds import AnyFault
+from monarch.faults.plan import FaultPlan
 from monarch.runtime import context
 from monarch.runtime.client import Client, start_client
-from monarch.runtime.errors import STOPPED, Cause
+from monarch.runtime.errors import STOPPED, Cause, headline
 from monarch.runtime.settings import settings
 from monarch.sim import _patching, _process_state
-from monarch.sim._backend import SimHost, SimProc
+from monarch.sim._by_hand import ByHand
 from monarch.sim._carriers import here
 from monarch.sim._choices import Choices
+from monarch.sim._errors import Abandoned
 from monarch.sim._network import Network
 from monarch.sim._observer import DEFAULT_CALL_TIME_S, CallTime
 from monarch.sim._process_state import ProcessState
@@ -28,15 +36,17 @@ T = TypeVar("T")
 
 _entered: "Simulation | None" = None
 _ambient: "Simulation | None" = None
+latest: "Simulation | None" = None  # the last to be opened, for a test report
 
 
-class Simulation:
+class Simulation(ByHand):
     """Inside `with Simulation():`, every mesh is simulated and the caller is on its clock."""
 
     def __init__(
         self,
         seed: int = 0,
         *,
+        faults: Iterable[AnyFault] = (),
         network: Network = Network(),  # noqa: B008
         call_time: CallTime = DEFAULT_CALL_TIME_S,
         max_time: float | None = None,
@@ -50,31 +60,43 @@ class Simulation:
             raise ValueError(f'carrier must be "auto", "thread" or "greenlet", not {carrier!r}')
         for seconds in call_time.values() if isinstance(call_time, Mapping) else (call_time,):
             _require_seconds("call_time", seconds)
-        max_time_ns = (
-            None if max_time is None else nanoseconds(_require_seconds("max_time", max_time))
+        limit_ns = None if max_time is None else nanoseconds(_require_seconds("max_time", max_time))
+        plan = self._plan = faults if isinstance(faults, FaultPlan) else FaultPlan(faults)
+        self.seed = seed if plan.seed is None else plan.seed
+        world = self._world = World(
+            Choices(self.seed, plan.schedule), network, call_time, limit_ns, carrier
         )
-        self.seed = seed
-        self._world = World(Choices(seed), network, call_time, max_time_ns, carrier)
-        host = SimHost(self._world)
-        self._proc = SimProc(host, "controller")
-        self._proc.is_controller = True
-        self._proc.on_greenlets = carrier == "greenlet"
-        self._controller: Client = start_client(self._proc, host.id)
-        self._proc.runtime = self._controller.proc
-        self._world.controller_id = self._controller.proc.id
-        self._undo: contextlib.ExitStack | None = None
+        self._controller: Client = start_client(world.controller, world.controller.host.id)
+        world.controller.runtime = self._controller.proc
+        world.controller.id = self._controller.proc.id
+        self._own_state = ProcessState(world.choices.number("user controller"), None)
+        self._is_open = False
+        self._is_ambient = False
+        self._failed_with: BaseException | None = None  # where `__exit__` is not told
         self._ended_ns: int | None = None
+        self._undo = contextlib.ExitStack()
+        for fault in plan:
+            world.injector.add(fault)
 
     @property
     def now(self) -> float:
         """Virtual seconds since the start."""
-        return (
-            self._world.scheduler.now_ns if self._ended_ns is None else self._ended_ns
-        ) / NS_PER_S
+        ended_ns = self._ended_ns
+        return (self._world.scheduler.now_ns if ended_ns is None else ended_ns) / NS_PER_S
 
     @property
     def trace(self) -> Trace:
         return self._world.observer.trace
+
+    @property
+    def fired(self) -> list[Fired]:
+        """The faults that took effect: pairs of `time` and `fault`."""
+        return list(self._world.injector.fired)
+
+    @property
+    def tmp_path(self) -> Path:
+        """This run's folder, where `tempfile` points too. A crash can tear an actor's writes."""
+        return self._world.folder.path
 
     def sleep(self, seconds: float) -> None:
         """Lets that much virtual time pass."""
@@ -91,45 +113,36 @@ class Simulation:
         """Runs a function or coroutine as the controller, entering the simulation if need be."""
         if not callable(program) and (args or not inspect.isawaitable(program)):
             raise TypeError(f"run takes a function and its arguments, or a coroutine: {program!r}")
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(_hiding_running_loop())
-            if self._undo is None:
-                stack.enter_context(self)
+        with _hiding_running_loop(), contextlib.nullcontext() if _entered is self else self:
             result = program(*args) if callable(program) else program
             if inspect.iscoroutine(result) or not callable(program):
-                with asyncio.Runner(loop_factory=self._proc.new_event_loop) as runner:
+                with asyncio.Runner(loop_factory=self._world.controller.new_event_loop) as runner:
                     return runner.run(_awaiting(result))
             return result
 
-    def kill(self, mesh: object) -> None:
-        """SIGKILL for the procs of a proc or actor mesh, or for all of a host mesh's hosts."""
-        for proc in self._procs_of(mesh):
-            self._world.observer.note("fault", proc.name, "kill")
-            proc.die()
-        if here.proc is not None:
-            here.proc.halt_if_dead()
-
     def __enter__(self) -> Self:
         global _entered
-        if _entered is not None or here.carrier is not None:
-            raise RuntimeError("simulations do not nest: another Simulation is already running")
-        if self._undo is not None or self._world.closed:
+        require_outside()
+        if self._world.closed:
             raise RuntimeError(
-                "a Simulation is entered only once; make a new one with the same seed"
+                "this Simulation has ended; to replay it, make another with its seed"
             )
         if asyncio.events._get_running_loop() is not None:
             raise RuntimeError(
                 "`with Simulation()` cannot take over a running event loop. Mark the test with"
-                " @pytest.mark.sim, or pass the async function to Simulation().run(...)."
+                " @pytest.mark.sim, or pass the async function to sim.run(...)."
             )
-        undo = self._open()
-        self._proc.state = ProcessState(self._world.choices.number("user controller"), None)
-        undo.callback(_process_state.activate, _process_state.activate(self._proc.state))
+        self._open()
+        undo, controller = self._undo, self._world.controller
+        undo.callback(setattr, controller, "state", controller.state)
+        controller.state = self._own_state
+        undo.callback(_process_state.activate, _process_state.activate(controller.state))
         context.default_roots.append(self._controller)
         undo.callback(context.default_roots.remove, self._controller)
         # It may be inside a real actor, which is not who speaks in here.
-        undo.callback(context.instance_var.reset, context.instance_var.set(None))
-        _entered, here.proc = self, self._proc
+        undo.callback(context.instance_var.set, context.instance_var.get())
+        context.instance_var.set(None)
+        _entered, here.proc = self, controller
         undo.callback(_leave)
         return self
 
@@ -139,42 +152,69 @@ class Simulation:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._close(orderly=error is None)
+        if self._is_ambient:
+            self._undo.close()
+            return
+        error = error or self._failed_with
+        reason = error.reason if isinstance(error, Abandoned) else error
+        succeeded = reason is None or (isinstance(reason, SystemExit) and not reason.code)
+        self._close(None if succeeded else reason)
+        if isinstance(error, Abandoned):
+            raise error.reason from None
 
     def __repr__(self) -> str:
         return f"<Simulation seed={self.seed} at {self.now:g} s>"
 
-    def _open(self) -> contextlib.ExitStack:
-        self._undo = contextlib.ExitStack()
-        _patching.open_world(self._world)
-        self._undo.callback(_patching.close_world, self._world)
-        return self._undo
+    def _open(self) -> None:
+        global latest
+        latest = self
+        if not self._is_open:
+            self._is_open = True
+            _patching.open_world(self._world)
 
-    def _close(self, orderly: bool) -> None:
-        """An orderly end stops what is left, as the exit of a real controller does."""
+    def _settle(self) -> None:
+        """Raises what is already on its way to the controller."""
+        with _hiding_running_loop():
+            self._world.sleep(0, "the fault hook")
+
+    def _close(self, error: BaseException | None) -> None:
+        """Without an error, it stops what is left, as the exit of a real controller does."""
         world = self._world
-        if self._undo is None or world.closed:
+        if world.closed:
             return
+        try:
+            if error is None:
+                self._settle()
+        except BaseException as late:
+            self._close(late)
+            raise
+        if error is not None:
+            text = re.sub(r"0x[0-9a-f]{6,}", "0x...", world.folder.conceal(headline(error)))
+            world.observer.note("failure", "root", text)
         self._ended_ns = world.scheduler.now_ns
-        world.observer.stop()
-        world.max_time_ns = math.inf
-        with self._undo:
+        misses = world.injector.misses()
+        world.wind_down()
+        try:
+            if error is None:
+                with _hiding_running_loop():
+                    self._controller.shut_down(settings.stop_timeout).get()
+        finally:
+            self._controller.ending = self._controller.ending or Cause(STOPPED, "the run ended")
             try:
-                if orderly:
-                    with _hiding_running_loop():
-                        world.sleep(0, "the fault hook")
-                        self._controller.shut_down(settings.stop_timeout).get()
-            finally:
-                self._controller.ending = self._controller.ending or Cause(STOPPED, "ended")
                 world.close()
+            finally:
+                self._undo.close()
+                _patching.close_world(world)
+        if error is None and self._plan.seed is None:  # a search expects some of its faults to miss
+            for fault, why, fits_no_mesh in misses:
+                if fits_no_mesh:
+                    raise ValueError(f"{fault} cannot strike: {why}")
+                warnings.warn(f"{fault} never fired: {why}", stacklevel=3)
 
-    def _procs_of(self, mesh: Any) -> list[SimProc]:
-        world = self._world
-        if not hasattr(mesh, "_node_ids"):
-            raise TypeError(f"expected a host, proc or actor mesh, not {mesh!r}")
-        if mesh._home.job != world.job:
-            raise ValueError(f"{mesh!r} belongs to {mesh._home.job}, not to {world.job}")
-        return world.find(mesh._node_ids())
+
+def require_outside() -> None:
+    if _entered is not None or here.carrier is not None:
+        raise RuntimeError("simulations do not nest: another Simulation is already running")
 
 
 def current() -> Simulation:
@@ -184,17 +224,20 @@ def current() -> Simulation:
         return _entered
     if _ambient is None or _ambient._controller.ending is not None:
         close_ambient()
-        _ambient = Simulation()
+        _ambient = Simulation(getattr(sys.modules.get("monarch._pytest_plugin"), "ambient_seed", 0))
+        _ambient._is_ambient = True
         _ambient._open()
     return _ambient
 
 
 @atexit.register
-def close_ambient(orderly: bool = True) -> None:
+def close_ambient(error: BaseException | None = None) -> Simulation | None:
+    """Returns it, if there was one."""
     global _ambient
-    if _ambient is not None:
-        ambient, _ambient = _ambient, None
-        ambient._close(orderly)
+    ambient, _ambient = _ambient, None
+    if ambient is not None:
+        ambient._close(error)
+    return ambient
 
 
 def _leave() -> None:
@@ -209,7 +252,7 @@ def _require_seconds(what: str, seconds: object) -> float:
 
 
 @contextlib.contextmanager
-def _hiding_running_loop() -> Any:
+def _hiding_running_loop() -> Iterator[None]:
     loop = asyncio.events._get_running_loop()
     asyncio.events._set_running_loop(None)
     try:

@@ -1,6 +1,8 @@
 """What happened in a run."""
 
 import hashlib
+import os
+import sys
 from collections import deque
 from typing import Final, NamedTuple
 
@@ -10,15 +12,15 @@ from monarch.sim._scheduler import NS_PER_S
 EVENTS_KEPT_MAX: Final = 100_000
 _BATCH_EVENTS: Final = 1024
 
-Record = tuple[int, str, str, str, str]  # an Event, with its time in nanoseconds
+Record = tuple[int, str, str, str, int]  # an Event, with its time in nanoseconds
 
 
 class Event(NamedTuple):
     time: float
-    kind: str  # send, deliver, call, return, raise, end, exit or fault
+    kind: str  # docs/simulator.md lists them
     who: str
     what: str
-    call: str  # ties the events of one call together
+    call: str  # ties the events of one call together; empty for the others
 
 
 class Trace:
@@ -33,19 +35,31 @@ class Trace:
 
     @property
     def events(self) -> list[Event]:
-        records = [*self._kept, *self._batch][-EVENTS_KEPT_MAX:]
-        return [Event(time_ns / NS_PER_S, *rest) for time_ns, *rest in records]
+        records = [*self._kept, *self._batch][-(self._kept.maxlen or 0) :]
+        return [
+            Event(time_ns / NS_PER_S, kind, who, what, str(tag or ""))
+            for time_ns, kind, who, what, tag in records
+        ]
 
     @property
     def dropped(self) -> int:
         """How many events came before those in `events`."""
-        return max(0, self._hashed + len(self._batch) - EVENTS_KEPT_MAX)
+        return max(0, self._hashed + len(self._batch) - (self._kept.maxlen or sys.maxsize))
 
     def digest(self) -> str:
         """Equal for two runs if the same things happened at the same virtual times."""
         whole = self._hash.copy()
         whole.update(self._pack(self._batch))
         return whole.hexdigest()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """`.json` is for Perfetto, and `.html` is a timeline that needs nothing else."""
+        from monarch.sim import _timeline
+
+        _timeline.save(self.events, self.dropped, path)
+
+    def _keep_all(self) -> None:
+        self._kept = deque(self._kept)
 
     def _add(self, record: Record) -> None:
         batch = self._batch

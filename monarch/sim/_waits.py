@@ -16,10 +16,13 @@ if TYPE_CHECKING:
     from monarch.sim._world import World
 
 _LINES_MAX = 40
-_NOT_THE_USERS = (
-    str(Path(__file__).parent.parent) + "/",
-    sysconfig.get_path("stdlib") + "/asyncio",
-)
+_OURS = str(Path(__file__).parent.parent) + "/"
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + "/"
+
+
+def is_users(path: str) -> bool:
+    standard = path.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages/" not in path
+    return not standard and not path.startswith(_OURS)
 
 
 def describe(world: "World", controller_reason: object) -> str:
@@ -58,6 +61,6 @@ def _line(who: str, reason: object, innermost_first: list[FrameType]) -> str:
     text = f"{who} waits for {reason._reason if isinstance(reason, Future) else reason}"
     for frame in innermost_first:
         path, number = frame.f_code.co_filename, frame.f_lineno
-        if not path.startswith(_NOT_THE_USERS) and not path.endswith("/threading.py"):
+        if is_users(path):
             return f"{text}, at {path}:{number}: {linecache.getline(path, number).strip()}"
     return text

@@ -5,22 +5,24 @@ import math
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Final
+from typing import Final, NoReturn
 
-from monarch.runtime import ids
+from monarch.faults.injector import Injector
 from monarch.runtime.backend import LaunchSpec
 from monarch.sim import _process_state, _waits
 from monarch.sim._backend import FIRST_PID, SimDoorbell, SimHost, SimProc
 from monarch.sim._carriers import Carrier, GreenletCarrier, ThreadCarrier, here
 from monarch.sim._choices import Choices
-from monarch.sim._errors import Deadlock
+from monarch.sim._effects import SimEffects
+from monarch.sim._errors import Abandoned, Deadlock
+from monarch.sim._folder import Folder
 from monarch.sim._foreign_loops import ForeignLoops
 from monarch.sim._network import Fabric, Network
 from monarch.sim._observer import CallTime, SimObserver
 from monarch.sim._scheduler import NS_PER_S, Scheduler
 
 THREAD_CARRIER_PROCS_MAX: Final = 256
-_LAUNCH_POLL_NS: Final = 100_000
+_DEAD_ENDS_MAX: Final = 100  # a controller that swallows more is in a retry loop
 _simulations_made = itertools.count(1)
 
 
@@ -37,13 +39,22 @@ class World:
         self.choices = choices
         self.scheduler = Scheduler()
         self.fabric = Fabric(self, network)
+        self.folder = Folder()
+        self.effects = SimEffects(self)
+        self.serials = itertools.count()
+        self.injector = Injector(
+            self.effects, lambda: choices.stream(f"faults {next(self.serials)}")
+        )
         self.observer = SimObserver(self, call_time)
         self.foreign_loops = ForeignLoops(self)
         self.names = itertools.count(1)
         self.hosts: dict[str, SimHost] = {}
         self.procs: list[SimProc] = []
         self.carriers: dict[Carrier, None] = {}
-        self.controller_id = ""
+        self.events_max = math.inf
+        self.overrun: TimeoutError | None = None
+        self.messages_in_run = 0
+        self._dead_ends = 0
         self.closed = False
         self.max_time_ns = math.inf if max_time_ns is None else max_time_ns
         self.interrupts: list[BaseException] = []
@@ -51,6 +62,9 @@ class World:
         self._horizon_ns: float = math.inf  # when the controller's own wait runs out
         self._awaited: SimDoorbell | None = None
         self._driving = threading.RLock()
+        self.controller = SimProc(SimHost(self), "", "the controller")
+        self.controller.is_controller = True
+        self.controller.on_greenlets = carrier == "greenlet"
 
     def new_pid(self, proc: SimProc) -> int:
         self.procs.append(proc)
@@ -58,22 +72,6 @@ class World:
 
     def host_at(self, address: str) -> SimHost:
         return self.hosts[address.partition(":")[0]]
-
-    def find(self, node_ids: list[str]) -> list[SimProc]:
-        """The running procs and agents with these ids, once any that are on their way have come."""
-        found = []
-        for id in node_ids:
-            host = self.hosts[ids.host_name(id)]
-            if id == self.controller_id or id == ids.host_of(self.controller_id):
-                raise ValueError("that is the controller or its host, which must outlive the run")
-            while not ids.is_host(id) and id not in host.launched and not host.agent.dead:
-                if self.scheduler.next_time_ns() is None:
-                    break
-                self.sleep(_LAUNCH_POLL_NS, "a proc to start")
-            node = host.agent if ids.is_host(id) else host.procs.get(id)
-            if node is not None and not node.dead:
-                found.append(node)
-        return found
 
     def wants_greenlets(self, spec: LaunchSpec) -> bool:
         if self._carrier == "auto":
@@ -103,14 +101,16 @@ class World:
         # If nothing else would happen meanwhile, leaving the carrier would be wasted work.
         end_ns = scheduler.now_ns + duration_ns
         next_ns = scheduler.next_time_ns()
-        undisturbed = (next_ns is None or next_ns > end_ns) and end_ns < self._horizon_ns
         proc, awaited = carrier.proc, self._awaited
         if (
-            undisturbed
-            and awaited
+            (next_ns is None or next_ns > end_ns)
+            and end_ns < self._horizon_ns
+            and awaited is not None
             and not (awaited.rung or proc.dead or proc.freezes or self.interrupts)
+            and scheduler.events_run < self.events_max
         ):
             scheduler.now_ns = end_ns
+            scheduler.events_run += 1
         else:
             event = scheduler.after(
                 duration_ns, proc, partial(self._resume, carrier), self.choices.tie_break()
@@ -136,6 +136,8 @@ class World:
                     if next_ns is None or next_ns > horizon_ns:
                         self._run_out(next_ns, deadline_ns, reason)
                         break
+                    if scheduler.events_run >= self.events_max:
+                        self._give_up(f"ran {scheduler.events_run} events without an end", reason)
                     scheduler.run_next()
             finally:
                 self._awaited = None
@@ -166,9 +168,15 @@ class World:
         waits = _waits.describe(self, reason)
         return Deadlock(f"at {now_s:.6f} s, nothing can ever happen again:\n{waits}")
 
+    def wind_down(self) -> None:
+        """What follows is no part of the run: no faults, no limits and no trace."""
+        self.messages_in_run = self.choices.messages
+        self.observer.stop()
+        self.injector.stop()
+        self.max_time_ns = self.events_max = math.inf
+
     def close(self) -> None:
         self.closed = True
-        self.observer.stop()
         for proc in self.procs:
             proc.dead = True
         state = _process_state.active()
@@ -184,12 +192,19 @@ class World:
     def _run_out(self, next_ns: int | None, deadline_ns: float, reason: object) -> None:
         """No event comes before the controller's deadline, or before max_time."""
         if next_ns is None and deadline_ns == math.inf:
-            raise self.deadlock(reason)
+            self._dead_end(self.deadlock(reason))
         self.scheduler.now_ns = int(min(deadline_ns, self.max_time_ns))
         if deadline_ns > self.max_time_ns:
-            limit_s = self.max_time_ns / NS_PER_S
-            waits = _waits.describe(self, reason)
-            raise TimeoutError(f"the simulation passed max_time ({limit_s:g} s):\n{waits}")
+            self._give_up(f"passed max_time ({self.max_time_ns / NS_PER_S:g} s)", reason)
+
+    def _give_up(self, what: str, reason: object) -> NoReturn:
+        error = TimeoutError(f"the simulation {what}:\n{_waits.describe(self, reason)}")
+        self.overrun = self.overrun or error
+        self._dead_end(error)
+
+    def _dead_end(self, error: Exception) -> NoReturn:
+        self._dead_ends += 1
+        raise error if self._dead_ends < _DEAD_ENDS_MAX else Abandoned(error)
 
     def _resume(self, carrier: Carrier) -> None:
         _process_state.activate(carrier.proc.state)

@@ -179,22 +179,28 @@ def test_lazy_futures_run_once_at_the_first_wait(isolated_backend, wait):
     assert isinstance(failing.exception(), ZeroDivisionError)
 
 
-@pytest.mark.parametrize("first_wait", ["get", "wait_for"])
-def test_a_lazy_future_survives_a_timeout(isolated_backend, first_wait):
-    gate = isolated_backend.proc_mesh(gpus=1).spawn("gate", Gate)
+def test_a_lazy_future_survives_a_timeout(isolated_backend):
+    gates = isolated_backend.proc_mesh(gpus=3).spawn("gate", Gate)
 
     @returns_future
-    async def through_gate():
+    async def through(gate):
         return await gate.wait.call_one()
 
-    future = through_gate()
+    blocked, awaited, orphaned = (through(gates.slice(gpus=rank)) for rank in range(3))
+
+    async def time_out_then_finish():
+        for future in (awaited, orphaned):
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(future, 0.01)
+        gates.slice(gpus=slice(0, 2)).open.broadcast("value")
+        return await awaited
+
     with pytest.raises(TimeoutError):
-        if first_wait == "get":
-            future.get(0.01)
-        else:
-            asyncio.run(asyncio.wait_for(future, 0.01))
-    gate.open.broadcast("value")
-    assert future.get() == "value"
+        blocked.get(0.01)
+    assert asyncio.run(time_out_then_finish()) == blocked.get() == "value"
+    # An awaited function runs on its waiter's loop, and cannot outlive it.
+    with pytest.raises(RuntimeError, match="cut short"):
+        orphaned.get()
 
 
 def test_a_result_is_never_awaited_for_the_caller(backend):

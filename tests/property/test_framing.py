@@ -9,6 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from monarch.runtime import bulk, wire
 from monarch.runtime.link import CHUNKS_IN_FLIGHT_MAX, Link, new_packer, unpack
+from monarch.runtime.settings import Settings
 
 frames = st.tuples(st.integers(0, wire.REFUSE), st.integers(0, 2**64 - 1), st.binary(max_size=200))
 
@@ -56,7 +57,7 @@ class Pipe:
 class End:
     def __init__(self):
         self.sent, self.received = [], []
-        self.link = Link(new_packer(), self.received.append)
+        self.link = Link(new_packer(), self.received.append, Settings())
         self.connect()
 
     def connect(self):

@@ -1,0 +1,3 @@
+from monarch.cli import main
+
+main(prog_name="monarch")

@@ -1,0 +1,205 @@
+"""The `monarch` command."""
+
+import contextlib
+import shlex
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from monarch.cli._script import Script
+from monarch.faults.kinds import KINDS, Fault
+from monarch.faults.plan import FaultPlan
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+def main() -> None:
+    """Runs Monarch scripts: simulated, in search of a bug, or for real under a fault plan.
+
+    Options come before the script; what follows it is the script's.
+    """
+
+
+def _script_command(function: Callable[..., None]) -> click.Command:
+    function = click.argument("arguments", nargs=-1, type=click.UNPROCESSED)(function)
+    function = click.argument("script", type=click.Path(exists=True, dir_okay=False))(function)
+    return main.command(context_settings={"allow_interspersed_args": False})(function)
+
+
+def _load_plan(_: object, __: object, path: str | None) -> FaultPlan:
+    try:
+        return FaultPlan() if path is None else FaultPlan.load(path)
+    except (ValueError, OSError) as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def _check_output(_: object, parameter: click.Parameter, path: str | None) -> str | None:
+    from monarch.sim import _timeline
+
+    if path is not None and not Path(path).absolute().parent.is_dir():
+        raise click.BadParameter(f"there is no folder {Path(path).parent}")
+    try:
+        if path is not None and parameter.name == "trace":
+            _timeline.check_path(path)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+    return path
+
+
+def _parse_kinds(_: object, __: object, text: str | None) -> list[type[Fault]] | None:
+    by_name = {kind.__name__.lower(): kind for kind in KINDS}
+    try:
+        return None if text is None else [by_name[n.strip()] for n in text.lower().split(",")]
+    except KeyError as error:
+        raise click.BadParameter(f"{error} is not one of {', '.join(by_name)}") from None
+
+
+_faults_option = click.option(
+    "--faults", "plan", metavar="PLAN.json", callback=_load_plan, help="A fault plan to carry out."
+)
+
+
+def _say(text: str) -> None:
+    click.echo(f"monarch: {text}", err=True)
+
+
+@contextlib.contextmanager
+def _exiting_like_python(script: Script) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        script.print_error(error)
+        sys.last_value = error  # asks for a brisk shutdown
+        sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)
+
+
+@contextlib.contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """Ours are about the run, and not about the line of this file that they would point to."""
+    show = warnings.showwarning
+
+    def show_plainly(message: Any, category: Any, filename: str, *rest: Any) -> None:
+        if filename.startswith(str(Path(__file__).parent.parent) + "/"):
+            _say(f"warning: {message}")
+        else:
+            show(message, category, filename, *rest)
+
+    warnings.showwarning = show_plainly  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        warnings.showwarning = show
+
+
+@_script_command
+@click.option("--seed", type=int, help="Default: the plan's, or 0.")
+@_faults_option
+@click.option("--trace", metavar="OUT", callback=_check_output, help="A .html or .json to write.")
+@click.option("--max-time", type=click.FloatRange(0), help="Give up after this many seconds.")
+def sim(
+    script: str,
+    arguments: tuple[str, ...],
+    seed: int | None,
+    plan: FaultPlan,
+    trace: str | None,
+    max_time: float | None,
+) -> None:
+    """Runs SCRIPT in the simulator."""
+    from monarch.sim import Simulation
+
+    if seed is not None and plan.seed is not None:
+        plan = FaultPlan(plan, seed, plan.schedule)
+    program, simulation = (
+        Script(script, arguments),
+        Simulation(seed or 0, faults=plan, max_time=max_time),
+    )
+    trace = trace and str(Path(trace).absolute())  # the script may change directory
+    try:
+        with _exiting_like_python(program), _plain_warnings():
+            simulation.run(program)
+    finally:
+        for time, fault in simulation.fired:
+            _say(f"at {time:.6f} s: {fault}")
+        if trace:
+            simulation.trace.save(trace)
+            _say(f"wrote {trace}")
+
+
+@_script_command
+@click.option("--runs", type=click.IntRange(1), default=200, show_default=True)
+@click.option("--jobs", type=click.IntRange(1), default=1, help="Processes to search in.")
+@click.option("--seed", type=int, default=0, help="Another seed gives another search.")
+@click.option("--kinds", metavar="crash,hang,...", callback=_parse_kinds, help="Faults to try.")
+@click.option("--max-faults", type=click.IntRange(0), default=3, show_default=True)
+@click.option(
+    "--output",
+    metavar="PLAN.json",
+    callback=_check_output,
+    help="Default: SCRIPT's name.plan.json.",
+)
+def explore(
+    script: str,
+    arguments: tuple[str, ...],
+    runs: int,
+    jobs: int,
+    seed: int,
+    kinds: list[type[Fault]] | None,
+    max_faults: int,
+    output: str | None,
+) -> None:
+    """Searches for faults that make SCRIPT fail. On a find, saves the plan and exits with 1."""
+    from monarch.cli._progress import progress_bar
+    from monarch.sim import Counterexample, Nondeterminism
+    from monarch.sim._search.explore import search
+    from monarch.sim._search.trial import Trials
+
+    program = Script(script, arguments)
+    path = Path(output) if output else _unused_path(Path(script).stem)
+    destination = path.absolute()
+
+    def replay(plan: FaultPlan, options: dict[str, Any]) -> str:
+        limit = f" --max-time {options['max_time']:.0f}" if "max_time" in options else ""
+        return f"monarch sim --faults {shlex.quote(str(path))}{limit} {program}"
+
+    try:
+        with _plain_warnings(), progress_bar(runs) as progress:
+            report = search(
+                Trials(program, {}), runs, seed, kinds, max_faults, jobs, progress, replay
+            )
+    except Nondeterminism as error:
+        raise click.ClickException(str(error)) from None
+    except Counterexample as found:
+        program.print_error(found.error)
+        click.echo(f"\nmonarch: {found}")
+        found.plan.save(destination)
+        click.echo(f"The plan is saved in {path}.")
+        sys.exit(1)
+    click.echo(f"monarch: no failure in {report}")
+
+
+def _unused_path(stem: str) -> Path:
+    """An earlier plan may have been edited, so it is never overwritten unasked."""
+    path, number = Path(f"{stem}.plan.json"), 1
+    while path.exists():
+        number += 1
+        path = Path(f"{stem}.plan-{number}.json")
+    return path
+
+
+@_script_command
+@_faults_option
+def run(script: str, arguments: tuple[str, ...], plan: FaultPlan) -> None:
+    """Runs SCRIPT on real processes. A plan's faults carry over; its exact schedule cannot."""
+    from monarch.backends.fault_director import FaultDirector
+
+    program = Script(script, arguments)
+    director = FaultDirector(plan, _say) if plan else None
+    try:
+        with _exiting_like_python(program):
+            program()
+    finally:
+        for fault, why in director.finish() if director else ():
+            _say(f"warning: {fault} never fired: {why}")

@@ -1,0 +1,106 @@
+"""Hypothesis settings and a state machine base, for simulations."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import hypothesis
+from hypothesis import stateful
+from hypothesis import strategies as st
+
+from monarch.faults.kinds import Fault, checked_kinds, make_fault
+from monarch.sim._search.space import DEFAULT_KINDS, DURATIONS_S, FACTORS, WHOLE_HOST
+from monarch.sim._simulation import Simulation
+
+
+def settings(test: Any = None, /, **changes: Any) -> Any:
+    """`hypothesis.settings` with no wall-clock deadline: `@settings` or `@settings(...)`."""
+    suppressed = {*hypothesis.settings().suppress_health_check, hypothesis.HealthCheck.too_slow}
+    chosen = hypothesis.settings(
+        **{"deadline": None, "suppress_health_check": list(suppressed), **changes}
+    )
+    return chosen if test is None else chosen(test)
+
+
+class SimulationMachine(stateful.RuleBasedStateMachine):
+    """Each example runs in its own Simulation, `self.sim`. Rules and invariants may be async.
+
+    Call `super().__init__()` first, and `super().teardown()` last. The machine's own rules let
+    time pass, and strike running procs with up to `max_faults` faults of `fault_kinds`.
+    """
+
+    fault_kinds: ClassVar[tuple[type[Fault], ...]] = DEFAULT_KINDS
+    max_faults: ClassVar[int] = 3
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls.fault_kinds:
+            checked_kinds(cls.fault_kinds)
+        for member in vars(cls).values():
+            for name, marker in getattr(member, "__dict__", {}).items():
+                function = getattr(marker, "function", None)
+                if name.startswith("hypothesis_stateful") and inspect.iscoroutinefunction(function):
+                    object.__setattr__(marker, "function", _on_the_virtual_clock(function))
+        if "__init__" in vars(cls):
+            cls.__init__ = _leaving_on_error(cls.__init__)  # type: ignore[method-assign]
+
+    def __init__(self, **options: Any) -> None:
+        """`options` are those of `Simulation`."""
+        super().__init__()
+        self.sim = Simulation(**options).__enter__()
+
+    def teardown(self) -> None:
+        self.sim.__exit__(*sys.exc_info())
+
+    @stateful.rule(seconds=st.sampled_from((0.001, *DURATIONS_S)))
+    def let_time_pass(self, seconds: float) -> None:
+        self.sim.sleep(seconds)
+
+    @stateful.precondition(lambda self: self._can_strike())
+    @stateful.rule(data=st.data())
+    def inject_fault(self, data: st.DataObject) -> None:
+        world = self.sim._world
+        mesh, proc = data.draw(
+            st.sampled_from(range(len(victims := world.injector.victims()))).map(
+                victims.__getitem__
+            )
+        )
+        shares_host = world.controller.host.id in mesh.roster.hosts
+        if kinds := [k for k in self.fault_kinds if not (shares_host and k in WHOLE_HOST)]:
+            kind, duration_s, factor = data.draw(
+                st.tuples(*map(st.sampled_from, (kinds, DURATIONS_S, FACTORS)))
+            )
+            fault = make_fault(
+                kind, dict(mesh.point(proc)), None, duration_s, factor, mesh=mesh.index
+            )
+            hypothesis.note(f"state.sim.inject({fault})")
+            self.sim.inject(fault)
+
+    def _can_strike(self) -> bool:
+        allowed = self.fault_kinds and len(self.sim.fired) < self.max_faults
+        return bool(allowed and self.sim._world.injector.victims())
+
+
+def _on_the_virtual_clock(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def run(machine: SimulationMachine, **arguments: Any) -> Any:
+        return machine.sim.run(function(machine, **arguments))
+
+    return run
+
+
+def _leaving_on_error(init: Callable[..., None]) -> Callable[..., None]:
+    """Hypothesis calls no `teardown` for a machine that it could not make."""
+
+    @functools.wraps(init)
+    def guarded(machine: SimulationMachine, *args: Any, **kwargs: Any) -> None:
+        try:
+            init(machine, *args, **kwargs)
+        except BaseException:
+            if "sim" in vars(machine):
+                SimulationMachine.teardown(machine)
+            raise
+
+    return guarded

@@ -1,0 +1,82 @@
+"""Makes a failing plan plain: the fewest, mildest faults, and no special schedule."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, Final
+
+from monarch.faults.kinds import AtMessage, Fault, InCall, make_fault
+from monarch.faults.plan import FaultPlan
+from monarch.sim._search.space import DEFAULT_KINDS, DURATIONS_S, FACTORS
+
+_ATTEMPTS_MAX: Final = 400
+_PLAIN_SEEDS: Final = 3
+
+
+def shrink(
+    plan: FaultPlan, kinds: tuple[type[Fault], ...], still_fails: Callable[[FaultPlan], bool]
+) -> FaultPlan:
+    """Every candidate is strictly simpler than its parent, so this ends."""
+    tried = {plan}
+    while len(tried) < _ATTEMPTS_MAX:
+        for candidate in _simpler_plans(plan, kinds):
+            if candidate not in tried:
+                tried.add(candidate)
+                if still_fails(candidate):
+                    plan = candidate
+                    break
+        else:
+            break
+    return plan
+
+
+def _simpler_plans(plan: FaultPlan, kinds: tuple[type[Fault], ...]) -> Iterator[FaultPlan]:
+    faults, seed, schedule = plan.faults, plan.seed, plan.schedule
+    if len(faults) > 1:
+        yield from (FaultPlan([fault], seed, schedule) for fault in faults)
+    for index in range(len(faults)):
+        yield FaultPlan(faults[:index] + faults[index + 1 :], seed, schedule)
+    if schedule:
+        yield FaultPlan(faults, seed)
+    for index in range(len(schedule)):
+        yield FaultPlan(faults, seed, schedule[:index] + schedule[index + 1 :])
+    for plain in range(min(seed or 0, _PLAIN_SEEDS)):
+        yield FaultPlan(faults, plain, schedule)
+    for index, fault in enumerate(faults):
+        assert isinstance(fault, Fault)
+        for milder in _milder_faults(fault, kinds):
+            yield FaultPlan([*faults[:index], milder, *faults[index + 1 :]], seed, schedule)
+
+
+def _milder_faults(fault: Fault, kinds: tuple[type[Fault], ...]) -> Iterator[Fault]:
+    def changed(**fields: Any) -> Fault:
+        return dataclasses.replace(fault, **fields)
+
+    duration_s: float | None = getattr(fault, "duration", None)
+    if type(fault) in DEFAULT_KINDS:
+        for kind in DEFAULT_KINDS[: DEFAULT_KINDS.index(type(fault))]:
+            if kind in kinds:
+                lasting_s = duration_s or DURATIONS_S[-1]
+                yield make_fault(kind, fault.on, fault.at, lasting_s, mesh=fault.mesh)
+    if fault.mesh is not None:
+        yield changed(mesh=None)
+    if getattr(fault, "one_way", False):
+        yield changed(one_way=False)
+    yield from (changed(duration=s) for s in DURATIONS_S if s < (duration_s or 0))
+    yield from (changed(factor=f) for f in FACTORS if f < getattr(fault, "factor", 0))
+    for label, index in fault.on.items():
+        yield from (changed(on={**fault.on, label: lower}) for lower in _lower(index, 0))
+    trigger = fault.at
+    if isinstance(trigger, InCall | AtMessage):
+        yield from (changed(at=dataclasses.replace(trigger, n=n)) for n in _lower(trigger.n, 1))
+    if isinstance(trigger, InCall):
+        for after in _lower(trigger.after, 0):
+            yield changed(at=dataclasses.replace(trigger, after=after))
+    if isinstance(trigger, float) and trigger:
+        rounder = (0.0, *(round(trigger, digits) for digits in range(-2, 6)))
+        yield from (
+            changed(at=s) for s in rounder if (len(repr(s)), s) < (len(repr(trigger)), trigger)
+        )
+
+
+def _lower(number: int, least: int) -> list[int]:
+    return sorted(n for n in {least, least + 1, number // 2, number - 1} if least <= n < number)

@@ -1,0 +1,94 @@
+"""Draws plans that aim at what a clean run was seen to do."""
+
+import dataclasses
+import random
+from collections import Counter
+from typing import Final
+
+from monarch.faults.kinds import (
+    AtMessage,
+    Crash,
+    Disconnect,
+    Fault,
+    Hang,
+    HostLoss,
+    InCall,
+    Partition,
+    Slow,
+    Trigger,
+    make_fault,
+)
+from monarch.faults.plan import FaultPlan
+from monarch.shape import Extent, Point
+from monarch.sim._search.trial import Profile
+
+# Mildest first. Raise is left out, since most programs rightly stop at an error of their own.
+DEFAULT_KINDS: Final = (Crash, Disconnect, Slow, Hang, Partition, HostLoss)
+# On both sides of the timeouts that programs tend to choose, and of host_liveness_timeout.
+DURATIONS_S: Final = (0.1, 1.0, 3.0, 8.0, 15.0, 25.0, 45.0, 120.0)
+FACTORS: Final = (2.0, 10.0, 100.0)
+DELAYS_S: Final = (0.001, 0.01, 0.1)
+WHOLE_HOST: Final = (HostLoss, Partition)
+
+
+@dataclasses.dataclass
+class Space:
+    profile: Profile
+    seed: int
+    kinds: tuple[type[Fault], ...]
+    max_faults: int
+
+    def plan(self, run: int) -> FaultPlan:
+        """Depends on the run's number alone, so that parallel searches find the same."""
+        chance = random.Random(f"{self.seed} {run}")
+        count = 0
+        if self.profile.meshes and self.max_faults and chance.random() > 0.05:
+            count = 1 if chance.random() < 0.4 else chance.randint(1, self.max_faults)
+        faults: list[Fault] = []
+        for _ in range(count):
+            if fault := self._fault(chance, faults):
+                faults.append(fault)
+        delayed = chance.choice((0, 0, 1, 3) if faults else (1, 3, 6))
+        numbers = {chance.randint(1, max(1, self.profile.messages)) for _ in range(delayed)}
+        schedule = [(number, chance.choice(DELAYS_S)) for number in sorted(numbers)]
+        return FaultPlan(faults, chance.randrange(1 << 16), schedule)
+
+    def _fault(self, chance: random.Random, earlier: list[Fault]) -> Fault | None:
+        index, rank, trigger = self._moment(chance, earlier)
+        mesh = self.profile.meshes[index]
+        kinds = [k for k in self.kinds if not (mesh.on_controllers_host and k in WHOLE_HOST)]
+        if not kinds:
+            return None
+        kind = chance.choices(kinds, [3 if kind is Crash else 1 for kind in kinds])[0]
+        on = dict(Point(rank, Extent(list(mesh.sizes), list(mesh.sizes.values()))))
+        if kind in WHOLE_HOST and "hosts" in on:
+            on = {"hosts": on["hosts"]}
+        duration_s = chance.choice(DURATIONS_S)
+        if self.profile.seconds > DURATIONS_S[-1] and chance.random() < 0.3:
+            duration_s = float(round(chance.random() * self.profile.seconds))
+        factor, one_way = chance.choice(FACTORS), chance.random() < 0.2
+        return make_fault(kind, on, trigger, duration_s, factor, one_way, self._name(index))
+
+    def _moment(self, chance: random.Random, earlier: list[Fault]) -> tuple[int, int, Trigger]:
+        profile, which = self.profile, chance.random()
+        if profile.calls and which < 0.65:
+            # By endpoint first: the rare ones, such as a save, are where the bugs are.
+            endpoint = chance.choice(sorted({endpoint for _, _, endpoint in profile.calls}))
+            index, rank, _ = key = chance.choice([k for k in profile.calls if k[2] == endpoint])
+            count = profile.calls[key]
+            n = chance.randint(1, count.calls + bool(earlier))  # recovery repeats calls
+            return index, rank, InCall(endpoint, n, chance.randint(0, count.pauses_max))
+        index = chance.randrange(len(profile.meshes))
+        sizes = profile.meshes[index].sizes
+        rank = chance.randrange(Extent(list(sizes), list(sizes.values())).nelements)
+        if profile.deliveries and which < 0.8:
+            return index, rank, AtMessage(chance.randint(1, profile.deliveries))
+        return index, rank, round(chance.random() * profile.seconds * (1 + len(earlier) / 2), 6)
+
+    def _name(self, index: int) -> str | int | None:
+        """A name also fits the mesh that a program starts in place of a failed one."""
+        meshes = self.profile.meshes
+        if len(meshes) == 1:
+            return None
+        name = meshes[index].name
+        return name if Counter(mesh.name for mesh in meshes)[name] == 1 else index

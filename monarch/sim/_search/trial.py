@@ -1,0 +1,113 @@
+"""One run of a program under one plan, within a budget, with its output kept aside."""
+
+import contextlib
+import dataclasses
+import io
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any, Final
+
+from monarch.faults.plan import FaultPlan
+from monarch.runtime.settings import settings
+from monarch.sim._observer import CallCount
+from monarch.sim._simulation import Simulation
+from monarch.sim._waits import is_users
+
+Program = Callable[[], object]
+
+# A run with faults may take this many times as long as the clean one, and then some.
+_ALLOWANCE: Final = 20
+_SPARE_TIME_S: Final = 3600.0
+_SPARE_EVENTS: Final = 100_000
+_CLEAN_RUN_EVENTS_MAX: Final = 5_000_000
+
+
+@dataclasses.dataclass
+class MeshSeen:
+    name: str
+    sizes: dict[str, int]
+    on_controllers_host: bool
+
+
+@dataclasses.dataclass
+class Profile:
+    """What a run with no faults did."""
+
+    seconds: float
+    events: int
+    deliveries: int
+    messages: int
+    meshes: list[MeshSeen]
+    calls: dict[tuple[int, int, str], CallCount]
+
+
+@dataclasses.dataclass
+class Outcome:
+    signature: tuple[str, str, int] | None  # the error's type and line; None if it passed
+    fired: int
+    written_elsewhere: str | None
+    output: str = ""
+    error: BaseException | None = None
+
+
+@dataclasses.dataclass
+class Trials:
+    program: Program
+    options: Mapping[str, Any]  # for Simulation
+    profile: Profile | None = None
+
+    def learn(self, seed: int) -> Outcome:
+        sim = Simulation(faults=FaultPlan(seed=seed), **self.options)
+        world = sim._world
+        world.events_max = _CLEAN_RUN_EVENTS_MAX
+        census = world.observer.census = {}
+        outcome = self._run(sim)
+        meshes = [
+            MeshSeen(
+                mesh.roster.name,
+                dict(mesh.roster.shape.extent),
+                world.controller.host.id in mesh.roster.hosts,
+            )
+            for mesh in world.injector.meshes.values()
+        ]
+        counts = (world.scheduler.events_run, world.injector.deliveries, world.messages_in_run)
+        self.profile = Profile(sim.now, *counts, meshes, census)
+        return outcome
+
+    def max_time(self, plan: FaultPlan) -> float:
+        assert self.profile is not None
+        if (chosen := self.options.get("max_time")) is not None:
+            return float(chosen)
+        stretch = max([1.0, *(getattr(fault, "factor", 1.0) for fault in plan)])
+        delays_s = sum(getattr(fault, "duration", None) or 0.0 for fault in plan)
+        return float(round(self.profile.seconds * stretch * _ALLOWANCE + delays_s + _SPARE_TIME_S))
+
+    def run(self, plan: FaultPlan) -> Outcome:
+        assert self.profile is not None
+        sim = Simulation(faults=plan, **{**self.options, "max_time": self.max_time(plan)})
+        sim._world.events_max = self.profile.events * _ALLOWANCE + _SPARE_EVENTS
+        return self._run(sim)
+
+    def _run(self, sim: Simulation) -> Outcome:
+        output, overrides = io.StringIO(), settings.overrides
+        error: BaseException | None = None
+        try:
+            with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
+                sim.run(self.program)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as raised:
+            error = None if isinstance(raised, SystemExit) and not raised.code else raised
+        finally:
+            settings.reset(overrides)
+            sim._world.folder.remove()
+        error = error or sim._world.overrun  # which the program may have caught
+        signature = None if error is None else _signature(error)
+        elsewhere = sim._world.folder.written_elsewhere
+        return Outcome(signature, len(sim.fired), elsewhere, output.getvalue(), error)
+
+
+def _signature(error: BaseException) -> tuple[str, str, int]:
+    places = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
+    path, line = next((place for place in reversed(places) if is_users(place[0])), ("", 0))
+    return type(error).__name__, path, line

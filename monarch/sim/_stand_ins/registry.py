@@ -1,0 +1,77 @@
+"""The list of stand-ins, and the question that each one asks."""
+
+import functools
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Final, NamedTuple
+
+from monarch.runtime import serialization
+from monarch.sim._carriers import here
+
+if TYPE_CHECKING:
+    from monarch.sim._backend import SimProc
+    from monarch.sim._world import World
+
+# Test tools time themselves and need true chance; cloudpickle's class ids must be unique.
+_SEE_THE_REAL_WORLD: Final = frozenset(
+    {"_pytest", "pytest_timeout", "pluggy", "hypothesis", "coverage", "cloudpickle", "rich"}
+)
+_ACT_FOR_THEIR_CALLER: Final = frozenset({"uuid", "random", "secrets", "tempfile", "pathlib"})
+
+
+class StandIn(NamedTuple):
+    owner: Any
+    name: str
+    original: Any
+    replacement: Any
+
+
+STAND_INS: list[StandIn] = []
+open_worlds: "list[World]" = []
+
+
+def viewer() -> "SimProc | None":
+    """The proc whose world the caller of a stand-in should see. Call it from the stand-in."""
+    proc = here.proc
+    if proc is None:
+        return None
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        module = frame.f_globals.get("__name__") or ""
+        package = module.partition(".")[0]
+        if package not in _ACT_FOR_THEIR_CALLER and not module.startswith(_OURS):
+            return None if package in _SEE_THE_REAL_WORLD else proc
+        frame = frame.f_back
+    return proc
+
+
+_OURS: Final = ("monarch.sim._stand_ins", "monarch.faults")
+
+
+def register(owner: Any, name: str, original: Any, function: Callable[..., Any]) -> StandIn:
+    replacement: Any = function
+    if isinstance(owner, ModuleType):
+        # A builtin does not bind when a class keeps it as an attribute, so neither may this.
+        replacement = staticmethod(function)
+        # Whichever of them a pickled function refers to, its copy gets what is in place there.
+        for form in (original, function, replacement):
+            serialization.displaced.setdefault(id(form), (getattr, (owner, name)))
+    STAND_INS.append(StandIn(owner, name, original, replacement))
+    return STAND_INS[-1]
+
+
+def virtualize(
+    owner: Any, name: str, virtual: Callable[..., Any], workers_only: bool = False
+) -> None:
+    """`virtual` takes the proc, then the original's arguments."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        proc = viewer()
+        if proc is None or (workers_only and proc.is_controller):
+            return original(*args, **kwargs)
+        return virtual(proc, *args, **kwargs)
+
+    register(owner, name, original, stand_in)

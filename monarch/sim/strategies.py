@@ -1,0 +1,66 @@
+"""Hypothesis strategies. They need the `test` extra."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from hypothesis import strategies as st
+
+from monarch.faults.kinds import AtMessage, Fault, InCall, Trigger, checked_kinds, make_fault
+from monarch.faults.plan import FaultPlan
+from monarch.shape import Shape
+from monarch.sim._search.space import DEFAULT_KINDS, DELAYS_S, DURATIONS_S, FACTORS, WHOLE_HOST
+
+__all__ = ["fault_plans"]
+
+
+def fault_plans(
+    *,
+    hosts: int = 1,
+    gpus: int = 1,
+    within: float = 60.0,
+    kinds: Iterable[type[Fault]] | None = None,
+    max_faults: int = 5,
+    endpoints: Sequence[str] = (),
+) -> st.SearchStrategy[FaultPlan]:
+    """Plans for a `hosts` x `gpus` mesh, which shrink to the fewest and mildest faults.
+
+    Faults strike at times up to `within` seconds, at deliveries, and inside calls of `endpoints`.
+    Hangs, partitions and slowdowns always end.
+    """
+    Shape.from_sizes({"hosts": hosts, "gpus": gpus})
+    if not isinstance(within, int | float) or not 0 < within < math.inf:
+        raise ValueError(f"within must be a number of seconds above 0, not {within!r}")
+    if not isinstance(max_faults, int) or max_faults < 0:
+        raise ValueError(f"max_faults must be a whole number from 0 up, not {max_faults!r}")
+    if isinstance(endpoints, str):
+        raise ValueError(f"endpoints must be a sequence of names, such as [{endpoints!r}]")
+    chosen = DEFAULT_KINDS if kinds is None else checked_kinds(kinds)
+    mildest_first = sorted(chosen, key=(*DEFAULT_KINDS, *chosen).index)
+
+    # Programs are of any length, so each scale is as likely as the next.
+    counts = st.sampled_from((4, 16, 64, 512)).flatmap(lambda most: st.integers(1, most))
+    times = st.tuples(st.integers(0, 1000), st.sampled_from((1, 1, 30, 1000)))
+    triggers: list[st.SearchStrategy[Trigger]] = [
+        st.builds(InCall, st.just(endpoint), counts, st.integers(0, 3)) for endpoint in endpoints
+    ]
+    triggers.append(st.builds(AtMessage, counts))
+    triggers.append(times.map(lambda pair: round(within * pair[0] / 1000 / pair[1], 6)))
+
+    @st.composite
+    def faults(draw: st.DrawFn) -> Fault:
+        kind = draw(st.sampled_from(mildest_first))
+        # With one host, the mesh may have no such dimension.
+        on = {"hosts": draw(st.integers(0, hosts - 1))} if hosts > 1 else {}
+        if kind not in WHOLE_HOST:
+            on["gpus"] = draw(st.integers(0, gpus - 1))
+        at = draw(st.one_of(triggers))
+        duration_s, factor = draw(st.sampled_from(DURATIONS_S)), draw(st.sampled_from(FACTORS))
+        return make_fault(kind, on, at, duration_s, factor, draw(st.booleans()))
+
+    delays = st.dictionaries(counts, st.sampled_from(DELAYS_S), max_size=4)
+    return st.builds(
+        FaultPlan,
+        st.lists(faults(), max_size=max_faults),
+        st.integers(0, 1 << 16),
+        delays.map(lambda by_number: sorted(by_number.items())),
+    )
