@@ -20,7 +20,7 @@ from tables import OURS
 
 ROOT = Path(__file__).resolve().parent.parent
 WORKLOADS = ROOT / "benchmarks" / "workloads"
-WORKLOAD_TIMEOUT_S = 45
+WORKLOAD_TIMEOUT_S = 90
 DRIVER_OVERHEAD_S = 30
 
 _PAYLOAD_LIBRARIES = ("torch==2.13.0", "numpy==2.4.6")
@@ -100,6 +100,7 @@ CONTENDERS = {
     for contender in (
         Contender(OURS),
         Contender("torchmonarch", ("torchmonarch==0.7.0", *_PAYLOAD_LIBRARIES)),
+        Contender("simpy", ("simpy==4.1.1",)),
         Contender("ray", ("ray==2.61.0", *_PAYLOAD_LIBRARIES)),
     )
 }

@@ -85,21 +85,35 @@ def run_table(table: Table, rounds: int, isolation: Sequence[str]) -> dict[str, 
     return results
 
 
+def verdict(table: Table, row: Row, results: dict[str, Results]) -> list[str]:
+    """The cells for our ratio (if there is a baseline), the target, and whether it is met."""
+    ours = results.get(OURS, Results()).median(row)
+    met = None
+    if table.baseline is None:
+        cells = ["" if row.target is None else f"at most {row.unit.show(row.target)}"]
+        if ours is not None and row.target is not None:
+            met = ours <= row.target
+    else:
+        theirs = results.get(table.baseline, Results()).median(row)
+        cells = ["n/a", "" if row.target is None else f"{row.target:g}{TIMES}"]
+        if ours is not None and theirs is not None:
+            advantage = row.unit.advantage(ours, theirs)
+            cells[0] = f"{advantage:.2f}{TIMES}"
+            met = None if row.target is None else advantage >= row.target
+    return [*cells, {None: "n/a", True: "yes", False: "**no**"}[met]]
+
+
 def render(table: Table, results: dict[str, Results]) -> Iterator[str]:
     def line(*cells: str) -> str:
         return f"| {' | '.join(cells)} |"
 
     yield f"## {table.title}\n"
-    yield line("Workload", *results, f"Ours against {table.baseline}", "Target", "Met")
-    yield "|---|" + "---:|" * (len(results) + 2) + "---|"
+    against = [f"Ours against {table.baseline}"] if table.baseline else []
+    yield line("Workload", *results, *against, "Target", "Met")
+    yield "|---|" + "---:|" * (len(results) + len(against) + 1) + "---|"
     for row in table.rows:
-        ours, theirs = (results.get(name, Results()).median(row) for name in (OURS, table.baseline))
-        ratio = met = "n/a"
-        if ours is not None and theirs is not None:
-            advantage = row.unit.advantage(ours, theirs)
-            ratio, met = f"{advantage:.2f}{TIMES}", "yes" if advantage >= row.target else "**no**"
         cells = (result.cell(row) for result in results.values())
-        yield line(row.label, *cells, ratio, f"{row.target:g}{TIMES}", met)
+        yield line(row.label, *cells, *verdict(table, row, results))
     for name, result in results.items():
         for error, workloads in result.errors.items():
             reason, *output = error.rstrip().splitlines()

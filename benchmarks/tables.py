@@ -30,6 +30,8 @@ MICROSECONDS = Unit(" \N{MICRO SIGN}s", 1e-6, 0)
 MILLISECONDS = Unit(" ms", 1e-3, 2)
 SECONDS = Unit(" s", 1, 2)
 MEGABYTES = Unit(" MB", 1e6, 0)
+TIMES = Unit("\N{MULTIPLICATION SIGN}", 1, 1)
+COUNT = Unit("", 1, 0)
 PER_SECOND = Unit("/s", 1, 0, higher_is_better=True)
 GB_PER_SECOND = Unit(" GB/s", 1e9, 2, higher_is_better=True)
 
@@ -39,7 +41,8 @@ class Row:
     workload: str
     label: str
     unit: Unit
-    target: float  # The least advantage over the table's baseline.
+    # The least advantage over the table's baseline; with no baseline, the most allowed.
+    target: float | None
     without: tuple[str, ...] = ()  # Contenders that have no such operation.
     cold: bool = False  # Gets a driver of its own, in which nothing has started yet.
 
@@ -47,7 +50,7 @@ class Row:
 @dataclass(frozen=True)
 class Table:
     title: str
-    baseline: str
+    baseline: str | None
     scripts: dict[str, str]  # Each contender's file in workloads/, in column order.
     rows: tuple[Row, ...]
 
@@ -68,6 +71,32 @@ TABLES = (
             Row("big_bytes", "64 MB argument, bytes", GB_PER_SECOND, 3),
             Row("big_array", "64 MB argument, numpy array", GB_PER_SECOND, 3),
             Row("big_tensor", "64 MB argument, torch tensor", GB_PER_SECOND, 3),
+        ),
+    ),
+    Table(
+        "Simulated round trips",
+        baseline="simpy",
+        scripts={OURS: "simulator.py", "simpy": "simulator_simpy.py"},
+        rows=(
+            Row("sim_greenlets", "On greenlets, tracing on", PER_SECOND, 0.2),
+            Row("sim_threads", "On threads, tracing on", PER_SECOND, None),
+        ),
+    ),
+    Table(
+        "A simulated run beside a real one",
+        baseline="torchmonarch",
+        scripts={OURS: "simulator.py", "torchmonarch": "whole_run.py"},
+        rows=(Row("sim_whole_run", "8 procs, 20 calls on all, one crash", MILLISECONDS, 100),),
+    ),
+    Table(
+        "The simulator at scale",
+        baseline=None,
+        scripts={OURS: "simulator.py"},
+        rows=(
+            Row("sim_idle_day", "Events in a day in which nothing happens", COUNT, 0),
+            Row("sim_16384", "16,384 procs: spawn and one `call`", SECONDS, None),
+            Row("sim_16384_growth", "That time over the time at 1,024 procs", TIMES, 20),
+            Row("sim_16384_memory", "Peak memory at 16,384 procs", MEGABYTES, 2e9),
         ),
     ),
 )

@@ -26,6 +26,11 @@ SAMPLES_MIN = 3
 IDLE_S = 0.5
 
 
+def now_s() -> float:
+    """The real time, even inside a simulation."""
+    return time.clock_gettime(time.CLOCK_MONOTONIC)
+
+
 def median_s(operation: Callable[[], object], warm_up_s: float = WARM_UP_S) -> float:
     """The median time of `operation`, after a warm-up."""
     _repeat(operation, warm_up_s, 1)
@@ -35,10 +40,10 @@ def median_s(operation: Callable[[], object], warm_up_s: float = WARM_UP_S) -> f
 def _repeat(operation: Callable[[], object], duration_s: float, count_min: int) -> list[float]:
     # Bounded by time, so a slow contender does not lengthen the run.
     samples: list[float] = []
-    deadline = time.perf_counter() + duration_s
-    while (start := time.perf_counter()) < deadline or len(samples) < count_min:
+    deadline = now_s() + duration_s
+    while (start := now_s()) < deadline or len(samples) < count_min:
         operation()
-        samples.append(time.perf_counter() - start)
+        samples.append(now_s() - start)
     return samples
 
 

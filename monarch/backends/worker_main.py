@@ -68,7 +68,7 @@ class WorkerBackend(RealBackend):
 def start(request: Any, stacks: IO[bytes]) -> NoReturn:
     """In a fresh fork of the template."""
     _, _, proc, spec, options, _ = request
-    environment = worker.environment(proc, spec, options)
+    environment = spec["env"] | worker.own_variables(proc, spec, options)
     if "OMP_NUM_THREADS" not in environment:
         environment["OMP_NUM_THREADS"] = str(_threads_per_proc(spec, options))
     program = options.get("program", sys.executable)

@@ -61,7 +61,6 @@ class Verdict(NamedTuple):
 class KnownMesh:
     index: int
     roster: ProcRoster
-    running: bool = True
 
     def has(self, coordinates: Mapping[str, int]) -> bool:
         extent = self.roster.shape.extent
@@ -82,6 +81,7 @@ class _Armed:
     struck: bool = False
     missed: str | None = None  # why it did not strike when its moment came
     calls: Counter[int] = dataclasses.field(default_factory=Counter)  # by rank
+    aims: dict[str, bool] = dataclasses.field(default_factory=dict)  # until a mesh changes
 
 
 class Injector:
@@ -126,7 +126,9 @@ class Injector:
 
     def mesh_changed(self, roster: ProcRoster, running: bool) -> None:
         mesh = self.meshes.setdefault(roster.launch, KnownMesh(len(self.meshes), roster))
-        mesh.roster, mesh.running = roster, running
+        mesh.roster = roster
+        for armed in self._armed:
+            armed.aims.clear()
         if running:
             self._running[roster.launch] = mesh
             arrivals, self._idle_arrivals = self._idle_arrivals, []
@@ -158,7 +160,9 @@ class Injector:
             armed = self._armed[number]
             fault, trigger = armed.fault, armed.fault.at
             assert isinstance(trigger, InCall)
-            if armed.struck or not self._aims_at(fault, proc):
+            if not armed.struck and proc not in armed.aims:
+                armed.aims[proc] = self._aims_at(fault, proc)
+            if armed.struck or not armed.aims[proc]:
                 continue
             armed.calls[ids.rank_of(proc)] += 1
             if armed.calls[ids.rank_of(proc)] == trigger.n:

@@ -1,8 +1,6 @@
 """The actors of one proc, and the routing of messages that are addressed to them."""
 
-import pickle
-from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from typing import TYPE_CHECKING
 
 from monarch.runtime import ids, messages
@@ -12,13 +10,10 @@ from monarch.runtime.errors import FAILED, REFUSED, STOPPED, Cause
 from monarch.runtime.future import Future, Promise, all_done
 from monarch.runtime.messages import DETAIL, KEY, KIND, ORIGIN, PAYLOAD, ROUTE, Envelope
 from monarch.runtime.recent import Recent
-from monarch.runtime.roster import Roster
+from monarch.runtime.roster import unpack_roster
 
 if TYPE_CHECKING:
     from monarch.runtime.proc import Proc
-
-# Procs that share an interpreter then share one copy.
-_load_roster: Callable[[bytes], Roster] = lru_cache(maxsize=4)(pickle.loads)
 
 
 class Cells:
@@ -92,8 +87,8 @@ class Cells:
 
     def _spawn(self, message: Envelope) -> None:
         key = message[KEY]
-        pickled_roster, interleave = message[DETAIL]
-        roster = _load_roster(pickled_roster)
+        packed_roster, interleave = message[DETAIL]
+        roster = unpack_roster(packed_roster)
         cell = Cell(self._proc, key, roster, interleave, message[PAYLOAD])
         if refusal := self._refusal(cell):
             self._ended.remember(key, refusal)

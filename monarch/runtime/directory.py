@@ -24,6 +24,7 @@ class Directory:
     def __init__(self, mailbox: Mailbox) -> None:
         self._mailbox = mailbox
         self._topics: dict[str, _Topic] = {}
+        self._by_host: dict[str, dict[str, None]] = {}  # the topics' ids
         self._watching: dict[str, dict[str, None]] = {}  # topics by watcher
         self._liveness_timeout_s = mailbox.settings.host_liveness_timeout
         mailbox.subscribe = lambda id: self._watch(mailbox.id, id)
@@ -37,7 +38,7 @@ class Directory:
 
     def expect(self, id: str) -> None:
         """That launch or proc of this host exists, and its end will be reported."""
-        topic = self._topics.setdefault(id, _Topic())
+        topic = self._topics.get(id) or self._add(id)
         if topic.timer is not None:
             topic.timer.cancel()
             topic.timer = None
@@ -62,9 +63,13 @@ class Directory:
         for message in topic.news:
             self._tell(watcher, message)
 
+    def _add(self, id: str) -> _Topic:
+        self._by_host.setdefault(ids.host_of(id), {})[id] = None
+        return self._topics.setdefault(id, _Topic())
+
     def _open(self, id: str) -> _Topic:
         mailbox = self._mailbox
-        topic = self._topics[id] = _Topic()
+        topic = self._add(id)
         host, timeout_s = ids.host_of(id), self._liveness_timeout_s
         if host != mailbox.id:
             if id == host:
@@ -90,20 +95,24 @@ class Directory:
     def _on_gone(self, id: str, cause: Cause) -> None:
         message = (messages.GONE, id, cause)
         told: dict[str, None] = {}
+        on_host = self._by_host.get(ids.host_of(id), {})
         if ids.is_proc(id):
             ended = [id] if id in self._topics else []
             if launch := self._topics.get(ids.launch_of(id)):
                 launch.news.append(message)
                 told.update(launch.watchers)
         else:
-            ended = [other for other in self._topics if ids.contains(id, other)]
+            ended = [other for other in on_host if ids.contains(id, other)]
         for other in ended:
             topic = self._topics.pop(other)
+            del on_host[other]
             told.update(topic.watchers)
             for watcher in topic.watchers:
                 self._watching.get(watcher, {}).pop(other, None)
             if topic.timer is not None:
                 topic.timer.cancel()
+        if not on_host:
+            self._by_host.pop(ids.host_of(id), None)
         for watched in self._watching.pop(id, ()):
             if watched in self._topics:
                 self._topics[watched].watchers.pop(id, None)

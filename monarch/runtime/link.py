@@ -35,7 +35,7 @@ unpack: Callable[[Buffer], Any] = partial(
 def new_packer() -> Callable[[object], bytes]:
     """Not thread-safe."""
     pack: Callable[[object], bytes]
-    pack = msgpack.Packer(unicode_errors="surrogatepass").pack
+    pack = msgpack.Packer(unicode_errors="surrogatepass", buf_size=1024).pack
     return pack
 
 

@@ -13,7 +13,7 @@ Envelope = tuple[Any, ...]
 # `position` is the receiver's place in the slice addressed, `origin` the sender's proc, and
 # `port` where in that proc the reply goes, or NO_REPLY.
 CALL: Final = 0  # detail: method, packed extent, redirect, explicit_response_port, observer's tag
-SPAWN: Final = 1  # detail: pickled roster, interleave; payload: class, args, kwargs
+SPAWN: Final = 1  # detail: packed roster, interleave; payload: class, args, kwargs
 PING: Final = 2  # answered once started
 STOP: Final = 3  # detail: reason, budget_s; answered by ENDED
 SWITCH: Final = 4  # this sender's next calls take the other route

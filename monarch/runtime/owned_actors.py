@@ -1,7 +1,6 @@
 """An actor mesh as its owner keeps it: spawning, failures, replacement and stopping."""
 
 import dataclasses
-import pickle
 
 from monarch.runtime import messages
 from monarch.runtime.backend import Payload
@@ -10,14 +9,14 @@ from monarch.runtime.errors import ABANDONED, FAILED, STOPPED, Cause
 from monarch.runtime.future import on_done
 from monarch.runtime.instance import Instance, report
 from monarch.runtime.ownership import STOP_SLACK_S, Owned
-from monarch.runtime.roster import ProcRoster, Roster, Target, one_rank
+from monarch.runtime.roster import ProcRoster, Roster, Target, one_rank, pack_roster
 
 
 def send_spawn(
     sender: Instance, targets: list[Target], interleave: bool, payload: Payload
 ) -> list[tuple[int, Cause]]:
     """The targets share a roster. Returns the ranks whose procs are known to be gone."""
-    detail = (pickle.dumps(targets[0].roster), interleave)
+    detail = (pack_roster(targets[0].roster), interleave)
     send = sender.proc.router.send
     return [
         (target.ranks[position], cause)

@@ -4,8 +4,11 @@ A *rank* here is a proc's place in the mesh that launched it, and shapes list ra
 is a place within one such shape.
 """
 
-from dataclasses import dataclass, field
-from typing import Final, NamedTuple
+import pickle
+import zlib
+from dataclasses import dataclass, field, fields
+from functools import cached_property, lru_cache
+from typing import Any, Final, NamedTuple
 
 from monarch.runtime import ids, messages
 from monarch.runtime.errors import Cause, MeshFailure
@@ -40,6 +43,13 @@ class ProcRoster:
             self.hosts[rank // self.per_host], self.launch, rank
         )
 
+    @cached_property
+    def _host_indices(self) -> dict[str, int]:
+        return {host: index for index, host in enumerate(self.hosts)}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ProcRoster, tuple(getattr(self, f.name) for f in fields(self))
+
     def ranks_in(self, id: str) -> list[int]:
         """The ranks that end with that proc, launch or host."""
         if ids.is_proc(id):
@@ -47,8 +57,8 @@ class ProcRoster:
             return [rank] if rank in self.shape.ndslice and self.proc(rank) == id else []
         ranks = [rank for rank, proc in self.replaced.items() if ids.contains(id, proc)]
         host = ids.host_of(id)
-        if id in (host, ids.launch_id(host, self.launch)) and host in self.hosts:
-            first = self.hosts.index(host) * self.per_host
+        if id in (host, ids.launch_id(host, self.launch)) and host in self._host_indices:
+            first = self._host_indices[host] * self.per_host
             ranks += [r for r in range(first, first + self.per_host) if r not in self.replaced]
         return ranks
 
@@ -98,6 +108,17 @@ class Roster:
         mesh_name = self.key or f"{self.name}-{self.procs.launch}"
         generation = hash((*self.rekeyed.values(), *self.procs.replaced.values()))
         return MeshFailure(mesh_name, self.point(rank).rank, subject, cause, generation)
+
+
+def pack_roster(roster: Roster) -> bytes:
+    """Every actor of a spawn gets this, and a long list of hosts is very regular."""
+    return zlib.compress(pickle.dumps(roster))
+
+
+@lru_cache(maxsize=4)  # procs that share an interpreter then share one copy
+def unpack_roster(packed: bytes) -> Roster:
+    roster: Roster = pickle.loads(zlib.decompress(packed))
+    return roster
 
 
 class Plan(NamedTuple):

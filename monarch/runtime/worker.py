@@ -50,9 +50,9 @@ class WorkerRoot(Instance):
             proc.exit(cause, proc.settings.stop_timeout)
 
 
-def environment(id: str, spec: LaunchSpec, options: ProcOptions) -> dict[str, str]:
-    local_rank = {"LOCAL_RANK": str(ids.rank_of(id) % spec["per_host"])}
-    return spec["env"] | local_rank | options.get("env", {})
+def own_variables(id: str, spec: LaunchSpec, options: ProcOptions) -> dict[str, str]:
+    """What a proc's environment has on top of its launch's."""
+    return {"LOCAL_RANK": str(ids.rank_of(id) % spec["per_host"])} | options.get("env", {})
 
 
 def boot(backend: Backend, id: str, spec: LaunchSpec) -> Proc:

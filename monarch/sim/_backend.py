@@ -264,7 +264,7 @@ class SimHost(Launcher):
         _, launch, rank = proc.split("|")
         node = self.procs[proc] = SimProc(self, proc, f"{spec['name']}-{launch}[{rank}]")
         seed = world.choices.number(f"user {node.name}")
-        node.state = ProcessState(seed, worker.environment(proc, spec, options))
+        node.state = ProcessState(seed, spec["env"], worker.own_variables(proc, spec, options))
         node.settings = Settings(spec["settings"])
         node.on_greenlets = world.wants_greenlets(spec)
 
@@ -298,4 +298,6 @@ class SimHost(Launcher):
     def _on_agent_exit(self, returncode: int) -> None:
         for node in list(self.procs.values()):
             node.die()
-        self.world.fabric.changed()
+        if self.agent.freezes:  # its silence is over: its sockets now refuse
+            self.agent.freezes = 0
+            self.world.fabric.changed()

@@ -1,20 +1,33 @@
 """State that a real process has to itself, swapped in while a simulated proc's code runs."""
 
 import os
+from collections import UserDict
+from functools import cached_property
 from typing import Any
 
 from monarch.sim import _generators
 
 _environ: Any = os.environ
 _environb: Any = os.environb
+_real_variables = _environ._data
+
+
+class _Variables(UserDict[bytes, bytes]):
+    """What `os.environ` keeps inside. Few procs look, so it is encoded only when one does."""
+
+    def __init__(self, *layers: dict[str, str]) -> None:
+        self._layers = layers
+
+    @cached_property
+    def data(self) -> dict[bytes, bytes]:  # type: ignore[override]
+        return {os.fsencode(k): os.fsencode(v) for layer in self._layers for k, v in layer.items()}
 
 
 class ProcessState:
-    def __init__(self, seed: int, environment: dict[str, str] | None) -> None:
-        """With no environment, it shares the real one."""
+    def __init__(self, seed: int, *environment: dict[str, str]) -> None:
+        """The environment comes in layers. With none, it shares the real one."""
         self._seed = seed
-        self._environment = environment
-        self._encoded = _environ._data if environment is None else None
+        self._variables = _Variables(*environment) if environment else _real_variables
         self.generators: dict[str, Any] = {}
 
     def save(self) -> None:
@@ -27,17 +40,13 @@ class ProcessState:
                 generator.seed(self._seed)
             else:
                 generator.load(state)
-        if self._encoded is None:
-            assert self._environment is not None
-            self._encoded = {os.fsencode(k): os.fsencode(v) for k, v in self._environment.items()}
-            self._environment = None
-        _environ._data = _environb._data = self._encoded
+        _environ._data = _environb._data = self._variables
 
     def adopt(self, library: str) -> None:
         _generators.loaded[library].seed(self._seed)
 
 
-REAL = ProcessState(0, None)
+REAL = ProcessState(0)
 _active = REAL
 
 
@@ -53,7 +62,7 @@ def activate(state: ProcessState) -> ProcessState:
 
 
 def has_own_environment() -> bool:
-    return _environ._data is not REAL._encoded
+    return _environ._data is not _real_variables
 
 
 def on_new_library(name: str) -> None:

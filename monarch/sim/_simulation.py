@@ -69,7 +69,7 @@ class Simulation(ByHand):
         self._controller: Client = start_client(world.controller, world.controller.host.id)
         world.controller.runtime = self._controller.proc
         world.controller.id = self._controller.proc.id
-        self._own_state = ProcessState(world.choices.number("user controller"), None)
+        self._own_state = ProcessState(world.choices.number("user controller"))
         self._is_open = False
         self._is_ambient = False
         self._failed_with: BaseException | None = None  # where `__exit__` is not told

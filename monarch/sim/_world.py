@@ -1,5 +1,6 @@
 """One simulated job: its clock, network, hosts and carriers, and the loop that drives them."""
 
+import gc
 import itertools
 import math
 import threading
@@ -23,6 +24,8 @@ from monarch.sim._scheduler import NS_PER_S, Scheduler
 
 THREAD_CARRIER_PROCS_MAX: Final = 256
 _DEAD_ENDS_MAX: Final = 100  # a controller that swallows more is in a retry loop
+_MANY_PROCS: Final = 512
+_GC_THRESHOLD_FOR_MANY: Final = 500_000
 _simulations_made = itertools.count(1)
 
 
@@ -55,6 +58,7 @@ class World:
         self.overrun: TimeoutError | None = None
         self.messages_in_run = 0
         self._dead_ends = 0
+        self._gc_thresholds: tuple[int, int, int] | None = None
         self.closed = False
         self.max_time_ns = math.inf if max_time_ns is None else max_time_ns
         self.interrupts: list[BaseException] = []
@@ -68,6 +72,10 @@ class World:
 
     def new_pid(self, proc: SimProc) -> int:
         self.procs.append(proc)
+        if len(self.procs) == _MANY_PROCS:
+            # The collector would spend most of the run going over objects that all stay alive.
+            self._gc_thresholds = gc.get_threshold()
+            gc.set_threshold(_GC_THRESHOLD_FOR_MANY)
         return FIRST_PID + len(self.procs) - 1
 
     def host_at(self, address: str) -> SimHost:
@@ -177,6 +185,8 @@ class World:
 
     def close(self) -> None:
         self.closed = True
+        if self._gc_thresholds is not None:
+            gc.set_threshold(*self._gc_thresholds)
         for proc in self.procs:
             proc.dead = True
         state = _process_state.active()

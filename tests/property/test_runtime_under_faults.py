@@ -1,0 +1,109 @@
+"""The runtime's promises under every kind of fault, and the proof that these tests can fail."""
+
+from collections import Counter
+
+import pytest
+import traffic
+import trees
+from hypothesis import Phase, given, settings
+
+from monarch.faults.kinds import KINDS
+from monarch.runtime import agent, cell, link, owned_actors, routing
+from monarch.runtime.future import resolved
+from monarch.sim import Deadlock, _network
+
+pytestmark = pytest.mark.filterwarnings("ignore:get.. blocks")
+
+
+@pytest.mark.parametrize("suite", [traffic, trees], ids=lambda suite: suite.__name__)
+def test_promises_hold(suite):
+    fired = Counter()
+
+    @settings(max_examples=3 * settings().max_examples)
+    @given(suite.scenarios)
+    def run(scenario):
+        fired.update(type(fault) for _, fault in suite.check(scenario).fired)
+
+    run()
+    assert fired.keys() == set(KINDS)
+
+
+def ignore(*_):
+    pass
+
+
+def skip_resending(self, connection, greeting, attach=link.Link.attach):
+    if greeting[2] > 1:
+        self._unacked = type(self._unacked)(
+            link.wire.encode(link.wire.ACK, 0) for _ in self._unacked
+        )
+    attach(self, connection, greeting)
+
+
+def deliver_unmerged(self, message):
+    if message[0] != routing.SWITCH:
+        self._deliver(message)
+
+
+def send_in_any_lane(self, envelope, lane, send=link.Link.send):
+    send(self, envelope, object())
+
+
+def reuse_the_key(self, spares, replace=owned_actors.OwnedActors.replace_failed):
+    backend = self.proc.backend
+    names = iter([backend.unique_name(), self.roster.key.rpartition("-")[2]])
+    backend.unique_name = lambda: next(names, "spent")
+    try:
+        return replace(self, spares)
+    finally:
+        del backend.unique_name
+
+
+def forget_failures(self, rank, cause, rank_ended=owned_actors.OwnedActors.rank_ended):
+    self.ended.pop(rank, None)
+    return rank_ended(self, rank, cause)
+
+
+def never_wait_for_children(self, stop=cell.Cell.stop_children):
+    stop(self)
+    return resolved(self.proc.backend, None)
+
+
+def tell_only_the_owner(self, finish=cell.Cell.finish):
+    self.callers = {self.owner_proc: None}
+    finish(self)
+
+
+def never_stop_children(self):
+    return resolved(self.proc.backend, None)
+
+
+SAFEGUARDS = {
+    "duplicate suppression": (traffic, link.Link, "resume_from", ignore),
+    "resending": (traffic, link.Link, "attach", skip_resending),
+    "lanes": (traffic, link.Link, "send", send_in_any_lane),
+    "route switching": (traffic, routing.RouteMerger, "add", deliver_unmerged),
+    "incarnation ids": (traffic, owned_actors.OwnedActors, "replace_failed", reuse_the_key),
+    "heartbeats": (traffic, _network.SilenceWatch, "review", ignore),
+    "exit reports": (traffic, agent.HostAgent, "_on_exit", ignore),
+    "one report per failure": (trees, owned_actors.OwnedActors, "rank_ended", forget_failures),
+    "supervision": (trees, cell.Cell, "supervise", lambda *_: True),
+    "children first": (trees, cell.Cell, "stop_children", never_wait_for_children),
+    "stopping children": (trees, cell.Cell, "stop_children", never_stop_children),
+    "word to every caller": (trees, cell.Cell, "finish", tell_only_the_owner),
+    "killing orphans": (trees, agent.HostAgent, "_on_gone", ignore),
+}
+
+
+@pytest.mark.parametrize("name", SAFEGUARDS)
+def test_the_removal_of_a_safeguard_is_caught(name, monkeypatch):
+    suite, *removal = SAFEGUARDS[name]
+    monkeypatch.setattr(*removal)
+
+    @settings(max_examples=1000, phases=[Phase.generate], report_multiple_bugs=False)
+    @given(suite.scenarios)
+    def run(scenario):
+        suite.check(scenario)
+
+    with pytest.raises((AssertionError, Deadlock, TimeoutError)):
+        run()
