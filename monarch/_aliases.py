@@ -29,6 +29,9 @@ ALIASES: dict[str, dict[str, str]] = {
     "monarch.common.shape": {"monarch.shape": "NDSlice Shape"},
     "monarch.future": {_ACTOR: "ActorFuture"},
     "monarch.proc_mesh": {_ACTOR: "ProcMesh local_proc_mesh proc_mesh sim_proc_mesh"},
+    "monarch.tensor_engine": {
+        "monarch.rdma": "RDMABuffer RDMAReadTransferWarning RDMAWriteTransferWarning is_available"
+    },
     "monarch._src.actor.actor_mesh": {_ACTOR: "ActorMesh"},
     "monarch._src.actor.endpoint": {_ACTOR: "EndpointProperty"},
     f"{_BINDINGS}.proc_mesh": {_ACTOR: "ProcEvent"},

@@ -1,5 +1,6 @@
 """The pytest plugin. Every project's tests load it, so it imports the simulator only on demand."""
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -78,6 +79,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     if isinstance(item, pytest.Function):
         if handle := _hypothesis_handle(item):
             undo.setattr(handle, "inner_test", _per_example(item, handle.inner_test))
+            if item.get_closest_marker("sim"):  # bypasses pytest-asyncio's own way of running it
+                undo.setattr(item, "runtest", functools.partial(pytest.Function.runtest, item))
         elif simulation := item.stash.get(_simulation_key, None):
             undo.setattr(item, "runtest", functools.partial(_run_as_controller, item, simulation))
     try:
@@ -143,23 +146,32 @@ def _per_example(item: pytest.Function, inner_test: Any) -> Any:
 
     def run(*args: Any, **kwargs: Any) -> Any:
         if marked:
-            seed = item.funcargs[_SEED]
-            assert isinstance(seed, int)
+            seed = item.callspec.params.get(_SEED) if hasattr(item, "callspec") else None
+            seed = seed if isinstance(seed, int) else ambient_seed
             return _new_simulation(item, seed).run(functools.partial(inner_test, *args, **kwargs))
-        try:
+        with _one_example():
             return inner_test(*args, **kwargs)
-        finally:
-            _close_ambient()
 
     async def run_async(*args: Any, **kwargs: Any) -> Any:
-        try:
+        with _one_example():
             return await inner_test(*args, **kwargs)
-        finally:
-            _close_ambient()
 
     # pytest-asyncio wraps an async test in its turn, unless we run it ourselves.
     stays_async = inspect.iscoroutinefunction(inner_test) and not marked
     return functools.wraps(inner_test)(run_async if stays_async else run)
+
+
+@contextlib.contextmanager
+def _one_example() -> Iterator[None]:
+    try:
+        try:
+            yield
+        finally:
+            _close_ambient()
+    except BaseException as error:
+        if errors := sys.modules.get("monarch.sim._errors"):
+            errors.raise_as_exception(error)
+        raise
 
 
 def _close_ambient() -> None:

@@ -5,6 +5,7 @@ This runs in every contender's environment, and loads numpy or torch only to bui
 
 import argparse
 import faulthandler
+import functools
 import json
 import re
 import statistics
@@ -26,9 +27,8 @@ SAMPLES_MIN = 3
 IDLE_S = 0.5
 
 
-def now_s() -> float:
-    """The real time, even inside a simulation."""
-    return time.clock_gettime(time.CLOCK_MONOTONIC)
+# Bound now, so that it tells the real time even inside a simulation.
+now_s = functools.partial(time.perf_counter)
 
 
 def median_s(operation: Callable[[], object], warm_up_s: float = WARM_UP_S) -> float:

@@ -17,13 +17,14 @@ from typing import Final
 
 from monarch.backends.handshake import Handshake, Rejected
 from monarch.backends.io_loop import IoLoop
-from monarch.runtime.backend import Buffer, Receiver
+from monarch.runtime.backend import Buffer, PlacingReceiver, Receiver
 
 _QUIET_S: Final = 100e-6
 _UNBATCHED_WRITES_MAX: Final = 3
 _BATCH_WRITES_MAX: Final = 64
 _BATCHED_WRITE_BYTES_MAX: Final = 16 << 10
 _SENDMSG_BUFFERS_MAX: Final = 512
+_LOOKAHEAD_BYTES: Final = 1024
 
 # What can stall writing, as bits.
 _HANDSHAKE, _FULL, _HELD = 1, 2, 4
@@ -45,6 +46,7 @@ class SocketConnection:
         self.sock = sock
         self.handshake = handshake
         self.receiver: Receiver | None = None
+        self._placing: PlacingReceiver | None = None
         self._io = io
         self._on_open = on_open
         self._on_close = on_close
@@ -157,9 +159,14 @@ class SocketConnection:
             self._io.loop.add_reader(self.sock.fileno(), self._read)
 
     def _read(self) -> None:
-        buffer = self._io.read_buffer
+        buffer, placing, placed = self._io.read_buffer, self._placing, 0
         try:
-            size = self.sock.recv_into(buffer)
+            if placing is not None and placing.in_chunk and (hole := placing.destination()):
+                # A little more, to learn where the chunk after this one belongs.
+                size = self.sock.recvmsg_into([hole, buffer[:_LOOKAHEAD_BYTES]])[0]
+                placed = min(size, len(hole))
+            else:
+                size = self.sock.recv_into(buffer)
         except BlockingIOError:
             return
         except OSError:
@@ -169,7 +176,10 @@ class SocketConnection:
         elif self.receiver is not None:
             self._burst = 0
             try:
-                self.receiver.received(buffer[:size])
+                if placing is not None and placed:
+                    placing.received(buffer[: size - placed], placed)
+                else:
+                    self.receiver.received(buffer[:size])
             except BaseException:
                 self.close()  # the rest of these bytes will be sent again
                 raise
@@ -204,6 +214,7 @@ class SocketConnection:
 
     def _open(self) -> None:
         self.receiver = self._on_open(self)
+        self._placing = self.receiver if isinstance(self.receiver, PlacingReceiver) else None
         if self.receiver is None:
             self.close()
         self._update_reader()

@@ -88,12 +88,12 @@ class FaultDirector:
         os.environ[FAULT_DIRECTOR_VARIABLE] = f"{address} {token.hex()}"
         self._io.start_thread()
 
-    def finish(self) -> list[tuple[Any, str]]:
-        """Strikes no more. Returns the faults that never did, and why."""
+    def finish(self) -> list[tuple[Any, str, bool]]:
+        """Strikes no more. Returns what `Injector.misses` does."""
         self._injector.stop()
         if self._started_s is None:
-            return [(fault, "the run made no proc mesh") for fault in self._plan]
-        return [(fault, why) for fault, why, _ in self._injector.misses()]
+            return [(fault, "the run made no proc mesh", False) for fault in self._plan]
+        return list(self._injector.misses())
 
     def forget(self, node: _Node) -> None:
         self._nodes.pop(node.id, None)

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import uvloop
 
-READ_BYTES_MAX = 1 << 20
+READ_BYTES_MAX = 256 << 10
 
 
 class Flushable(Protocol):

@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 import uvloop
 
-from monarch.backends import addresses, handshake, interrupt
+from monarch.backends import addresses, handshake, interrupt, shared_memory
 from monarch.backends.heartbeat import Echo, Heartbeat
 from monarch.backends.host_process import HostProcess
 from monarch.backends.in_process import IN_PROCESS_PREFIX, InProcessHost
 from monarch.backends.io_loop import IoLoop, Timer
 from monarch.backends.network import Accept, Network
+from monarch.backends.shared_memory import SharedMemory
 from monarch.runtime import ids
 from monarch.runtime.backend import Backend, Cancellable, Connection, Receiver
 from monarch.runtime.errors import MeshFailure
@@ -65,6 +66,7 @@ class RealBackend(Backend):
         self.random = random.Random()
         self.io = io
         self.network = Network(io, job.token)
+        self.remote_memory = SharedMemory(io) if shared_memory.is_supported() else None
         self._job = job
         self._bind = bind
         self._on_exit = on_exit

@@ -41,6 +41,8 @@ def _check_output(_: object, parameter: click.Parameter, path: str | None) -> st
 
     if path is not None and not Path(path).absolute().parent.is_dir():
         raise click.BadParameter(f"there is no folder {Path(path).parent}")
+    if path is not None and Path(path).is_dir():
+        raise click.BadParameter(f"{path} is a folder, not a file")
     try:
         if path is not None and parameter.name == "trace":
             _timeline.check_path(path)
@@ -98,7 +100,7 @@ def _plain_warnings() -> Iterator[None]:
 @click.option("--seed", type=int, help="Default: the plan's, or 0.")
 @_faults_option
 @click.option("--trace", metavar="OUT", callback=_check_output, help="A .html or .json to write.")
-@click.option("--max-time", type=click.FloatRange(0), help="Give up after this many seconds.")
+@click.option("--max-time", type=click.FloatRange(0, 1e15), help="Give up after so many seconds.")
 def sim(
     script: str,
     arguments: tuple[str, ...],
@@ -201,5 +203,12 @@ def run(script: str, arguments: tuple[str, ...], plan: FaultPlan) -> None:
         with _exiting_like_python(program):
             program()
     finally:
-        for fault, why in director.finish() if director else ():
-            _say(f"warning: {fault} never fired: {why}")
+        misses = director.finish() if director else []
+        for fault, why, fits_no_mesh in misses:
+            _say(
+                f"{fault} cannot strike: {why}"
+                if fits_no_mesh
+                else f"warning: {fault} never fired: {why}"
+            )
+    if any(fits_no_mesh for _, _, fits_no_mesh in misses):
+        sys.exit(1)

@@ -5,6 +5,7 @@ import copy
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
+from typing import Any
 
 from monarch.runtime import context
 
@@ -20,8 +21,19 @@ class Traps:
         self._spring = spring
         self._call = context.call_var.get()
         _traps_var.set(self)
-        if loop := asyncio.events._get_running_loop():
-            loop.call_soon(self._pause)  # which runs at the call's first await
+        self._finished = False
+        if (loop := asyncio.events._get_running_loop()) and (task := asyncio.current_task()):
+            loop.call_soon(self._follow, task)
+
+    def _follow(self, task: Any) -> None:
+        """Runs just after each step of the call's task, so once for each await."""
+        if self._finished or task.done():
+            return
+        self._pause()
+        if task._fut_waiter is None:
+            task.get_loop().call_soon(self._follow, task)
+        else:
+            task._fut_waiter.add_done_callback(lambda _: self._follow(task))
 
     def _pause(self) -> None:
         self.pauses += 1
@@ -29,6 +41,7 @@ class Traps:
             self._spring(self._traps.pop(0)[1])
 
     def _finish(self) -> None:
+        self._finished = True
         while self._traps:
             self._spring(self._traps.pop(0)[1])
 
@@ -54,7 +67,10 @@ def finish() -> Traps | None:
 
 def injected_error(error: Exception | None) -> Exception:
     if error is not None:
-        return copy.copy(error)
+        fresh = type(error).__new__(type(error), *error.args)  # its `__init__` may take anything
+        fresh.args = error.args
+        vars(fresh).update(vars(error))
+        return copy.copy(error) if isinstance(error, OSError) else fresh
     out_of_memory: type[Exception] = getattr(
         sys.modules.get("torch"), "OutOfMemoryError", RuntimeError
     )

@@ -76,8 +76,10 @@ def stand_ins(find_disk: Callable[[], Disk | None]) -> list[StandIn]:
         for_logging = disk is not None and sys._getframe(1).f_globals.get("__name__") == "logging"
         if disk is None or not disk.covers(_absolute(file)) or for_logging:
             return real_open(file, mode, *arguments)
+        nowhere = real_open(os.devnull, mode.replace("x", "w"), *arguments[:4])  # checks them
         if not disk.alive:
-            return real_open(os.devnull, mode.replace("x", "w"), *arguments[:4])
+            return nowhere
+        nowhere.close()
         path = file if isinstance(file, int) else os.fspath(file)
         raw = _WatchedFile(path, mode.replace("t", ""), closefd, opener)
         raw.disk = disk
@@ -108,7 +110,7 @@ def stand_ins(find_disk: Callable[[], Disk | None]) -> list[StandIn]:
         return os, name, original, stand_in
 
     opens: list[StandIn] = [(module, "open", real_open, open) for module in (builtins, io)]
-    return opens + [watching(name) for name in (*_RENAMES, *_REMOVALS, "fsync")]
+    return opens + [watching(name) for name in (*_RENAMES, *_REMOVALS, "fsync", "sendfile")]
 
 
 def torch_stand_in(torch: Any, find_disk: Callable[[], Disk | None]) -> StandIn:

@@ -8,9 +8,10 @@ Its methods may be called from any thread, and never call back before they retur
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypedDict
+from typing import TYPE_CHECKING, Any, Protocol, TypedDict, runtime_checkable
 
 from monarch.runtime.errors import Cause, MeshFailure
+from monarch.runtime.remote_memory import RemoteMemory
 from monarch.runtime.settings import Settings
 from monarch.runtime.settings import settings as process_settings
 from monarch.runtime.threads import Threads
@@ -45,6 +46,19 @@ class Receiver(Protocol):
         """`refused` means that nothing of this job listens at the address that was dialled."""
 
 
+@runtime_checkable
+class PlacingReceiver(Receiver, Protocol):
+    """A backend may use this to save a copy."""
+
+    in_chunk: bool
+
+    def destination(self) -> memoryview | None:
+        """While `in_chunk`: where the next bytes belong."""
+
+    def received(self, data: Buffer, in_destination: int = 0) -> None:
+        """So many bytes were read into the destination, and `data` came after them."""
+
+
 class Observer(Protocol):
     """Sees what actors do, for tracing and fault injection."""
 
@@ -74,6 +88,7 @@ class Backend(Threads, ABC):
     random: random.Random
     settings: Settings = process_settings
     observer: Observer | None = None
+    remote_memory: RemoteMemory | None = None
     machine: str | None = None  # what `this_host()` means; by default, this proc's own host
 
     @abstractmethod

@@ -1,29 +1,33 @@
 """Large messages, taken apart into chunks and put together again."""
 
-import mmap
 import struct
 from collections.abc import Iterator, Sequence
 from typing import Final
 
 from monarch.runtime.backend import Buffer
+from monarch.runtime.memory import allocate, allocate_bytes
 from monarch.runtime.messages import Envelope
 from monarch.runtime.wire import ProtocolError
 
-CHUNK_BYTES: Final = 256 << 10
+CHUNK_BYTES: Final = 1 << 20
 STREAM = struct.Struct("<Q")
-_MAPPED_BYTES_MIN = 2 << 20
 
 
-def allocate(size: int) -> memoryview:
-    """Writable, private memory. Unlike a bytearray's, a mapping's pages are not touched twice."""
-    if size < _MAPPED_BYTES_MIN:
-        return memoryview(bytearray(size))
-    mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    try:
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    except (AttributeError, OSError):
-        pass  # only slower
-    return memoryview(mapping)
+class Borrowed(list[Buffer]):
+    """A payload of views into live memory: no snapshot, and so no weight in any queue."""
+
+
+class Placement:
+    """Memory that a receiver supplies for a payload. Once `open` is False, no more lands in it."""
+
+    def __init__(self, buffers: Sequence[memoryview] | None) -> None:
+        self.buffers = buffers or ()
+        self.open = buffers is not None
+
+
+def describe(buffers: Sequence[Buffer]) -> list[int]:
+    """Their sizes; negative for those that should arrive as `bytes`."""
+    return [-len(buffer) if memoryview(buffer).readonly else len(buffer) for buffer in buffers]
 
 
 def chunks(buffers: Sequence[Buffer]) -> Iterator[memoryview]:
@@ -34,19 +38,30 @@ def chunks(buffers: Sequence[Buffer]) -> Iterator[memoryview]:
 
 
 class Assembly:
-    """A large message on its way in."""
+    """A large message on its way in. Its payload is the placement, if it was given one."""
 
-    def __init__(self, envelope: Envelope, sizes: Sequence[int]) -> None:
-        buffers: list[Buffer] = [allocate(size) for size in sizes]
-        self.message: Envelope = (*envelope, buffers)
-        self._holes = chunks(buffers)
-        self._missing_bytes = sum(sizes)
+    def __init__(self, head: Envelope, sizes: Sequence[int], placement: Placement | None) -> None:
+        if placement is None:
+            pairs = [allocate_bytes(-n) if n < 0 else (v := allocate(n), v) for n in sizes]
+            self.message: Envelope = (*head, [buffer for buffer, _ in pairs])
+            placement = Placement([view for _, view in pairs])
+        else:
+            self.message = (*head, placement)
+        self._placement = placement
+        self._holes = chunks(placement.buffers)
+        self._hole = next(self._holes, None)
+        self._missing_bytes = sum(map(abs, sizes))
 
-    def add(self, chunk: memoryview) -> bool:
-        """True once the message is whole."""
-        hole = next(self._holes)
-        if len(hole) != len(chunk):
-            raise ProtocolError(f"a chunk of {len(chunk)} bytes where {len(hole)} were due")
-        hole[:] = chunk
-        self._missing_bytes -= len(chunk)
-        return self._missing_bytes == 0
+    def hole(self, size: int) -> memoryview | None:
+        """Where the next chunk belongs, or None if it is to be thrown away."""
+        if not self._placement.open:
+            return None
+        if self._hole is None or len(self._hole) != size:
+            raise ProtocolError(f"a chunk of {size} bytes does not fit its message")
+        return self._hole
+
+    def advance(self, size: int) -> bool:
+        """That chunk is in its place. True once the message is whole."""
+        self._hole = next(self._holes, None)
+        self._missing_bytes -= size
+        return self._missing_bytes <= 0

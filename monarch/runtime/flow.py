@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Final
 
 from monarch.runtime import messages
 from monarch.runtime.backend import Payload
+from monarch.runtime.bulk import Borrowed
 from monarch.runtime.errors import QueueFullError
 from monarch.runtime.future import Promise
 from monarch.runtime.settings import Settings
@@ -28,6 +29,8 @@ def size_of(payload: Payload) -> int:
 def weight(payload: Payload, settings: Settings) -> int:
     if isinstance(payload, bytes):
         return len(payload) + MESSAGE_OVERHEAD_BYTES
+    if isinstance(payload, Borrowed):
+        return MESSAGE_OVERHEAD_BYTES
     return min(size_of(payload), settings.max_queued_bytes // LARGE_MESSAGES_THAT_FIT)
 
 

@@ -193,7 +193,7 @@ def resolved(threads: Threads, value: T) -> Future[T]:
 
 def on_done(future: Future[Any], callback: Callable[[], None]) -> None:
     """For the runtime, under the lock of the mailbox that resolves `future`."""
-    if future._finish is None:
+    if not future._worth_asking():
         future._wakers.append(callback)
     else:
         callback()

@@ -23,7 +23,7 @@ from monarch.runtime.flow import MESSAGE_OVERHEAD_BYTES, weight
 from monarch.runtime.messages import Envelope
 from monarch.runtime.settings import Settings
 
-CHUNKS_IN_FLIGHT_MAX: Final = 16
+CHUNKS_IN_FLIGHT_MAX: Final = 6
 UNACKNOWLEDGED_FRAMES_MAX: Final = 256  # then an acknowledgement does not wait for a ride
 
 # File names and environments may hold lone surrogates.
@@ -45,10 +45,12 @@ class Link:
         pack: Callable[[object], bytes],
         deliver: Callable[[Envelope], None],
         settings: Settings,
+        place: Callable[[Envelope], bulk.Placement | None] = lambda head: None,
     ):
         self._settings = settings
         self._pack = pack
         self._deliver = deliver
+        self._place = place
         self.connection: Connection | None = None
         self.queued_bytes = 0  # the weight of all that is not yet acknowledged
 
@@ -79,10 +81,10 @@ class Link:
                 connection.write(part)
 
     def send(self, envelope: Envelope, lane: Hashable) -> None:
-        if type(envelope[-1]) is list:
+        if isinstance(envelope[-1], list):
             *head, buffers = envelope
             self._streams_opened += 1
-            sizes = [len(buffer) for buffer in buffers]
+            sizes = bulk.describe(buffers)
             opening = self._encode(wire.BULK, (self._streams_opened, sizes, head))
             size = weight(buffers, self._settings)
             self._hold(lane, self._steps(opening, size, self._streams_opened, buffers))
@@ -128,13 +130,31 @@ class Link:
         if ack_now or self._received - self._reported >= UNACKNOWLEDGED_FRAMES_MAX:
             self.send_ack()
 
+    def hole_for(self, stream: int, size: int) -> memoryview | None:
+        """Where the chunk that is next on the connection belongs, so that it can be read there."""
+        return None if self._duplicates_due else self._assemblies[stream].hole(size)
+
+    def receive_in_place(self, ack: int, stream: int, size: int) -> None:
+        """That chunk has been read into its hole, or has none."""
+        if self._duplicates_due:
+            self._duplicates_due -= 1
+        else:
+            self._received += 1
+            self._advance(stream, size)
+        self.receive([(wire.ACK_REQUEST, ack, memoryview(b""))])
+
     def _assemble(self, kind: int, body: memoryview) -> None:
         if kind == wire.BULK:
             stream, sizes, head = unpack(body)
-            self._assemblies[stream] = bulk.Assembly(head, sizes)
+            self._assemblies[stream] = bulk.Assembly(head, sizes, self._place(head))
             return
-        (stream,) = bulk.STREAM.unpack_from(body)
-        if self._assemblies[stream].add(body[bulk.STREAM.size :]):
+        (stream,), chunk = bulk.STREAM.unpack_from(body), body[bulk.STREAM.size :]
+        if (hole := self._assemblies[stream].hole(len(chunk))) is not None:
+            hole[:] = chunk
+        self._advance(stream, len(chunk))
+
+    def _advance(self, stream: int, size: int) -> None:
+        if self._assemblies[stream].advance(size):
             self._deliver(self._assemblies.pop(stream).message)
 
     def _forget_until(self, acked: int) -> None:

@@ -13,12 +13,14 @@ from collections.abc import Callable, Hashable
 
 from monarch.runtime import ids, messages
 from monarch.runtime.backend import Backend, Cancellable, Connection
+from monarch.runtime.bulk import Placement
 from monarch.runtime.errors import Cause
 from monarch.runtime.flow import LINK_QUEUE
 from monarch.runtime.link import new_packer
 from monarch.runtime.messages import Envelope
-from monarch.runtime.peering import Peer, Session
+from monarch.runtime.peering import Peer
 from monarch.runtime.recent import Recent
+from monarch.runtime.session import Session
 
 Handler = Callable[[str, Envelope], None]
 
@@ -56,6 +58,8 @@ class Mailbox:
             messages.PAUSE: lambda _, m: self._pause(m[1], m[2]),
             messages.RESUME: lambda _, m: self.unblock(m[1], m[2]),
         }
+        # By kind: says where a large payload should land, given its sender and its envelope.
+        self.placers: dict[int, Callable[[str, Envelope], Placement | None]] = {}
         self.on_gone: list[Callable[[str, Cause], None]] = []
         self.subscribe: Callable[[str], None] = self._ask_agent
         self.full: dict[tuple[str, str | int], None] = {}  # (peer, queue) that senders wait for
@@ -162,11 +166,15 @@ class Mailbox:
         self.full.pop((peer_id, queue), None)
         self._recheck()
 
-    # The rest serves peering.py.
+    # The rest serves peering.py and session.py.
 
     def dispatch(self, peer: Peer, envelope: Envelope) -> None:
         if not peer.forgotten:
             self.handlers[envelope[0]](peer.id, envelope)
+
+    def place(self, peer_id: str, head: Envelope) -> Placement | None:
+        placer = self.placers.get(head[0])
+        return None if placer is None else placer(peer_id, head)
 
     def acknowledged(self, peer: Peer) -> None:
         if peer.link.queued_bytes <= self.settings.max_queued_bytes // 2:

@@ -49,6 +49,12 @@ WATCH: Final = 14  # id, host_liveness_timeout
 FOUND: Final = 15  # proc, address
 GONE: Final = 16  # id, cause
 
+# RDMA, between procs. A request begins: port, buffer number.
+RDMA_READ: Final = 17  # offset, size
+RDMA_WRITE: Final = 18  # offset, size, payload
+RDMA_DROP: Final = 19
+RDMA_DONE: Final = 20  # port, status, payload
+
 
 def bounce(message: Envelope, proc: str, cause: object) -> Envelope:
     """The answer to an actor envelope whose receiver on `proc` has ended."""

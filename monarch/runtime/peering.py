@@ -1,4 +1,4 @@
-"""Keeps a link connected: dialling, greeting, redialling and timed acknowledgements.
+"""Keeps a link connected: dialling, redialling and timed acknowledgements.
 
 The side that first dialled a link always redials it. If two mailboxes dial each other at once,
 they have two links, and each sends on one only.
@@ -8,9 +8,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Final
 
 from monarch.runtime import ids, wire
-from monarch.runtime.backend import Buffer, Connection
+from monarch.runtime.backend import Connection
 from monarch.runtime.errors import DIED, LOST, Cause
-from monarch.runtime.link import Link, unpack
+from monarch.runtime.link import Link
+from monarch.runtime.session import Session
 
 if TYPE_CHECKING:
     from monarch.runtime.mailbox import Mailbox
@@ -102,7 +103,12 @@ class Peer:
                 link.connection = None
 
     def _new_link(self) -> Link:
-        return Link(self.mailbox.pack, partial(self.mailbox.dispatch, self), self.mailbox.settings)
+        return Link(
+            self.mailbox.pack,
+            partial(self.mailbox.dispatch, self),
+            self.mailbox.settings,
+            partial(self.mailbox.place, self.id),
+        )
 
     def _ack(self) -> None:
         self._ack_timer_set = False
@@ -114,70 +120,3 @@ class Peer:
         # It may have exited or given us up for dead, and only a dial of our own would tell.
         if self._dialled is None and self._accepted and self._accepted.connection is None:
             self.dial()
-
-
-class Session:
-    """Receives from one connection. One that we accepted learns its peer from the first frame."""
-
-    connection: Connection
-
-    def __init__(self, mailbox: "Mailbox", peer: Peer | None = None, link: Link | None = None):
-        self._mailbox = mailbox
-        self._peer = peer
-        self._link = link
-        self._decoder = wire.Decoder()
-        self._greeted = False
-        self._rejected = False
-
-    def received(self, data: Buffer) -> None:
-        with self._mailbox.lock:
-            if self._rejected or (self._link and self._link.connection is not self.connection):
-                return
-            try:
-                frames = self._decoder.feed(data)
-                if frames and (self._greeted or self._greet(frames[0])):
-                    assert self._peer and self._link
-                    self._link.receive(frames)
-                    if self._link.owes_ack:
-                        self._peer.ack_soon()
-                    if self._mailbox.waiting or self._mailbox.full:
-                        self._mailbox.acknowledged(self._peer)
-            except wire.ProtocolError:
-                self._rejected = True
-                self.connection.close()
-
-    def closed(self, refused: bool) -> None:
-        with self._mailbox.lock:
-            if self._peer and self._link and self._link.connection is self.connection:
-                self._peer.disconnected(self._link, refused)
-
-    def _greet(self, frame: wire.Frame) -> bool:
-        kind, _, body = frame
-        if kind == wire.REFUSE and self._peer is not None:
-            self._peer.give_up(str(body, "utf-8"))
-            return False
-        try:
-            sender, addressee, attempt, first_frame = unpack(body)
-        except (ValueError, TypeError) as error:
-            raise wire.ProtocolError("an unreadable greeting") from error
-        if kind != wire.HELLO or not isinstance(sender, str):
-            raise wire.ProtocolError("no greeting")
-        if self._peer is None:
-            if addressee != self._mailbox.id:
-                return self._refuse("it has exited, and another has its address")
-            if cause := self._mailbox.fate(sender):
-                return self._refuse(f"it gave this side up for dead: {cause.summary}")
-            peer = self._mailbox.peer_calling(sender)
-            self._peer, self._link = peer, peer.accept(self.connection, attempt)
-        else:
-            self._peer.greeted()
-        assert self._link is not None
-        self._link.resume_from(first_frame)
-        self._greeted = True
-        return True
-
-    def _refuse(self, why: str) -> bool:
-        # The dialler closes once it has read this.
-        self._rejected = True
-        self.connection.write(wire.encode(wire.REFUSE, 0, why.encode(errors="replace")))
-        return False

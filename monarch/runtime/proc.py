@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Final
+from typing import Any, Final, TypeVar
 
 from monarch.runtime import messages
 from monarch.runtime.backend import Backend
@@ -18,6 +18,8 @@ from monarch.runtime.ports import Ports
 from monarch.runtime.roster import ProcRoster
 from monarch.runtime.routing import Router
 from monarch.runtime.serialization import NONE, Serializer
+
+T = TypeVar("T")
 
 # Of the time that a proc has to stop, what its actors get. The rest is for exit handlers.
 ACTORS_SHARE: Final = 0.7
@@ -45,7 +47,17 @@ class Proc:
         self.cells = Cells(self)
         self.root = make_root(self)
         self.roster = ProcRoster.of_one(self.job, self.root.name, id)
+        self._features: dict[object, Any] = {}
         self._pings: list[Envelope] = []
+
+    def feature(self, kind: Callable[["Proc"], T]) -> T:
+        """This proc's one instance of a part that is built on the runtime, such as RDMA."""
+        if kind not in self._features:
+            with self.mailbox.lock:
+                if kind not in self._features:
+                    self._features[kind] = kind(self)
+        feature: T = self._features[kind]
+        return feature
 
     def become_ready(self) -> None:
         with self.mailbox.lock:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Final
 
 import cloudpickle
 
-from monarch.runtime import bulk, context
+from monarch.runtime import bulk, context, memory
 from monarch.runtime.backend import Buffer, Payload
 from monarch.runtime.classes import ClassTable
 from monarch.runtime.errors import ActorError, clip, format_traceback, headline, safe_str
@@ -136,7 +136,7 @@ class Serializer:
 def _snapshot(view: memoryview) -> Buffer:
     if type(view.obj) is bytes:
         return view
-    copy = bulk.allocate(len(view))
+    copy = memory.allocate(len(view))
     # In steps, so that the I/O thread can have the GIL in between.
     for hole, chunk in zip(bulk.chunks([copy]), bulk.chunks([view]), strict=True):
         hole[:] = chunk

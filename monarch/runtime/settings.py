@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from monarch.runtime.remote_memory import ROUTES
+
 _SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _BYTES = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 _TERM = r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]+)\s*"
@@ -46,6 +48,12 @@ def _flag(value: object) -> bool:
     return value
 
 
+def _route(value: object) -> object:
+    if value not in ("auto", *ROUTES):
+        raise ValueError(f"expected one of auto, {', '.join(ROUTES)}; got {value!r}")
+    return value
+
+
 TABLE: dict[str, tuple[object, Callable[[object], object]]] = {
     "cleanup_timeout": ("3s", _timeout),
     "stop_timeout": ("10s", _timeout),
@@ -53,6 +61,7 @@ TABLE: dict[str, tuple[object, Callable[[object], object]]] = {
     "message_delivery_timeout": ("30s", _timeout),
     "max_message_bytes": ("16GiB", _size),
     "max_queued_bytes": ("1GiB", _size),
+    "rdma_route": ("auto", _route),
     "actor_queue_dispatch": (True, _flag),
     "prefix_python_logs_with_actor": (True, _flag),
 }
@@ -68,6 +77,7 @@ class Settings:
     message_delivery_timeout: float
     max_message_bytes: int
     max_queued_bytes: int
+    rdma_route: str
     actor_queue_dispatch: bool
     prefix_python_logs_with_actor: bool
 

@@ -1,10 +1,10 @@
 """Pickles a plain CPU tensor as its own elements, out of band, and not as its whole storage."""
 
-import ctypes
 import pickle
 from typing import Any
 
 from monarch.runtime.backend import Buffer
+from monarch.runtime.memory import view_of
 
 
 def reduce_tensor(tensor: Any) -> Any:
@@ -14,10 +14,7 @@ def reduce_tensor(tensor: Any) -> Any:
     if not plain or not tensor.is_cpu:
         return NotImplemented
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    memory: Any = bytearray()
-    if dense.nbytes:
-        memory = (ctypes.c_ubyte * dense.nbytes).from_address(dense.data_ptr())
-        memory.tensor = dense  # keeps that address valid
+    memory = view_of(dense.data_ptr(), dense.nbytes, dense) if dense.nbytes else bytearray()
     dtype = str(tensor.dtype).removeprefix("torch.")
     args = (pickle.PickleBuffer(memory), dtype, tuple(tensor.shape), tensor.requires_grad)
     return _rebuild, args, vars(tensor) or None, None, None, _set_attributes
@@ -40,6 +37,5 @@ def _rebuild(memory: Buffer, dtype: str, shape: tuple[int, ...], requires_grad: 
         # Memory of torch's own is aligned and resizable, which is worth a small copy.
         tensor = torch.empty(shape, dtype=element, device="cpu")
         if len(memory):
-            source = (ctypes.c_ubyte * len(memory)).from_buffer(memory)
-            ctypes.memmove(tensor.data_ptr(), source, len(memory))
+            view_of(tensor.data_ptr(), len(memory), tensor)[:] = memory
     return tensor.requires_grad_(requires_grad)

@@ -33,16 +33,26 @@ def encode(kind: int, ack: int, body: bytes = b"") -> bytes:
 
 class Decoder:
     def __init__(self) -> None:
-        self._partial = bytearray()
-        self._wanted = 0  # how long `_partial` must be before it is worth another look
+        self.partial = bytearray()
+        self._wanted = 0  # how long `partial` must be before it is worth another look
+
+    def take_unfinished(self, kind: int, body_bytes_min: int) -> tuple[int, int, memoryview] | None:
+        """Hands over a frame of that kind that has begun: its length, its ack, its body so far."""
+        if len(self.partial) < HEADER.size + body_bytes_min:
+            return None
+        length, its_kind, ack = HEADER.unpack_from(self.partial)
+        if its_kind != kind:
+            return None
+        partial, self.partial = self.partial, bytearray()
+        return length, ack, memoryview(partial)[HEADER.size :]
 
     def feed(self, data: Buffer) -> list[Frame]:
         """The frames that `data` completes. Their bodies may be views of `data`."""
-        if self._partial:
-            self._partial += data
-            if len(self._partial) < self._wanted:
+        if self.partial:
+            self.partial += data
+            if len(self.partial) < self._wanted:
                 return []
-            data, self._partial = self._partial, bytearray()
+            data, self.partial = self.partial, bytearray()
         view = memoryview(data)
         frames = []
         start, size, wanted = 0, len(view), HEADER.size
@@ -57,6 +67,6 @@ class Decoder:
             frames.append((kind, ack, view[start + HEADER.size : end]))
             start = end
         if start < size:
-            self._partial += view[start:]
+            self.partial += view[start:]
             self._wanted = wanted
         return frames

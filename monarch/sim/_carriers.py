@@ -5,6 +5,7 @@ greenlets are faster and far more of them fit.
 """
 
 import asyncio
+import signal
 import sys
 import threading
 from abc import ABC, abstractmethod
@@ -26,6 +27,7 @@ class _Here(threading.local):
 
 
 here = _Here()
+_get_handler, _set_handler = signal.getsignal, signal.signal  # the real ones
 
 # Code that swallows this many ProcHalted will never unwind, and is left parked.
 _HALTS_MAX = 100
@@ -83,6 +85,7 @@ class ThreadCarrier(Carrier):
     _thread: threading.Thread | None = None
 
     def resume(self) -> None:
+        self._running = True
         if self._thread is None:
             self._its_turn, self._our_turn = threading.Lock(), threading.Lock()
             self._our_turn.acquire()
@@ -95,8 +98,9 @@ class ThreadCarrier(Carrier):
             self._our_turn.acquire()
         except BaseException:
             # Ctrl-C. Two must never run at once, so give it a moment to park; else abandon it.
-            if not self._our_turn.acquire(timeout=1.0):
+            if self._running and not self._our_turn.acquire(timeout=1.0):
                 self.finished = True
+            self._our_turn.acquire(timeout=0.01)  # in case it was just about to hand over
             raise
         if self.finished:
             self._thread.join()
@@ -107,9 +111,11 @@ class ThreadCarrier(Carrier):
     def _main(self) -> None:
         here.carrier, here.proc = self, self.proc
         self._run()
+        self._running = False
         self._our_turn.release()
 
     def _leave(self) -> None:
+        self._running = False
         self._our_turn.release()
         self._its_turn.acquire()
 
@@ -143,6 +149,11 @@ class GreenletCarrier(Carrier):
                 if self._grad_enabled != outer_grad:
                     torch._set_grad_enabled(outer_grad)
 
+    def interrupt_controller(self, error: BaseException) -> None:
+        """From within: it goes no further until the simulation closes."""
+        self._greenlet.parent.throw(error)
+        raise ProcHalted
+
     def frame(self) -> FrameType | None:
         return self._greenlet.gr_frame if self._greenlet else None
 
@@ -155,6 +166,19 @@ class GreenletCarrier(Carrier):
                 ' Use Simulation(carrier="thread").'
             )
         self._greenlet.parent.switch()
+
+
+def _on_ctrl_c(number: int, frame: FrameType | None) -> None:
+    if isinstance(here.carrier, GreenletCarrier):
+        here.carrier.interrupt_controller(KeyboardInterrupt())
+    raise KeyboardInterrupt
+
+
+def route_ctrl_c_to_controller(enable: bool) -> None:
+    """Greenlets run on the main thread, where an actor would take Ctrl-C for its own failure."""
+    old, new = (signal.default_int_handler, _on_ctrl_c)[:: 1 if enable else -1]
+    if threading.current_thread() is threading.main_thread() and _get_handler(signal.SIGINT) is old:
+        _set_handler(signal.SIGINT, new)
 
 
 def _torch() -> Any:

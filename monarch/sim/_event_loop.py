@@ -67,6 +67,7 @@ class SimLoop(asyncio.BaseEventLoop):
     def select(self, timeout_s: float | None) -> list[object]:
         if timeout_s == 0:
             self._busy_turns += 1
+            self._proc.world.scheduler.events_run += 1  # against a search's budget
             if self._busy_turns < _BUSY_TURNS_MAX:
                 return []
             timeout_s = _BUSY_PAUSE_S

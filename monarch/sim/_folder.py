@@ -1,10 +1,28 @@
 """A run's own temporary folder."""
 
+import contextlib
 import os
+import shutil
 import tempfile
+import weakref
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from monarch.sim._carriers import here
+
+
+@contextlib.contextmanager
+def _outside_any_simulation() -> Iterator[None]:
+    proc, here.proc = here.proc, None
+    try:
+        yield
+    finally:
+        here.proc = proc
+
+
+@_outside_any_simulation()
+def _remove(path: str) -> None:
+    shutil.rmtree(path, ignore_errors=True)
 
 
 class Folder:
@@ -12,31 +30,24 @@ class Folder:
 
     def __init__(self) -> None:
         self.written_elsewhere: str | None = None
-        self._directory: tempfile.TemporaryDirectory[str] | None = None
-        self._prefix = "\0"
+        self.remove: Callable[[], object] = lambda: None
+        self._path: str | None = None
 
     @property
     def path(self) -> Path:
-        if self._directory is None:
-            proc, here.proc = here.proc, None  # for the real `tempfile`
-            try:
-                self._directory = tempfile.TemporaryDirectory(prefix="monarch-sim-")
-            finally:
-                here.proc = proc
-            self._prefix = self._directory.name + os.sep
-        return Path(self._directory.name)
+        if self._path is None:
+            with _outside_any_simulation():
+                self._path = tempfile.mkdtemp(prefix="monarch-sim-")
+            self.remove = weakref.finalize(self, _remove, self._path)
+        return Path(self._path)
 
     def notice(self, path: str) -> bool:
         """Is this path, which is about to be changed, inside?"""
-        if (path + os.sep).startswith(self._prefix):
+        if self._path is not None and (path + os.sep).startswith(self._path + os.sep):
             return True
         if path.startswith("/") and not path.startswith("/dev/") and "__pycache__" not in path:
             self.written_elsewhere = self.written_elsewhere or path
         return False
 
     def conceal(self, text: str) -> str:
-        return text.replace(self._prefix.removesuffix(os.sep), "<tmp_path>")
-
-    def remove(self) -> None:
-        if self._directory is not None:
-            self._directory.cleanup()
+        return text if self._path is None else text.replace(self._path, "<tmp_path>")

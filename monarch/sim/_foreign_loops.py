@@ -9,6 +9,7 @@ import threading
 from typing import TYPE_CHECKING, Any, Final
 
 from monarch.sim._carriers import ThreadCarrier
+from monarch.sim._errors import UnhandledFailure
 
 if TYPE_CHECKING:
     from monarch.sim._world import World
@@ -53,7 +54,7 @@ class ForeignLoops:
             )
             if not moving and not self._could_be_woken(loop):
                 raise self._world.deadlock(loop)
-        except Exception as error:
+        except (Exception, UnhandledFailure) as error:
             for waiter in list(self._waiters[loop]):
                 if not waiter.done():
                     waiter.set_exception(error)

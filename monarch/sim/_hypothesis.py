@@ -1,5 +1,6 @@
 """Hypothesis settings and a state machine base, for simulations."""
 
+import asyncio
 import functools
 import inspect
 import sys
@@ -11,6 +12,7 @@ from hypothesis import stateful
 from hypothesis import strategies as st
 
 from monarch.faults.kinds import Fault, checked_kinds, make_fault
+from monarch.sim._errors import raise_as_exception
 from monarch.sim._search.space import DEFAULT_KINDS, DURATIONS_S, FACTORS, WHOLE_HOST
 from monarch.sim._simulation import Simulation
 
@@ -50,9 +52,15 @@ class SimulationMachine(stateful.RuleBasedStateMachine):
         """`options` are those of `Simulation`."""
         super().__init__()
         self.sim = Simulation(**options).__enter__()
+        # One loop for all rules, so that a task outlives the rule that started it.
+        self._runner = asyncio.Runner(loop_factory=self.sim._world.controller.new_event_loop)
 
     def teardown(self) -> None:
-        self.sim.__exit__(*sys.exc_info())
+        try:
+            if sys.exception() is None:
+                self._runner.close()
+        finally:
+            self.sim.__exit__(*sys.exc_info())
 
     @stateful.rule(seconds=st.sampled_from((0.001, *DURATIONS_S)))
     def let_time_pass(self, seconds: float) -> None:
@@ -86,7 +94,11 @@ class SimulationMachine(stateful.RuleBasedStateMachine):
 def _on_the_virtual_clock(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def run(machine: SimulationMachine, **arguments: Any) -> Any:
-        return machine.sim.run(function(machine, **arguments))
+        try:
+            return machine._runner.run(function(machine, **arguments))
+        except BaseException as error:
+            raise_as_exception(error)
+            raise
 
     return run
 

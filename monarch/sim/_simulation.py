@@ -7,6 +7,7 @@ import inspect
 import math
 import re
 import sys
+import traceback
 import warnings
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -24,12 +25,13 @@ from monarch.sim import _patching, _process_state
 from monarch.sim._by_hand import ByHand
 from monarch.sim._carriers import here
 from monarch.sim._choices import Choices
-from monarch.sim._errors import Abandoned
+from monarch.sim._errors import Abandoned, raise_as_exception
 from monarch.sim._network import Network
 from monarch.sim._observer import DEFAULT_CALL_TIME_S, CallTime
 from monarch.sim._process_state import ProcessState
 from monarch.sim._scheduler import NS_PER_S, nanoseconds
 from monarch.sim._trace import Trace
+from monarch.sim._waits import is_users
 from monarch.sim._world import World
 
 T = TypeVar("T")
@@ -150,17 +152,19 @@ class Simulation(ByHand):
         self,
         kind: type[BaseException] | None,
         error: BaseException | None,
-        traceback: TracebackType | None,
+        _: TracebackType | None,
     ) -> None:
         if self._is_ambient:
             self._undo.close()
             return
-        error = error or self._failed_with
-        reason = error.reason if isinstance(error, Abandoned) else error
+        reason = error.reason if isinstance(error, Abandoned) else error or self._failed_with
         succeeded = reason is None or (isinstance(reason, SystemExit) and not reason.code)
-        self._close(None if succeeded else reason)
-        if isinstance(error, Abandoned):
-            raise error.reason from None
+        try:
+            self._close(None if succeeded else reason)
+        except BaseException as late:
+            raise_as_exception(late)
+            raise
+        raise_as_exception(error)
 
     def __repr__(self) -> str:
         return f"<Simulation seed={self.seed} at {self.now:g} s>"
@@ -209,7 +213,7 @@ class Simulation(ByHand):
             for fault, why, fits_no_mesh in misses:
                 if fits_no_mesh:
                     raise ValueError(f"{fault} cannot strike: {why}")
-                warnings.warn(f"{fault} never fired: {why}", stacklevel=3)
+                warnings.warn(f"{fault} never fired: {why}", stacklevel=_users_stack_level())
 
 
 def require_outside() -> None:
@@ -238,6 +242,11 @@ def close_ambient(error: BaseException | None = None) -> Simulation | None:
     if ambient is not None:
         ambient._close(error)
     return ambient
+
+
+def _users_stack_level() -> int:
+    frames = traceback.walk_stack(sys._getframe(1))
+    return next((n for n, (f, _) in enumerate(frames, 1) if is_users(f.f_code.co_filename)), 1)
 
 
 def _leave() -> None:

@@ -12,7 +12,13 @@ from monarch.faults.injector import Injector
 from monarch.runtime.backend import LaunchSpec
 from monarch.sim import _process_state, _waits
 from monarch.sim._backend import FIRST_PID, SimDoorbell, SimHost, SimProc
-from monarch.sim._carriers import Carrier, GreenletCarrier, ThreadCarrier, here
+from monarch.sim._carriers import (
+    Carrier,
+    GreenletCarrier,
+    ThreadCarrier,
+    here,
+    route_ctrl_c_to_controller,
+)
 from monarch.sim._choices import Choices
 from monarch.sim._effects import SimEffects
 from monarch.sim._errors import Abandoned, Deadlock
@@ -58,6 +64,7 @@ class World:
         self.overrun: TimeoutError | None = None
         self.messages_in_run = 0
         self._dead_ends = 0
+        self._has_greenlets = False
         self._gc_thresholds: tuple[int, int, int] | None = None
         self.closed = False
         self.max_time_ns = math.inf if max_time_ns is None else max_time_ns
@@ -90,6 +97,9 @@ class World:
         if not proc.dead:
             carrier = (GreenletCarrier if proc.on_greenlets else ThreadCarrier)(proc, name, body)
             self.carriers[carrier] = None
+            if proc.on_greenlets and not self._has_greenlets:
+                self._has_greenlets = True
+                route_ctrl_c_to_controller(True)
             self.wake(carrier)
 
     def wake(self, carrier: Carrier) -> None:
@@ -185,6 +195,8 @@ class World:
 
     def close(self) -> None:
         self.closed = True
+        if self._has_greenlets:
+            route_ctrl_c_to_controller(False)
         if self._gc_thresholds is not None:
             gc.set_threshold(*self._gc_thresholds)
         for proc in self.procs:

@@ -23,6 +23,10 @@ def _wall_s(proc: SimProc) -> float:
     return proc.read_clock(EPOCH_NS) / NS_PER_S
 
 
+def _clock_ns(proc: SimProc, which: int) -> int:
+    return proc.read_clock(EPOCH_NS if which == time.CLOCK_REALTIME else 0)
+
+
 def _sleep(proc: SimProc, seconds: float) -> None:
     if not seconds >= 0:
         raise ValueError("sleep length must be non-negative")
@@ -62,6 +66,8 @@ VIRTUAL_DATETIME_METHODS: dict[str, Any] = {
 virtualize(time, "sleep", _sleep)
 virtualize(time, "time", _wall_s)
 virtualize(time, "time_ns", lambda proc: proc.read_clock(EPOCH_NS))
+virtualize(time, "clock_gettime", lambda proc, which: _clock_ns(proc, which) / NS_PER_S)
+virtualize(time, "clock_gettime_ns", _clock_ns)
 virtualize(time, "strftime", _strftime)
 for _name in ("monotonic", "perf_counter", "process_time", "thread_time"):
     virtualize(time, _name, lambda proc: proc.read_clock() / NS_PER_S)

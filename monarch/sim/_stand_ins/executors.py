@@ -5,6 +5,7 @@ import contextvars
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, _base
+from concurrent.futures.thread import BrokenThreadPool
 from typing import Any
 
 from monarch.runtime.errors import ProcHalted
@@ -77,8 +78,13 @@ class _Pool:
         return future
 
     def _work(self) -> None:
-        if initializer := getattr(self._executor, "_initializer", None):
-            initializer(*self._executor._initargs)
+        try:
+            if initializer := getattr(self._executor, "_initializer", None):
+                initializer(*self._executor._initargs)
+        except Exception as error:
+            self._executor._broken = f"A thread initializer failed: {error!r}"
+            while self._queue:
+                self._queue.popleft()[0].set_exception(BrokenThreadPool(self._executor._broken))
         while self._queue:
             future, work = self._queue.popleft()
             if future.set_running_or_notify_cancel():
@@ -97,6 +103,8 @@ def _pool(proc: SimProc, executor: Any) -> _Pool:
 
 
 def _submit(proc: SimProc, executor: Any, function: Any, /, *args: Any, **kwargs: Any) -> _Future:
+    if executor._broken:
+        raise BrokenThreadPool(executor._broken)
     if executor._shutdown:
         raise RuntimeError("cannot schedule new futures after shutdown")
     return _pool(proc, executor).submit(lambda: function(*args, **kwargs))

@@ -27,13 +27,15 @@ def _get_handler(proc: SimProc, number: int) -> Any:
 
 
 def _set_handler(proc: SimProc, number: int, handler: Any) -> Any:
+    if number in (signal.SIGKILL, signal.SIGSTOP):
+        raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
     previous = _get_handler(proc, number)
     proc.signal_handlers[number] = handler
     return previous
 
 
 def _deliver(proc: SimProc, number: int) -> None:
-    handler = signal.SIG_DFL if number == signal.SIGKILL else _get_handler(proc, number)
+    handler = _get_handler(proc, number)
     if number == signal.SIGSTOP:
         proc.pause()
     elif number == signal.SIGCONT:

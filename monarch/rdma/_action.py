@@ -1,0 +1,56 @@
+"""Several transfers as one."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Self, TypeVar
+
+from monarch.rdma._buffer import DEFAULT_TIMEOUT_S, RDMABuffer
+from monarch.rdma._memory import memory_of
+from monarch.rdma._transfers import check_timeout
+from monarch.runtime import context
+from monarch.runtime.future import Future, Mapped, all_done, resolved
+
+T = TypeVar("T")
+
+
+def together(
+    started: Sequence[tuple[RDMABuffer, Future[Any]]], result: Callable[[list[Any]], T]
+) -> Future[T]:
+    """Waits for all, so that none still touches memory, and then raises the first error."""
+    if not started:
+        return resolved(context.threads(), result([]))
+    proc = context.speaker(started[0][0]._home).proc
+    futures = [future for _, future in started]
+    with proc.mailbox.lock:
+        done = all_done(proc.backend, f"{len(futures)} RDMA transfers", futures)
+    return Mapped(done, lambda _: result([future.get() for future in futures]))
+
+
+class RDMAAction:
+    """A batch of reads and writes, which run in no set order. It can be submitted many times."""
+
+    def __init__(self) -> None:
+        self._steps: list[tuple[RDMABuffer, Callable[[float | None], Future[Any]]]] = []
+
+    def read_remote(self, dst: object, src: RDMABuffer) -> Self:
+        """As `src.read_into(dst)`."""
+        plan = self._accept(src)._plan_read(memory_of(dst, "dst"), None)
+        self._steps.append((src, partial(src._read, *plan)))
+        return self
+
+    def write_remote(self, dst: RDMABuffer, src: object) -> Self:
+        """As `dst.write_from(src)`."""
+        plan = self._accept(dst)._plan_write(memory_of(src, "src"), 0)
+        self._steps.append((dst, partial(dst._write, *plan)))
+        return self
+
+    def submit(self, *, timeout: float | None = DEFAULT_TIMEOUT_S) -> Future[None]:
+        check_timeout(timeout)
+        return together([(buffer, step(timeout)) for buffer, step in self._steps], lambda _: None)
+
+    def _accept(self, buffer: RDMABuffer) -> RDMABuffer:
+        if not isinstance(buffer, RDMABuffer):
+            raise TypeError(f"expected an RDMABuffer, not {type(buffer).__name__}")
+        if self._steps and buffer._home.job != self._steps[0][0]._home.job:
+            raise ValueError("the buffers of one RDMAAction must belong to one job")
+        return buffer

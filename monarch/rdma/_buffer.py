@@ -1,0 +1,128 @@
+"""`RDMABuffer`: a picklable handle to live memory."""
+
+import operator
+from typing import Any
+
+from monarch.actor import _jobs
+from monarch.rdma._memory import Memory, memory_of
+from monarch.rdma._requests import Handle, dropped_error
+from monarch.rdma._transfers import Transfers, check_timeout
+from monarch.runtime import context
+from monarch.runtime.future import Future, Promise, raising
+from monarch.runtime.proc import Proc
+
+DEFAULT_TIMEOUT_S = 60.0
+
+
+class RDMABuffer:
+    """Names a contiguous tensor, array or buffer of the actor that makes it.
+
+    The memory is kept alive until `drop()`, or until that actor ends. A transfer starts at once;
+    leave its local memory alone until its Future has resolved.
+    """
+
+    _dropped: Future[None] | None = None
+
+    def __init__(self, data: object) -> None:
+        self._lend(memory_of(data, "an RDMABuffer's data"))
+
+    @property
+    def owner(self) -> str:
+        """The id of the actor whose memory it is."""
+        return self._handle.owner
+
+    @property
+    def backend(self) -> str:
+        """The route that transfers take from here: "shm", "cma" or "tcp"."""
+        return self._transfers().route(self._handle)
+
+    def size(self) -> int:
+        """In bytes."""
+        return self._handle.size
+
+    def read_into(
+        self, dst: object, offset: int | None = None, timeout: float | None = DEFAULT_TIMEOUT_S
+    ) -> Future[int]:
+        """Fills `dst` from `offset` bytes into the buffer, and gives the count of bytes read.
+
+        With no offset, `dst` may be larger than the buffer, and then its start is filled.
+        """
+        return self._read(*self._plan_read(memory_of(dst, "dst"), offset), timeout)
+
+    def write_from(
+        self, src: object, offset: int = 0, timeout: float | None = DEFAULT_TIMEOUT_S
+    ) -> Future[None]:
+        """Copies all of `src` to `offset` bytes into the buffer."""
+        return self._write(*self._plan_write(memory_of(src, "src"), offset), timeout)
+
+    write = write_from
+
+    def drop(self) -> Future[None]:
+        """Releases the memory for every copy of the handle. Once it resolves, no write lands."""
+        if self._dropped is None:
+            self._dropped = self._transfers().drop(self._handle)
+        return self._dropped
+
+    def __repr__(self) -> str:
+        return f"<RDMABuffer of {self._handle.size} bytes owned by {self._handle.description}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _receive, (self._home.job, self._handle)
+
+    def _lend(self, memory: Memory) -> None:
+        owner = _jobs.latest()
+        self._home: Proc = owner.proc
+        self._handle: Handle = self._transfers().lend(owner, memory)
+
+    def _transfers(self) -> Transfers:
+        return context.speaker(self._home).proc.feature(Transfers)
+
+    def _plan_read(self, dst: Memory, offset: int | None) -> tuple[Memory, int, int]:
+        if not dst.writable:
+            raise ValueError("dst is read-only")
+        size = min(dst.size, self._handle.size) if offset is None else dst.size
+        return dst, self._checked(0 if offset is None else offset, size), size
+
+    def _plan_write(self, src: Memory, offset: int) -> tuple[Memory, int]:
+        if not self._handle.writable:
+            raise ValueError(f"{self._handle} is read-only")
+        return src, self._checked(offset, src.size)
+
+    def _checked(self, offset: int, size: int) -> int:
+        if not hasattr(offset, "__index__"):
+            raise TypeError(f"offset must be a whole number of bytes, not {offset!r}")
+        offset = operator.index(offset)
+        if offset < 0:
+            raise ValueError(f"offset must not be negative; got {offset}")
+        if offset + size > self._handle.size:
+            raise ValueError(f"{size} bytes at offset {offset} do not fit in {self._handle}")
+        return offset
+
+    def _read(self, dst: Memory, offset: int, size: int, timeout: float | None) -> Future[int]:
+        check_timeout(timeout)
+        if self._dropped is not None:
+            return self._refusal()
+        return self._transfers().read(self._handle, offset, size, dst, timeout)
+
+    def _write(self, src: Memory, offset: int, timeout: float | None) -> Future[None]:
+        check_timeout(timeout)
+        if self._dropped is not None:
+            return self._refusal()
+        return self._transfers().write(self._handle, offset, src, timeout)
+
+    def _refusal(self) -> Future[Any]:
+        promise: Promise[Any] = Promise(self._home.backend, self._handle)
+        promise.resolve(raising(dropped_error(self._handle)))
+        return promise
+
+
+def lend(memory: Memory) -> RDMABuffer:
+    buffer = RDMABuffer.__new__(RDMABuffer)
+    buffer._lend(memory)
+    return buffer
+
+
+def _receive(job: str, handle: Handle) -> RDMABuffer:
+    buffer = RDMABuffer.__new__(RDMABuffer)
+    buffer._home, buffer._handle = context.receiving_proc(job, str(handle)), handle
+    return buffer

@@ -1,0 +1,184 @@
+"""The owner's side: the buffers that a proc has lent out, and the requests for them."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Final
+
+from monarch.rdma._memory import Memory
+from monarch.runtime import ids, messages
+from monarch.runtime.backend import Payload
+from monarch.runtime.bulk import Borrowed, Placement
+from monarch.runtime.errors import headline
+from monarch.runtime.instance import Instance
+from monarch.runtime.messages import Envelope
+from monarch.runtime.ownership import Owned
+from monarch.runtime.proc import Proc
+from monarch.runtime.recent import Recent
+from monarch.runtime.remote_memory import Exposure
+
+# How a request went.
+DONE, DROPPED, OWNER_ENDED, BROKEN = range(4)
+
+_INLINE_BYTES_MAX: Final = 16 << 10
+_REVOKE_RETRY_S: Final = 0.005
+
+
+def as_payload(view: memoryview) -> Payload:
+    return view.tobytes() if len(view) <= _INLINE_BYTES_MAX else Borrowed([view])
+
+
+class _Loan:
+    def __init__(self, memory: Memory, exposure: Exposure | None, lender: "_Lender") -> None:
+        self.memory = memory
+        self.exposure = exposure
+        self.lender = lender
+        self.incoming: dict[Placement, str] = {}  # writes on their way in, and from whom
+        self.staging = 0
+
+
+class _Lender(Owned):
+    """One actor's loans, which end when it does."""
+
+    def __init__(self, owner: Instance, loans: "Loans") -> None:
+        super().__init__(owner)
+        self.numbers: dict[int, None] = {}
+        self._loans = loans
+
+    def _stop(self, reason: str, budget_s: float) -> None:
+        del self._loans.lenders[self.owner]
+        for number in list(self.numbers):
+            self._loans.end(number, OWNER_ENDED, lambda: None)
+        self._stopped()
+
+
+class Loans:
+    def __init__(self, proc: Proc) -> None:
+        self.lenders: dict[Instance, _Lender] = {}
+        self._proc = proc
+        self._mailbox = proc.mailbox
+        self._loans: dict[int, _Loan] = {}
+        self._numbers = itertools.count(1)
+        self._ended: Recent[int, int] = Recent()
+        self._ending: dict[int, list[Callable[[], None]]] = {}
+        self._to_stage: deque[Callable[[], None]] = deque()
+        proc.mailbox.handlers |= {
+            messages.RDMA_READ: self._on_read,
+            messages.RDMA_WRITE: self._on_write,
+            messages.RDMA_DROP: self._on_drop,
+        }
+        proc.mailbox.placers[messages.RDMA_WRITE] = self._place_write
+        proc.mailbox.on_gone.append(lambda id, _: self._forget_writes_from(id))
+
+    def add(self, owner: Instance, memory: Memory, exposure: Exposure | None) -> int:
+        if owner not in self.lenders:
+            self.lenders[owner] = _Lender(owner, self)
+        number = next(self._numbers)
+        self._loans[number] = _Loan(memory, exposure, self.lenders[owner])
+        self.lenders[owner].numbers[number] = None
+        return number
+
+    def end(self, number: int, why: int, then: Callable[[], None]) -> None:
+        """Calls back when nothing can touch the memory any more. Until then it is kept alive."""
+
+        def let_go() -> None:
+            if loan.staging or not (loan.exposure is None or loan.exposure.revoke()):
+                self._mailbox.call_later(_REVOKE_RETRY_S, let_go)
+                return
+            if loan.exposure is not None and self._proc.backend.remote_memory is not None:
+                self._proc.backend.remote_memory.forget(loan.exposure.ticket)
+            for callback in self._ending.pop(number):
+                callback()
+
+        if number in self._loans:
+            loan = self._loans.pop(number)
+            del loan.lender.numbers[number]
+            self._ended.remember(number, why)
+            self._ending[number] = [then]
+            for placement in loan.incoming:
+                placement.open = False
+            if loan.exposure is not None:
+                loan.exposure.revoke()
+            self._mailbox.call_later(0, let_go)  # on the I/O thread, which may be writing now
+        elif number in self._ending:
+            self._ending[number].append(then)
+        else:
+            then()
+
+    def _answer(self, peer: str, request: Envelope, status: int, payload: Payload = b"") -> None:
+        _, port, number, *_ = request
+        self._mailbox.send(peer, (messages.RDMA_DONE, port, status, payload), -number)
+
+    def _loan_for(self, peer: str, request: Envelope) -> _Loan | None:
+        loan = self._loans.get(request[2])
+        if loan is None:
+            self._answer(peer, request, self._ended.get(request[2], DROPPED))
+        return loan
+
+    def _on_read(self, peer: str, request: Envelope) -> None:
+        *_, offset, size = request
+        if loan := self._loan_for(peer, request):
+            self._serve(peer, request, loan, lambda: as_payload(loan.memory.load(offset, size)))
+
+    def _place_write(self, peer: str, head: Envelope) -> Placement | None:
+        _, _, number, offset, size = head
+        loan = self._loans.get(number)
+        if loan is None:
+            return Placement(None)
+        if loan.memory.staged:
+            return None
+        try:
+            placement = Placement([loan.memory.load(offset, size)])
+        except RuntimeError:
+            return None  # `_on_write` will meet the same error, and report it
+        loan.incoming[placement] = peer
+        return placement
+
+    def _on_write(self, peer: str, request: Envelope) -> None:
+        *_, offset, _, payload = request
+        if (loan := self._loan_for(peer, request)) is None:
+            return
+        if isinstance(payload, Placement):
+            del loan.incoming[payload]
+            self._answer(peer, request, DONE)
+        else:
+            data = payload if isinstance(payload, bytes) else payload[0]
+            self._serve(peer, request, loan, lambda: loan.memory.store(offset, data))
+
+    def _on_drop(self, peer: str, request: Envelope) -> None:
+        self.end(request[2], DROPPED, partial(self._answer, peer, request, DONE))
+
+    def _forget_writes_from(self, id: str) -> None:
+        for loan in self._loans.values():
+            for placement in [p for p, peer in loan.incoming.items() if ids.contains(id, peer)]:
+                del loan.incoming[placement]
+
+    def _serve(
+        self, peer: str, request: Envelope, loan: _Loan, work: Callable[[], Payload | None]
+    ) -> None:
+        def run() -> None:
+            try:
+                status, payload = DONE, work() or b""
+            except Exception as error:
+                status, payload = BROKEN, headline(error).encode(errors="replace")
+            with self._mailbox.lock:
+                loan.staging -= 1
+                self._answer(peer, request, status, payload)
+
+        loan.staging += 1
+        if not loan.memory.staged:
+            run()
+            return
+        # A copy to or from a GPU can wait for its kernels, which the I/O thread must not.
+        self._to_stage.append(run)
+        if len(self._to_stage) == 1:
+            self._proc.backend.start_thread("rdma staging", self._stage)
+
+    def _stage(self) -> None:
+        while True:
+            self._to_stage[0]()
+            with self._mailbox.lock:
+                self._to_stage.popleft()
+                if not self._to_stage:
+                    return
