@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 .PHONY: test lint demo bench soak clean
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

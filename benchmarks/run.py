@@ -90,9 +90,10 @@ def verdict(table: Table, row: Row, results: dict[str, Results]) -> list[str]:
     ours = results.get(OURS, Results()).median(row)
     met = None
     if table.baseline is None:
-        cells = ["" if row.target is None else f"at most {row.unit.show(row.target)}"]
+        bound = "at least" if row.unit.higher_is_better else "at most"
+        cells = ["" if row.target is None else f"{bound} {row.unit.show(row.target)}"]
         if ours is not None and row.target is not None:
-            met = ours <= row.target
+            met = ours >= row.target if row.unit.higher_is_better else ours <= row.target
     else:
         theirs = results.get(table.baseline, Results()).median(row)
         cells = ["n/a", "" if row.target is None else f"{row.target:g}{TIMES}"]

@@ -31,6 +31,7 @@ MILLISECONDS = Unit(" ms", 1e-3, 2)
 SECONDS = Unit(" s", 1, 2)
 MEGABYTES = Unit(" MB", 1e6, 0)
 TIMES = Unit("\N{MULTIPLICATION SIGN}", 1, 1)
+PERCENT = Unit("%", 0.01, 0, higher_is_better=True)
 COUNT = Unit("", 1, 0)
 PER_SECOND = Unit("/s", 1, 0, higher_is_better=True)
 GB_PER_SECOND = Unit(" GB/s", 1e9, 2, higher_is_better=True)
@@ -41,7 +42,7 @@ class Row:
     workload: str
     label: str
     unit: Unit
-    # The least advantage over the table's baseline; with no baseline, the most allowed.
+    # The least advantage over the table's baseline; with no baseline, the worst figure allowed.
     target: float | None
     without: tuple[str, ...] = ()  # Contenders that have no such operation.
     cold: bool = False  # Gets a driver of its own, in which nothing has started yet.
@@ -71,6 +72,31 @@ TABLES = (
             Row("big_bytes", "64 MB argument, bytes", GB_PER_SECOND, 3),
             Row("big_array", "64 MB argument, numpy array", GB_PER_SECOND, 3),
             Row("big_tensor", "64 MB argument, torch tensor", GB_PER_SECOND, 3),
+        ),
+    ),
+    Table(
+        "RDMA",
+        baseline="torchmonarch",
+        scripts={OURS: "rdma.py", "torchmonarch": "rdma.py"},
+        rows=(
+            Row("rdma_large", "Read of 256 MB, same machine", GB_PER_SECOND, 12),
+            Row("rdma_small", "Read of 4 KB, same machine", MICROSECONDS, 10),
+        ),
+    ),
+    Table(
+        "RDMA against its limits",
+        baseline=None,
+        scripts={OURS: "rdma.py"},
+        rows=(
+            Row(
+                "rdma_against_copy", "256 MB by shared memory, as a share of `copy_`", PERCENT, 0.8
+            ),
+            Row(
+                "rdma_against_socket",
+                "256 MB by TCP, as a share of a `recv_into` loop",
+                PERCENT,
+                0.8,
+            ),
         ),
     ),
     Table(

@@ -4,6 +4,7 @@ Every node connects to the director, apart from the job's own links, so that a p
 cut that off. Actors ask it at the start of each call what is in store for them.
 """
 
+import atexit
 import contextlib
 import os
 import pickle
@@ -87,6 +88,7 @@ class FaultDirector:
         Network(self._io, token).serve(listener, {handshake.FAULTS: partial(_Node, self)})
         os.environ[FAULT_DIRECTOR_VARIABLE] = f"{address} {token.hex()}"
         self._io.start_thread()
+        atexit.register(self._io.stop_thread)  # after the job's own shutdown
 
     def finish(self) -> list[tuple[Any, str, bool]]:
         """Strikes no more. Returns what `Injector.misses` does."""

@@ -13,6 +13,7 @@ import click
 from monarch.cli._script import Script
 from monarch.faults.kinds import KINDS, Fault
 from monarch.faults.plan import FaultPlan
+from monarch.runtime.errors import headline
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -84,7 +85,7 @@ def _plain_warnings() -> Iterator[None]:
     show = warnings.showwarning
 
     def show_plainly(message: Any, category: Any, filename: str, *rest: Any) -> None:
-        if filename.startswith(str(Path(__file__).parent.parent) + "/"):
+        if Path(filename).parent in (Path(__file__).parent, Path(click.__file__).parent):
             _say(f"warning: {message}")
         else:
             show(message, category, filename, *rest)
@@ -175,7 +176,7 @@ def explore(
         raise click.ClickException(str(error)) from None
     except Counterexample as found:
         program.print_error(found.error)
-        click.echo(f"\nmonarch: {found}")
+        click.echo(f"\nmonarch: {found._describe(headline(found.error))}")
         found.plan.save(destination)
         click.echo(f"The plan is saved in {path}.")
         sys.exit(1)

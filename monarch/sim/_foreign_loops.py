@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from monarch.sim._world import World
 
 _EVENTS_PER_TURN_MAX: Final = 1000  # so that the loop's own timers and sockets get theirs
-_BUSY_TURNS_MAX: Final = 200  # a loop that polls is never idle
-_OPAQUE_LOOP_TURNS: Final = 8  # given to a loop that does not show its ready queue
+# A loop that polls is never idle, and uvloop does not show whether it is.
+_BUSY_TURNS_MAX: Final = 200
 
 
 class ForeignLoops:
@@ -44,14 +44,17 @@ class ForeignLoops:
             del self._waiters[loop]
             return
         ready = getattr(loop, "_ready", None)
-        if turns_given < (_OPAQUE_LOOP_TURNS if ready is None else _BUSY_TURNS_MAX if ready else 0):
+        if turns_given < _BUSY_TURNS_MAX and (ready is None or ready):
             loop.call_soon(self._turn, loop, turns_given + 1)
             return
-        events = itertools.count()
+        world, events = self._world, itertools.count()
+
+        def enough() -> bool:
+            woken = world.scheduler.last_node is world.controller if ready is None else bool(ready)
+            return woken or next(events) > _EVENTS_PER_TURN_MAX
+
         try:
-            moving = self._world.run_some(
-                lambda: ready is None or bool(ready) or next(events) > _EVENTS_PER_TURN_MAX, loop
-            )
+            moving = world.run_some(enough, loop)
             if not moving and not self._could_be_woken(loop):
                 raise self._world.deadlock(loop)
         except (Exception, UnhandledFailure) as error:

@@ -83,7 +83,9 @@ class SimObserver:
         self._add((self._scheduler.now_ns, kind, actor, detail[0], detail[4]))
 
     def actor_spawned(self, actor: str, proc: str) -> None:
-        self.note("spawn", actor, proc)
+        record = (self._scheduler.now_ns, "spawn", actor, proc, 0)
+        self._add(record)
+        self.trace._remember_spawn(record)
 
     def actor_ended(self, actor: str, cause: Cause) -> None:
         self.note("end", actor, cause.kind)  # its text may hold paths and addresses

@@ -45,6 +45,7 @@ class Scheduler:
     def __init__(self) -> None:
         self.now_ns = 0
         self.events_run = 0
+        self.last_node: Node | None = None
         self.on_new_event: Callable[[], None] | None = None  # set while nobody is driving
         self._queue: list[tuple[int, float, int, Event]] = []
         self._sequence = 0
@@ -78,6 +79,7 @@ class Scheduler:
         elif action is not None:
             event.action = None
             self.events_run += 1
+            self.last_node = node
             action()
 
     def thaw(self, node: Node) -> None:

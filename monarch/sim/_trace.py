@@ -7,6 +7,7 @@ from collections import deque
 from typing import Final, NamedTuple
 
 from monarch.runtime.link import new_packer
+from monarch.runtime.recent import Recent
 from monarch.sim._scheduler import NS_PER_S
 
 EVENTS_KEPT_MAX: Final = 100_000
@@ -30,16 +31,13 @@ class Trace:
         self._kept: deque[Record] = deque(maxlen=EVENTS_KEPT_MAX)
         self._batch: list[Record] = []
         self._hash = hashlib.sha256()
+        self._spawns: Recent[str, Record] = Recent()  # which proc an old actor is on
         self._hashed = 0
         self._pack = new_packer()
 
     @property
     def events(self) -> list[Event]:
-        records = [*self._kept, *self._batch][-(self._kept.maxlen or 0) :]
-        return [
-            Event(time_ns / NS_PER_S, kind, who, what, str(tag or ""))
-            for time_ns, kind, who, what, tag in records
-        ]
+        return _as_events([*self._kept, *self._batch][-(self._kept.maxlen or 0) :])
 
     @property
     def dropped(self) -> int:
@@ -56,10 +54,16 @@ class Trace:
         """`.json` is for Perfetto, and `.html` is a timeline that needs nothing else."""
         from monarch.sim import _timeline
 
-        _timeline.save(self.events, self.dropped, path)
+        events = self.events
+        unplaced = {e.who for e in events} - {e.who for e in events if e.kind == "spawn"}
+        spawns = [record for actor, record in self._spawns.items() if actor in unplaced]
+        _timeline.save(_as_events(spawns) + events, self.dropped, path)
 
     def _keep_all(self) -> None:
         self._kept = deque(self._kept)
+
+    def _remember_spawn(self, record: Record) -> None:
+        self._spawns.remember(record[2], record)
 
     def _add(self, record: Record) -> None:
         batch = self._batch
@@ -69,3 +73,10 @@ class Trace:
             self._hashed += len(batch)
             self._kept.extend(batch)
             batch.clear()
+
+
+def _as_events(records: list[Record]) -> list[Event]:
+    return [
+        Event(time_ns / NS_PER_S, kind, who, what, str(tag or ""))
+        for time_ns, kind, who, what, tag in records
+    ]

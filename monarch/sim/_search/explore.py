@@ -52,11 +52,13 @@ class Counterexample(AssertionError):
         self.output = output
 
     def __str__(self) -> str:
+        return self._describe(f"{type(self.error).__name__}: {safe_str(self.error)}")
+
+    def _describe(self, error: str) -> str:
         how = "under this plan" if self.plan.faults else "with no fault at all"
         text = (
-            f"the program fails {how} (found in {self.report}):\n  {self.plan}\n"
-            f"{type(self.error).__name__}: {safe_str(self.error)}\n"
-            f"Replay it with:\n  {self.command}"
+            f"the program fails {how}:\n  {self.plan}\n{error}\n"
+            f"The search took {self.report}.\nReplay it with:\n  {self.command}"
         )
         if lines := self.output.splitlines()[-_OUTPUT_LINES_MAX:]:
             text += "\nIts last output:\n" + "\n".join(f"  {line}" for line in lines)
@@ -124,7 +126,7 @@ def search(
     if outcome.signature is None:
         return report
     if report.runs > 1:
-        plan, outcome = _smallest(trials, plan, outcome, chosen, progress)
+        plan, outcome = _smallest(trials, plan, outcome, space, progress)
     assert outcome.error is not None
     options = dict(trials.options)
     if isinstance(outcome.error, TimeoutError) and "the simulation" in str(outcome.error):
@@ -167,7 +169,7 @@ def _smallest(
     trials: Trials,
     plan: FaultPlan,
     found: Outcome,
-    kinds: tuple[type[Fault], ...],
+    space: Space,
     progress: Progress,
 ) -> tuple[FaultPlan, Outcome]:
     failures: dict[FaultPlan, Outcome] = {}
@@ -185,7 +187,7 @@ def _smallest(
             "{} at {}:{} did not come again under the same plan, {}. Something carries over"
             " between runs, or escapes the simulator.".format(*found.signature, plan)
         )
-    plan = shrink(plan, kinds, still_fails)
+    plan = shrink(plan, space, still_fails)
     return plan, failures[plan]
 
 

@@ -6,19 +6,17 @@ from typing import Any, Final
 
 from monarch.faults.kinds import AtMessage, Fault, InCall, make_fault
 from monarch.faults.plan import FaultPlan
-from monarch.sim._search.space import DEFAULT_KINDS, DURATIONS_S, FACTORS
+from monarch.sim._search.space import DEFAULT_KINDS, DURATIONS_S, FACTORS, WHOLE_HOST, Space
 
 _ATTEMPTS_MAX: Final = 400
 _PLAIN_SEEDS: Final = 3
 
 
-def shrink(
-    plan: FaultPlan, kinds: tuple[type[Fault], ...], still_fails: Callable[[FaultPlan], bool]
-) -> FaultPlan:
+def shrink(plan: FaultPlan, space: Space, still_fails: Callable[[FaultPlan], bool]) -> FaultPlan:
     """Every candidate is strictly simpler than its parent, so this ends."""
     tried = {plan}
     while len(tried) < _ATTEMPTS_MAX:
-        for candidate in _simpler_plans(plan, kinds):
+        for candidate in _simpler_plans(plan, space):
             if candidate not in tried:
                 tried.add(candidate)
                 if still_fails(candidate):
@@ -29,7 +27,7 @@ def shrink(
     return plan
 
 
-def _simpler_plans(plan: FaultPlan, kinds: tuple[type[Fault], ...]) -> Iterator[FaultPlan]:
+def _simpler_plans(plan: FaultPlan, space: Space) -> Iterator[FaultPlan]:
     faults, seed, schedule = plan.faults, plan.seed, plan.schedule
     if len(faults) > 1:
         yield from (FaultPlan([fault], seed, schedule) for fault in faults)
@@ -43,18 +41,18 @@ def _simpler_plans(plan: FaultPlan, kinds: tuple[type[Fault], ...]) -> Iterator[
         yield FaultPlan(faults, plain, schedule)
     for index, fault in enumerate(faults):
         assert isinstance(fault, Fault)
-        for milder in _milder_faults(fault, kinds):
+        for milder in _milder_faults(fault, space):
             yield FaultPlan([*faults[:index], milder, *faults[index + 1 :]], seed, schedule)
 
 
-def _milder_faults(fault: Fault, kinds: tuple[type[Fault], ...]) -> Iterator[Fault]:
+def _milder_faults(fault: Fault, space: Space) -> Iterator[Fault]:
     def changed(**fields: Any) -> Fault:
         return dataclasses.replace(fault, **fields)
 
     duration_s: float | None = getattr(fault, "duration", None)
     if type(fault) in DEFAULT_KINDS:
         for kind in DEFAULT_KINDS[: DEFAULT_KINDS.index(type(fault))]:
-            if kind in kinds:
+            if kind in space.kinds:
                 lasting_s = duration_s or DURATIONS_S[-1]
                 yield make_fault(kind, fault.on, fault.at, lasting_s, mesh=fault.mesh)
     if fault.mesh is not None:
@@ -65,7 +63,13 @@ def _milder_faults(fault: Fault, kinds: tuple[type[Fault], ...]) -> Iterator[Fau
     yield from (changed(factor=f) for f in FACTORS if f < getattr(fault, "factor", 0))
     for label, index in fault.on.items():
         yield from (changed(on={**fault.on, label: lower}) for lower in _lower(index, 0))
+    if not isinstance(fault, WHOLE_HOST):
+        for label in [label for label in space.dimensions(fault) if label not in fault.on]:
+            yield changed(on={**fault.on, label: 0})
     trigger = fault.at
+    if not isinstance(trigger, InCall):
+        # Easier to read, and the same moment on real processes.
+        yield from (changed(at=call) for call in space.first_calls(fault))
     if isinstance(trigger, InCall | AtMessage):
         yield from (changed(at=dataclasses.replace(trigger, n=n)) for n in _lower(trigger.n, 1))
     if isinstance(trigger, InCall):

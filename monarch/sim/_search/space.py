@@ -29,6 +29,9 @@ DURATIONS_S: Final = (0.1, 1.0, 3.0, 8.0, 15.0, 25.0, 45.0, 120.0)
 FACTORS: Final = (2.0, 10.0, 100.0)
 DELAYS_S: Final = (0.001, 0.01, 0.1)
 WHOLE_HOST: Final = (HostLoss, Partition)
+_FIRST_CALLS: Final = 4
+# What leaves two sides alive and out of touch finds more than a reset or a straggler does.
+_WEIGHTS: Final[dict[type[Fault], int]] = {Crash: 4, Hang: 2, Partition: 3}
 
 
 @dataclasses.dataclass
@@ -53,13 +56,33 @@ class Space:
         schedule = [(number, chance.choice(DELAYS_S)) for number in sorted(numbers)]
         return FaultPlan(faults, chance.randrange(1 << 16), schedule)
 
+    def dimensions(self, fault: Fault) -> dict[str, int]:
+        index = self._mesh_of(fault)
+        return {} if index is None else self.profile.meshes[index].sizes
+
+    def first_calls(self, fault: Fault) -> list[InCall]:
+        """The early calls on the fault's mesh, earliest first."""
+        index = self._mesh_of(fault)
+        counts: Counter[str] = Counter()
+        for (mesh, _, endpoint), count in self.profile.calls.items():
+            if mesh == index:
+                counts[endpoint] = max(counts[endpoint], count.calls)
+        numbers = range(1, _FIRST_CALLS + 1)
+        return [InCall(name, n) for n in numbers for name in sorted(counts) if n <= counts[name]]
+
+    def _mesh_of(self, fault: Fault) -> int | None:
+        for index, mesh in reversed(list(enumerate(self.profile.meshes))):
+            if fault.mesh in (None, index, mesh.name) and fault.on.keys() <= mesh.sizes.keys():
+                return index
+        return None
+
     def _fault(self, chance: random.Random, earlier: list[Fault]) -> Fault | None:
         index, rank, trigger = self._moment(chance, earlier)
         mesh = self.profile.meshes[index]
         kinds = [k for k in self.kinds if not (mesh.on_controllers_host and k in WHOLE_HOST)]
         if not kinds:
             return None
-        kind = chance.choices(kinds, [3 if kind is Crash else 1 for kind in kinds])[0]
+        kind = chance.choices(kinds, [_WEIGHTS.get(kind, 1) for kind in kinds])[0]
         on = dict(Point(rank, Extent(list(mesh.sizes), list(mesh.sizes.values()))))
         if kind in WHOLE_HOST and "hosts" in on:
             on = {"hosts": on["hosts"]}
