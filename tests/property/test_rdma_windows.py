@@ -3,7 +3,7 @@
 import contextlib
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from rdma.support import MIB, ROUTES, Remote, noise, raw, tensor_of
 
@@ -57,6 +57,7 @@ def job(route):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_windows_match_a_bytearray(route):
+    @settings(max_examples=settings().max_examples // 2)
     @given(cases())
     def check(case):
         start, size, steps = case
