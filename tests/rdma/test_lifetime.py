@@ -30,6 +30,14 @@ from rdma.support import (
 on_real_routes = pytest.mark.parametrize("route", REAL_ROUTES, indirect=True)
 
 
+@pytest.fixture
+def without_collector(owner):
+    """Or memory that a cycle holds would come back by luck."""
+    owner.run(lambda _: gc.disable())
+    yield
+    owner.run(lambda _: gc.enable())
+
+
 def assert_transfers_fail(buffer, error, match):
     local = bytearray(b"x" * buffer.size())
     for future in buffer.read_into(local), buffer.write_from(local):
@@ -67,7 +75,7 @@ def test_a_buffer_keeps_its_memory_alive(owner):
     assert values_in(read(buffer)) == {1}
 
 
-def test_a_drop_frees_memory_without_the_garbage_collector(owner):
+def test_a_drop_frees_memory_without_the_garbage_collector(owner, without_collector):
     def lend_and_drop(_):
         def resizable():
             with contextlib.suppress(BufferError):
@@ -75,12 +83,8 @@ def test_a_drop_frees_memory_without_the_garbage_collector(owner):
             return not data
 
         data = bytearray(8)
-        gc.disable()
-        try:
-            RDMABuffer(data).drop().get()
-            return soon(resizable, 1)
-        finally:
-            gc.enable()
+        RDMABuffer(data).drop().get()
+        return soon(resizable)
 
     assert owner.run(lend_and_drop)
 
@@ -136,7 +140,7 @@ def test_a_killed_owner_is_named_and_leaves_nothing_behind(route):
 
 
 @on_real_routes
-def test_memory_and_descriptors_return_to_their_baseline(owner):
+def test_memory_and_descriptors_return_to_their_baseline(owner, without_collector):
     def lend(size, value):
         return owner.run(lambda _: RDMABuffer(torch.full((size,), value, dtype=torch.uint8)))
 
