@@ -37,7 +37,7 @@ def python_command(program: str, module: str, descriptor: int) -> list[str]:
 
 
 class HostProcess:
-    def __init__(self, io: IoLoop, job: tuple[str, bytes], bind: str) -> None:
+    def __init__(self, io: IoLoop, job: tuple[object, ...], bind: str) -> None:
         self._io = io
         self._on_ended: Callable[[], None] | None = None
         # Binding here makes the address usable at once: early callers wait in the backlog.

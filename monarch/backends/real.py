@@ -31,10 +31,11 @@ class Job(NamedTuple):
 
     name: str
     token: bytes
+    controller_pid: int
 
     @staticmethod
     def new() -> "Job":
-        return Job(f"real job {secrets.token_hex(4)}", secrets.token_bytes(32))
+        return Job(f"real job {secrets.token_hex(4)}", secrets.token_bytes(32), os.getpid())
 
 
 class _FlushingDoorbell(OsDoorbell):
@@ -66,7 +67,9 @@ class RealBackend(Backend):
         self.random = random.Random()
         self.io = io
         self.network = Network(io, job.token)
-        self.remote_memory = SharedMemory(io) if shared_memory.is_supported() else None
+        self.remote_memory = (
+            SharedMemory(io, job.controller_pid) if shared_memory.is_supported() else None
+        )
         self._job = job
         self._bind = bind
         self._on_exit = on_exit

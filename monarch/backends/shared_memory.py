@@ -124,22 +124,29 @@ class _Owner:
 class SharedMemory:
     """The real `RemoteMemory`."""
 
-    def __init__(self, io: IoLoop) -> None:
+    def __init__(self, io: IoLoop, controller_pid: int) -> None:
         self._io = io
+        self._controller_pid = controller_pid
         self._table: _OwnTable | None = None
         self._owners: dict[tuple[int, int, str], _Owner] = {}
         self._sweep_due = False
         self._lock = threading.Lock()
 
     def expose(self, region: Region, fastest: str) -> _Exposure | None:
-        segment = region.share() if fastest == SHARED_MEMORY else None
-        address = region.pin()
-        if segment is None and address is None:
-            return None
         with self._lock:
             if self._table is None:
-                self._table = _OwnTable()
-                syscalls.allow_cross_memory_access()
+                try:
+                    self._table = _OwnTable()
+                except OSError:
+                    return None
+        segment = region.share() if fastest == SHARED_MEMORY else None
+        address = region.pin()
+        if address is None:
+            return None
+        if segment is None:
+            region.hold_in_place()
+            syscalls.allow_cross_memory_access(self._controller_pid)
+        with self._lock:
             table = self._table
             slot = table.released.pop() if table.released else next(table.unused, None)
             return None if slot is None else _Exposure(table, slot, segment, address, region.size)

@@ -14,7 +14,6 @@ NOT_A_REFUSAL: Final = (errno.EFAULT, errno.ESRCH)
 # Past a few megabytes memmove takes a path that some alignments slow to less than half.
 _COPY_STEP_BYTES: Final = 1 << 20
 _PR_SET_PTRACER: Final = 0x59616D61
-_PR_SET_PTRACER_ANY: Final = ctypes.c_ulong(-1)
 _MAP_FAILED: Final = ctypes.c_void_p(-1).value
 
 _Iovec = ctypes.c_size_t * 2  # base, length
@@ -74,6 +73,6 @@ def cross_copy(pid: int, address: int, local: memoryview, write: bool) -> None:
         here, address, left = here + done, address + done, left - done
 
 
-def allow_cross_memory_access() -> None:
-    """Where Yama lets only ancestors in, this lets in the same user's other processes too."""
-    _libc().prctl(_PR_SET_PTRACER, _PR_SET_PTRACER_ANY, 0, 0, 0)
+def allow_cross_memory_access(pid: int) -> None:
+    """Where Yama lets only ancestors in, this lets in that process and its descendants."""
+    _libc().prctl(_PR_SET_PTRACER, ctypes.c_ulong(pid), 0, 0, 0)

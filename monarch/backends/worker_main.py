@@ -134,7 +134,8 @@ def _reporting_to(stacks: IO[bytes]) -> Any:
 
 
 def _threads_per_proc(spec: LaunchSpec, options: ProcOptions) -> int:
-    if cpus := options.get("bind", {}).get("cpus"):
+    bind = options.get("bind", {})
+    if cpus := bind.get("cpus") or bind.get("physcpubind"):
         return len(parse_list(cpus))
     return max(1, processes.cpu_count() // math.prod(spec["sizes"]))
 

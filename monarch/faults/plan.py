@@ -20,6 +20,7 @@ class FaultPlan(Sequence[AnyFault]):
     faults: tuple[AnyFault, ...]
     seed: int | None
     schedule: tuple[tuple[int, float], ...]
+    _may_miss = False
 
     def __init__(
         self,
@@ -42,6 +43,13 @@ class FaultPlan(Sequence[AnyFault]):
             raise ValueError(f"seed must be a whole number, not {seed!r}")
         object.__setattr__(self, "seed", seed)
         object.__setattr__(self, "schedule", tuple(map(_delay, enumerate(schedule))))
+
+    @classmethod
+    def _drawn(cls, *fields: Any) -> "FaultPlan":
+        """One that a search made up, some of whose faults are bound to miss."""
+        plan = cls(*fields)
+        object.__setattr__(plan, "_may_miss", True)
+        return plan
 
     def save(self, path: str | os.PathLike[str]) -> None:
         from monarch.faults import plan_file

@@ -23,7 +23,13 @@ def together(
     futures = [future for _, future in started]
     with proc.mailbox.lock:
         done = all_done(proc.backend, f"{len(futures)} RDMA transfers", futures)
-    return Mapped(done, lambda _: result([future.get() for future in futures]))
+
+    def finish(_: object) -> T:
+        for future in futures:
+            future.exception()  # a staged read is stored as it is waited on
+        return result([future.get() for future in futures])
+
+    return Mapped(done, finish)
 
 
 class RDMAAction:

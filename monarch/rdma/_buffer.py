@@ -8,7 +8,7 @@ from monarch.rdma._memory import Memory, memory_of
 from monarch.rdma._requests import Handle, dropped_error
 from monarch.rdma._transfers import Transfers, check_timeout
 from monarch.runtime import context
-from monarch.runtime.future import Future, Promise, raising
+from monarch.runtime.future import Future, failed
 from monarch.runtime.proc import Proc
 
 DEFAULT_TIMEOUT_S = 60.0
@@ -101,19 +101,14 @@ class RDMABuffer:
     def _read(self, dst: Memory, offset: int, size: int, timeout: float | None) -> Future[int]:
         check_timeout(timeout)
         if self._dropped is not None:
-            return self._refusal()
+            return failed(self._home.backend, dropped_error(self._handle))
         return self._transfers().read(self._handle, offset, size, dst, timeout)
 
     def _write(self, src: Memory, offset: int, timeout: float | None) -> Future[None]:
         check_timeout(timeout)
         if self._dropped is not None:
-            return self._refusal()
+            return failed(self._home.backend, dropped_error(self._handle))
         return self._transfers().write(self._handle, offset, src, timeout)
-
-    def _refusal(self) -> Future[Any]:
-        promise: Promise[Any] = Promise(self._home.backend, self._handle)
-        promise.resolve(raising(dropped_error(self._handle)))
-        return promise
 
 
 def lend(memory: Memory) -> RDMABuffer:

@@ -2,9 +2,13 @@
 
 import contextlib
 import os
+import re
 import resource
 import sys
+import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from monarch.runtime.backend import Buffer
@@ -30,6 +34,9 @@ class Memory(ABC):
     @abstractmethod
     def pin(self) -> int | None: ...
 
+    def hold_in_place(self) -> None:  # noqa: B027
+        """Others now know its address."""
+
 
 class _Exported(Memory):
     """Anything with the buffer protocol. While it is exported, it cannot be resized."""
@@ -52,6 +59,7 @@ class _HostTensor(Memory):
     def __init__(self, tensor: Any) -> None:
         self._storage = tensor.untyped_storage()
         self._start = tensor.storage_offset() * tensor.element_size()
+        self._is_exported = tensor._use_count() > 1  # through DLPack, perhaps
         self.size = tensor.nbytes
 
     def load(self, offset: int, size: int) -> memoryview:
@@ -64,7 +72,7 @@ class _HostTensor(Memory):
 
     def share(self) -> tuple[int, int] | None:
         storage = self._storage
-        if not storage.is_shared() and self._can_move():
+        if not storage.is_shared() and not self._is_exported and self._can_move():
             self._move()
         if storage.is_shared() and self.pin() is not None:
             with contextlib.suppress(RuntimeError):  # it is shared, but by name
@@ -78,6 +86,15 @@ class _HostTensor(Memory):
             with contextlib.suppress(RuntimeError):
                 self._as_bytes().numpy()
         return None if self._storage.resizable() else address_of(self.load(0, self.size))
+
+    def hold_in_place(self) -> None:
+        holders = vars(self._storage).setdefault("_monarch_holders", weakref.WeakSet())
+        holders.add(self)
+        # Even a pinned storage moves for `share_memory_()`.
+        for name in ("_share_fd_cpu_", "_share_filename_cpu_"):
+            setattr(
+                self._storage, name, partial(_share_unless_held, weakref.ref(self._storage), name)
+            )
 
     def _as_bytes(self) -> Any:
         torch = sys.modules["torch"]
@@ -103,6 +120,15 @@ class _HostTensor(Memory):
                     storage._swap_data_ptr_(shared.copy_(storage))
             finally:
                 os.close(descriptor)
+
+
+def _share_unless_held(reference: Callable[[], Any], name: str, *args: Any) -> Any:
+    storage = reference()
+    if storage._monarch_holders and not storage.is_shared():
+        raise RuntimeError(
+            "this tensor cannot move to shared memory until its RDMABuffer is dropped"
+        )
+    return getattr(type(storage), name)(storage, *args)
 
 
 class _StagedTensor(Memory):
@@ -158,7 +184,7 @@ def memory_of(data: Any, what: str, any_strides: bool = False) -> Memory:
         raise ValueError(f"{what} must be a tensor, an array or a buffer, not {kind}") from None
     if not view.c_contiguous:
         raise ValueError(f"{what} must be contiguous; it has strides {view.strides}")
-    if "O" in view.format:
+    if "O" in re.sub(":[^:]*:", "", view.format):  # less the names of fields
         raise ValueError(f"{what} holds Python objects, whose bytes mean nothing elsewhere")
     return _Exported(view)
 

@@ -1,6 +1,7 @@
 """The owner's side: the buffers that a proc has lent out, and the requests for them."""
 
 import itertools
+import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -35,6 +36,7 @@ class _Loan:
         self.exposure = exposure
         self.lender = lender
         self.incoming: dict[Placement, str] = {}  # writes on their way in, and from whom
+        self.outgoing: list[tuple[str, weakref.ref[Borrowed]]] = []  # reads on their way out
         self.staging = 0
 
 
@@ -81,16 +83,6 @@ class Loans:
 
     def end(self, number: int, why: int, then: Callable[[], None]) -> None:
         """Calls back when nothing can touch the memory any more. Until then it is kept alive."""
-
-        def let_go() -> None:
-            if loan.staging or not (loan.exposure is None or loan.exposure.revoke()):
-                self._mailbox.call_later(_REVOKE_RETRY_S, let_go)
-                return
-            if loan.exposure is not None and self._proc.backend.remote_memory is not None:
-                self._proc.backend.remote_memory.forget(loan.exposure.ticket)
-            for callback in self._ending.pop(number):
-                callback()
-
         if number in self._loans:
             loan = self._loans.pop(number)
             del loan.lender.numbers[number]
@@ -98,13 +90,26 @@ class Loans:
             self._ending[number] = [then]
             for placement in loan.incoming:
                 placement.open = False
+            for peer, reference in loan.outgoing:
+                if payload := reference():
+                    self._mailbox.recall(peer, payload)
             if loan.exposure is not None:
                 loan.exposure.revoke()
-            self._mailbox.call_later(0, let_go)  # on the I/O thread, which may be writing now
+            # On the I/O thread, which may be writing into it now.
+            self._mailbox.call_later(0, partial(self._let_go, number, loan))
         elif number in self._ending:
             self._ending[number].append(then)
         else:
             then()
+
+    def _let_go(self, number: int, loan: _Loan) -> None:
+        if loan.staging or not (loan.exposure is None or loan.exposure.revoke()):
+            self._mailbox.call_later(_REVOKE_RETRY_S, partial(self._let_go, number, loan))
+            return
+        if loan.exposure is not None and self._proc.backend.remote_memory is not None:
+            self._proc.backend.remote_memory.forget(loan.exposure.ticket)
+        for callback in self._ending.pop(number):
+            callback()
 
     def _answer(self, peer: str, request: Envelope, status: int, payload: Payload = b"") -> None:
         _, port, number, *_ = request
@@ -140,7 +145,7 @@ class Loans:
         if (loan := self._loan_for(peer, request)) is None:
             return
         if isinstance(payload, Placement):
-            del loan.incoming[payload]
+            loan.incoming.pop(payload, None)
             self._answer(peer, request, DONE)
         else:
             data = payload if isinstance(payload, bytes) else payload[0]
@@ -164,6 +169,9 @@ class Loans:
                 status, payload = BROKEN, headline(error).encode(errors="replace")
             with self._mailbox.lock:
                 loan.staging -= 1
+                if isinstance(payload, Borrowed):
+                    loan.outgoing = [entry for entry in loan.outgoing if entry[1]()]
+                    loan.outgoing.append((peer, weakref.ref(payload)))
                 self._answer(peer, request, status, payload)
 
         loan.staging += 1

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from monarch.rdma._owner import BROKEN, DONE, OWNER_ENDED
 from monarch.runtime import ids, messages
 from monarch.runtime.backend import Cancellable
-from monarch.runtime.bulk import Placement
+from monarch.runtime.bulk import Borrowed, Placement
 from monarch.runtime.errors import Cause, SupervisionError
 from monarch.runtime.future import Future, Promise, raising
 from monarch.runtime.messages import Envelope
@@ -40,6 +40,7 @@ class _Request(NamedTuple):
     placement: Placement  # where a read's data goes
     timer: Cancellable | None
     is_drop: bool
+    source: object  # a write's payload
 
 
 class Requests:
@@ -66,12 +67,17 @@ class Requests:
 
         def time_out() -> None:
             error = TimeoutError(f"a transfer with {handle} did not finish within {timeout_s} s")
+            if isinstance(source := self._pending[port].source, Borrowed):
+                mailbox.recall(handle.proc, source)
             self._finish(port, raising(error))
 
         with mailbox.lock:
             timer = None if timeout_s is None else mailbox.call_later(timeout_s, time_out)
+            source = fields[-1] if fields else None
             is_drop = kind == messages.RDMA_DROP
-            self._pending[port] = _Request(handle, promise, result, placement, timer, is_drop)
+            self._pending[port] = _Request(
+                handle, promise, result, placement, timer, is_drop, source
+            )
             # One lane per buffer: its transfers and its drop stay in order, and hold up no call.
             if not mailbox.send(handle.proc, (kind, port, handle.number, *fields), handle.number):
                 self._lose(port, mailbox.fate(handle.proc))
@@ -87,7 +93,7 @@ class Requests:
         request = self._pending.get(port)
         if request is None:
             return
-        if status == DONE:
+        if status == DONE and request.placement.open:  # else the owner recalled it
             if isinstance(payload, bytes) and payload:
                 request.placement.buffers[0][:] = payload
             self._finish(port, lambda: request.result)

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any, Final
 
 from monarch.rdma._memory import Memory
@@ -15,7 +16,7 @@ from monarch.rdma._warnings import (
 )
 from monarch.runtime import memory as host_memory
 from monarch.runtime import messages
-from monarch.runtime.future import Future, Mapped, Promise, on_done, resolved
+from monarch.runtime.future import Future, Mapped, Promise, failed, on_done, resolved
 from monarch.runtime.instance import Instance
 from monarch.runtime.proc import Proc
 from monarch.runtime.remote_memory import MESSAGES, ROUTES, RemoteMemory
@@ -43,6 +44,7 @@ class Transfers:
         if (remote := self._one_sided()) and memory.size and not memory.staged:
             fastest = proc.settings.rdma_route
             exposure = remote.expose(memory, fastest if fastest in ROUTES else ROUTES[0])
+        memory.pin()
         with proc.mailbox.lock:
             number = self._loans.add(owner, memory, exposure)
         ticket = None if exposure is None else exposure.ticket
@@ -56,7 +58,7 @@ class Transfers:
         self, handle: Handle, offset: int, size: int, into: Memory, timeout: float | None
     ) -> Future[int]:
         if not into.staged:
-            return self._move(handle, offset, into.load(0, size), False, size, timeout)
+            return self._move(handle, offset, into.load(0, size), into.pin, size, timeout)
         if into.on_gpu:
             text = "reads into GPU memory go through host memory, which is slower"
             warnings.warn(text, RDMAReadTransferWarning, _USERS_FRAME)
@@ -67,7 +69,7 @@ class Transfers:
             into.store(0, staging)
             return size
 
-        return Mapped(self._move(handle, offset, staging, False, size, timeout), unstage)
+        return Mapped(self._move(handle, offset, staging, into.pin, size, timeout), unstage)
 
     def write(
         self, handle: Handle, offset: int, source: Memory, timeout: float | None
@@ -75,7 +77,7 @@ class Transfers:
         if source.on_gpu:
             text = "writes from GPU memory go through host memory, which is slower"
             warnings.warn(text, RDMAWriteTransferWarning, _USERS_FRAME)
-        return self._move(handle, offset, source.load(0, source.size), True, None, timeout)
+        return self._move(handle, offset, source.load(0, source.size), source.pin, None, timeout)
 
     def drop(self, handle: Handle) -> Future[None]:
         if handle.ticket and (remote := self._proc.backend.remote_memory):
@@ -91,10 +93,12 @@ class Transfers:
         handle: Handle,
         offset: int,
         local: memoryview,
-        write: bool,
+        pin: Callable[[], object],
         result: int | None,
         timeout: float | None,
     ) -> Future[Any]:
+        """A read has a `result`, and a write has none. What outlasts this call must `pin`."""
+        write = result is None
         proc, ticket = self._proc, handle.ticket
         remote = self._one_sided()
 
@@ -102,6 +106,7 @@ class Transfers:
             if remote and ticket and remote.route(ticket) == MESSAGES:
                 text = f"the system bars direct access to {handle.description}; using its sockets"
                 warnings.warn(text, RDMATcpFallbackWarning, _USERS_FRAME + 2)
+            pin()
             window = (offset, len(local))
             if write:
                 fields = (*window, as_payload(local))
@@ -116,10 +121,14 @@ class Transfers:
         promise: Promise[Any] = Promise(proc.backend, f"a transfer with {handle}")
 
         def in_background() -> None:
-            done = remote.transfer(ticket, offset, local, write)
-            outcome = resolved(proc.backend, result) if done else by_message()
+            try:
+                done = remote.transfer(ticket, offset, local, write)
+                outcome = resolved(proc.backend, result) if done else by_message()
+            except Exception as error:
+                outcome = failed(proc.backend, error)
             with proc.mailbox.lock:
                 on_done(outcome, lambda: promise.resolve(outcome.get))
 
+        pin()
         proc.backend.start_thread("rdma", in_background)
         return promise

@@ -16,6 +16,8 @@ STREAM = struct.Struct("<Q")
 class Borrowed(list[Buffer]):
     """A payload of views into live memory: no snapshot, and so no weight in any queue."""
 
+    recalled = False
+
 
 class Placement:
     """Memory that a receiver supplies for a payload. Once `open` is False, no more lands in it."""
@@ -38,7 +40,10 @@ def chunks(buffers: Sequence[Buffer]) -> Iterator[memoryview]:
 
 
 class Assembly:
-    """A large message on its way in. Its payload is the placement, if it was given one."""
+    """A large message on its way in. Its payload is the placement, if it was given one.
+
+    One that its sender recalled has a closed placement for a payload.
+    """
 
     def __init__(self, head: Envelope, sizes: Sequence[int], placement: Placement | None) -> None:
         if placement is None:
@@ -54,14 +59,18 @@ class Assembly:
 
     def hole(self, size: int) -> memoryview | None:
         """Where the next chunk belongs, or None if it is to be thrown away."""
-        if not self._placement.open:
+        if size == 0 or not self._placement.open:
             return None
         if self._hole is None or len(self._hole) != size:
             raise ProtocolError(f"a chunk of {size} bytes does not fit its message")
         return self._hole
 
     def advance(self, size: int) -> bool:
-        """That chunk is in its place. True once the message is whole."""
+        """That chunk is in its place. True once the message is whole, or an empty one ends it."""
+        if size == 0:
+            self._placement.open = False
+            self.message = (*self.message[:-1], self._placement)
+            return True
         self._hole = next(self._holes, None)
         self._missing_bytes -= size
         return self._missing_bytes <= 0

@@ -191,6 +191,12 @@ def resolved(threads: Threads, value: T) -> Future[T]:
     return promise
 
 
+def failed(threads: Threads, error: Exception) -> Future[Any]:
+    promise: Promise[Any] = Promise(threads, error)
+    promise.resolve(raising(error))
+    return promise
+
+
 def on_done(future: Future[Any], callback: Callable[[], None]) -> None:
     """For the runtime, under the lock of the mailbox that resolves `future`."""
     if not future._worth_asking():

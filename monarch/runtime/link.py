@@ -13,7 +13,7 @@ A link does no I/O and takes no lock; its mailbox does both.
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import msgpack
 
@@ -39,6 +39,12 @@ def new_packer() -> Callable[[object], bytes]:
     return pack
 
 
+class _ChunkFrame(NamedTuple):
+    header: bytes
+    data: Buffer
+    payload: list[Buffer]  # that it is part of
+
+
 class Link:
     def __init__(
         self,
@@ -54,7 +60,7 @@ class Link:
         self.connection: Connection | None = None
         self.queued_bytes = 0  # the weight of all that is not yet acknowledged
 
-        self._unacked: deque[bytes | tuple[bytes, memoryview]] = deque()
+        self._unacked: deque[bytes | _ChunkFrame] = deque()
         self._acked = 0
         self._chunks_in_flight = 0
         self._streams_opened = 0
@@ -77,7 +83,7 @@ class Link:
         self.connection = connection
         self._signal(wire.HELLO, self._pack((*greeting, self._acked)))
         for frame in self._unacked:
-            for part in frame if isinstance(frame, tuple) else (frame,):
+            for part in frame[:2] if isinstance(frame, tuple) else (frame,):
                 connection.write(part)
 
     def send(self, envelope: Envelope, lane: Hashable) -> None:
@@ -95,6 +101,17 @@ class Link:
         else:
             self._emit(wire.encode(wire.MESSAGE, self._received, self._pack(envelope)))
             self._reported = self._received
+
+    def recall(self, payload: bulk.Borrowed) -> None:
+        """Its memory is not read again. What has not left yet never will."""
+        payload.recalled = True
+        in_flight = False
+        for index, frame in enumerate(list(self._unacked)):
+            if isinstance(frame, tuple) and frame.payload is payload:
+                self._unacked[index] = _ChunkFrame(frame.header, memoryview(bytes(frame.data)), [])
+                in_flight = True
+        if in_flight and self.connection is not None:
+            self.connection.close()  # it may hold the old views; the next one sends the copies
 
     def send_ack(self) -> None:
         self._signal(wire.ACK)
@@ -178,19 +195,19 @@ class Link:
             self._reported = self._received
             self.connection.write(wire.encode(kind, self._received, body))
 
-    def _emit(self, frame: bytes, chunk: memoryview | None = None) -> None:
+    def _emit(self, frame: bytes | _ChunkFrame) -> None:
         connection = self.connection
         try:
-            if chunk is None:
-                self._unacked.append(frame)
+            self._unacked.append(frame)
+            if isinstance(frame, bytes):
                 self.queued_bytes += len(frame) + MESSAGE_OVERHEAD_BYTES
+                if connection is not None:
+                    connection.write(frame)
             else:
-                self._unacked.append((frame, chunk))
                 self._chunks_in_flight += 1
-            if connection is not None:
-                connection.write(frame)
-                if chunk is not None:
-                    connection.write(chunk)
+                if connection is not None:
+                    connection.write(frame.header)
+                    connection.write(frame.data)
         except BaseException:
             # Ctrl-C may have cut the frame short. The next connection sends it whole.
             if connection is not None:
@@ -208,8 +225,12 @@ class Link:
         self._emit(first)
         for chunk in bulk.chunks(buffers):
             yield
-            header = wire.HEADER.pack(bulk.STREAM.size + len(chunk), wire.CHUNK, self._received)
-            self._emit(header + bulk.STREAM.pack(stream), chunk)
+            recalled = isinstance(buffers, bulk.Borrowed) and buffers.recalled
+            data = chunk[:0] if recalled else chunk
+            header = wire.HEADER.pack(bulk.STREAM.size + len(data), wire.CHUNK, self._received)
+            self._emit(_ChunkFrame(header + bulk.STREAM.pack(stream), data, buffers))
+            if recalled:
+                break
         self.queued_bytes -= size
 
     def _pump(self) -> None:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable
 
 from monarch.runtime import ids, messages
 from monarch.runtime.backend import Backend, Cancellable, Connection
-from monarch.runtime.bulk import Placement
+from monarch.runtime.bulk import Borrowed, Placement
 from monarch.runtime.errors import Cause
 from monarch.runtime.flow import LINK_QUEUE
 from monarch.runtime.link import new_packer
@@ -104,6 +104,10 @@ class Mailbox:
             self.full[peer_id, LINK_QUEUE] = None
             link.request_ack()
         return True
+
+    def recall(self, peer_id: str, payload: Borrowed) -> None:
+        if peer := self._peers.get(peer_id):
+            peer.link.recall(payload)
 
     def watch(self, id: str) -> None:
         """`on_gone` will hear when that proc, launch or host ends; for a launch, each proc too."""
@@ -222,10 +226,19 @@ class Mailbox:
             self._within.setdefault(outer or id, {})[id] = None
             id = outer
 
+    def _unindex(self, id: str) -> None:
+        outer = ids.launch_of(id)
+        siblings = self._within.get(outer, {})
+        siblings.pop(id, None)
+        # Nobody will tell us of the end of a launch or host that we do not watch.
+        if outer and not siblings and outer not in self._watched:
+            self._within.pop(outer, None)
+            self._unindex(outer)
+
     def _bury(self, id: str, cause: Cause) -> None:
         self._gone.remember(id, cause)
         self._drop(id)
-        self._within.get(ids.launch_of(id), {}).pop(id, None)
+        self._unindex(id)
         for key in [key for key in self.full if ids.contains(id, key[0])]:
             del self.full[key]
         for listener in self.on_gone:

@@ -19,6 +19,8 @@ class Region(Protocol):
     def pin(self) -> int | None:
         """Its address, if it can be kept from ever moving."""
 
+    def hold_in_place(self) -> None: ...
+
 
 class Exposure(Protocol):
     ticket: Ticket

@@ -81,7 +81,7 @@ class SimConnection:
         if not self.open:
             return
         if isinstance(data, memoryview):
-            self.peer.expect(data, len(data) & -_PAGE_BYTES)
+            self.peer.expect(bytes(data), len(data) & -_PAGE_BYTES)
         elif data[_KIND_OFFSET] == wire.MESSAGE:
             choices = self._choices
             choices.messages += 1

@@ -209,7 +209,7 @@ class Simulation(ByHand):
             finally:
                 self._undo.close()
                 _patching.close_world(world)
-        if error is None and self._plan.seed is None:  # a search expects some of its faults to miss
+        if error is None and not self._plan._may_miss:
             for fault, why, fits_no_mesh in misses:
                 if fits_no_mesh:
                     raise ValueError(f"{fault} cannot strike: {why}")

@@ -13,6 +13,11 @@ from monarch.sim._search.space import DEFAULT_KINDS, DELAYS_S, DURATIONS_S, FACT
 __all__ = ["fault_plans"]
 
 
+@st.composite
+def _plans(draw: st.DrawFn, *fields: st.SearchStrategy[object]) -> FaultPlan:
+    return FaultPlan._drawn(*map(draw, fields))
+
+
 def fault_plans(
     *,
     hosts: int = 1,
@@ -58,8 +63,8 @@ def fault_plans(
         return make_fault(kind, on, at, duration_s, factor, draw(st.booleans()))
 
     delays = st.dictionaries(counts, st.sampled_from(DELAYS_S), max_size=4)
-    return st.builds(
-        FaultPlan,
+    # Not `builds`, whose way of showing a plan would name our private constructor.
+    return _plans(
         st.lists(faults(), max_size=max_faults),
         st.integers(0, 1 << 16),
         delays.map(lambda by_number: sorted(by_number.items())),

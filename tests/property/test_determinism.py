@@ -55,7 +55,9 @@ def run(seed, carrier="thread"):
 
 
 def test_each_seed_gives_one_run():
-    code = "from test_determinism import *; print(json.dumps([run(s).trace.digest() for s in SEEDS]))"
+    code = (
+        "from test_determinism import *; print(json.dumps([run(s).trace.digest() for s in SEEDS]))"
+    )
     other_hash_seed = "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"
     with subprocess.Popen(
         [sys.executable, "-c", code],

@@ -148,10 +148,20 @@ def test_a_dlpack_alias_is_not_left_dangling(route):
     assert addresses[0] == addresses[1]
 
 
-def test_a_handle_follows_a_tensor_into_torchs_shared_memory(owner):
+def test_a_tensor_never_moves_out_from_under_its_handle(owner):
+    def share(holder):
+        holder.data.share_memory_().fill_(2)
+
     buffer = owner.lend(lambda: filled(4096, 1))
-    owner.run(lambda holder: holder.data.share_memory_().fill_(2))
-    assert set(read(buffer)) == {2}
+    if buffer.backend == "cma":  # peers hold its address
+        with pytest.raises(ActorError, match="until its RDMABuffer is dropped"):
+            owner.run(share)
+        assert set(read(buffer)) == {1}
+        buffer.drop().get()
+        owner.run(share)
+    else:
+        owner.run(share)
+        assert set(read(buffer)) == {2}
 
 
 def test_a_storage_that_was_freed_is_never_touched(owner):

@@ -84,7 +84,8 @@ class Trials:
 
     def run(self, plan: FaultPlan) -> Outcome:
         assert self.profile is not None
-        sim = Simulation(faults=plan, **{**self.options, "max_time": self.max_time(plan)})
+        drawn = FaultPlan._drawn(plan, plan.seed, plan.schedule)
+        sim = Simulation(faults=drawn, **{**self.options, "max_time": self.max_time(plan)})
         sim._world.events_max = self.profile.events * _ALLOWANCE + _SPARE_EVENTS
         return self._run(sim)
 
