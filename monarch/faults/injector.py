@@ -174,7 +174,8 @@ class Injector:
         return Verdict(errors.pop(0) if errors else None, traps)
 
     def slowdown(self, proc: str) -> float:
-        return max(self._slowdowns.get(proc) or (1.0,))
+        factors = self._slowdowns.get(proc)
+        return max(factors) if factors else 1.0
 
     def spring(self, number: int) -> None:
         armed = self._armed[number]

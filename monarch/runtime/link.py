@@ -12,7 +12,6 @@ A link does no I/O and takes no lock; its mailbox does both.
 
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
-from functools import partial
 from typing import Any, Final, NamedTuple
 
 import msgpack
@@ -26,10 +25,10 @@ from monarch.runtime.settings import Settings
 CHUNKS_IN_FLIGHT_MAX: Final = 6
 UNACKNOWLEDGED_FRAMES_MAX: Final = 256  # then an acknowledgement does not wait for a ride
 
+
 # File names and environments may hold lone surrogates.
-unpack: Callable[[Buffer], Any] = partial(
-    msgpack.unpackb, use_list=False, unicode_errors="surrogatepass"
-)
+def unpack(data: Buffer) -> Any:
+    return msgpack.unpackb(data, use_list=False, unicode_errors="surrogatepass")
 
 
 def new_packer() -> Callable[[object], bytes]:

@@ -48,10 +48,11 @@ class SimDoorbell:
 
     def ring(self) -> None:
         self.rung = True
-        self._wake()
+        if self._waiter is not None:
+            self._wake()
 
     def wait(self, timeout_s: float | None, reason: object) -> bool:
-        if reason is not None and not isinstance(reason, SimLoop):
+        if reason is not None and here.carrier is not None and type(reason) is not SimLoop:
             calls.pause()
         if not self.rung:
             world, carrier = self._world, here.carrier
@@ -111,10 +112,6 @@ class SimProc(Node, Backend):
     @cached_property
     def file_names(self) -> Random:
         return self.world.choices.stream(f"file names {self.name}")
-
-    @property
-    def slowdown(self) -> float:
-        return self.world.injector.slowdown(self.id)
 
     def now(self) -> float:
         return self.world.scheduler.now_ns / NS_PER_S
@@ -177,7 +174,7 @@ class SimProc(Node, Backend):
         self.world.interrupt(UnhandledFailure(failure))
 
     def sleep(self, seconds: float, reason: object = "a sleep to end") -> None:
-        self.world.sleep(nanoseconds(seconds * self.slowdown), reason)
+        self.world.sleep(nanoseconds(seconds * self.world.injector.slowdown(self.id)), reason)
 
     def read_clock(self, epoch_ns: int = 0) -> int:
         """Code that spins on the clock would wait for ever, so that makes time pass."""

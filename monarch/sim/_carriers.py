@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 from abc import ABC, abstractmethod
+from asyncio.events import _get_running_loop, _set_running_loop
 from collections.abc import Callable
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -131,20 +132,22 @@ class GreenletCarrier(Carrier):
         if self._greenlet is None:
             self._greenlet = greenlet.greenlet(self._run)
         self._greenlet.parent = greenlet.getcurrent()
-        torch = _torch()
-        outer = here.carrier, here.proc, asyncio.events._get_running_loop()
+        torch = _torch() if "torch" in sys.modules else None
+        outer_carrier, outer_proc, outer_loop = here.carrier, here.proc, _get_running_loop()
         here.carrier, here.proc = self, self.proc
-        asyncio.events._set_running_loop(self._loop)
+        if outer_loop is not self._loop:
+            _set_running_loop(self._loop)
         outer_grad = torch is None or torch.is_grad_enabled()
         if torch is not None and outer_grad != self._grad_enabled:
             torch._set_grad_enabled(self._grad_enabled)
         try:
             self._greenlet.switch()
         finally:
-            self._loop = asyncio.events._get_running_loop()
-            here.carrier, here.proc, outer_loop = outer
-            asyncio.events._set_running_loop(outer_loop)
-            if torch := torch or _torch():
+            self._loop = _get_running_loop()
+            here.carrier, here.proc = outer_carrier, outer_proc
+            if outer_loop is not self._loop:
+                _set_running_loop(outer_loop)
+            if "torch" in sys.modules and (torch := _torch()):
                 self._grad_enabled = torch.is_grad_enabled()
                 if self._grad_enabled != outer_grad:
                     torch._set_grad_enabled(outer_grad)
@@ -158,7 +161,7 @@ class GreenletCarrier(Carrier):
         return self._greenlet.gr_frame if self._greenlet else None
 
     def _leave(self) -> None:
-        torch = _torch()
+        torch = _torch() if "torch" in sys.modules else None
         if torch is not None and not self.proc.dead and _in_unswappable_mode(torch):
             raise RuntimeError(
                 f"{self.name} tried to wait inside backward(), autocast, inference mode or a torch"

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Final
 
 from monarch.runtime import wire
@@ -126,13 +127,10 @@ class SimConnection:
             arrival_ns = self._last_arrival_ns
         self._last_arrival_ns = arrival_ns
         self._inbound.append(item)
-        scheduler.after(arrival_ns - now_ns, self.proc, self._arrive)
+        scheduler.after(arrival_ns - now_ns, self.proc, self.deliver)
 
-    def _arrive(self) -> None:
-        self._arrived += 1
-        self.deliver()
-
-    def deliver(self) -> None:
+    def deliver(self, arrivals: int = 1) -> None:
+        self._arrived += arrivals
         if self._fabric.troubled and not self._fabric.passes(self.remote, self.proc.host):
             self._fabric.held[self] = None
             return
@@ -252,4 +250,4 @@ class Fabric:
             watch.review()
         held, self.held = self.held, {}
         for connection in held:
-            self.world.scheduler.after(0, connection.proc, connection.deliver)
+            self.world.scheduler.after(0, connection.proc, partial(connection.deliver, 0))

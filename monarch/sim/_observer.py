@@ -11,7 +11,7 @@ from monarch.runtime.errors import Cause
 from monarch.runtime.messages import DETAIL, Envelope
 from monarch.runtime.roster import ProcRoster
 from monarch.sim._carriers import here
-from monarch.sim._trace import Record, Trace
+from monarch.sim._trace import BATCH_EVENTS, Record, Trace
 
 if TYPE_CHECKING:
     from monarch.sim._world import World
@@ -34,10 +34,11 @@ class SimObserver:
         self._world = world
         self._scheduler = world.scheduler
         self._injector = world.injector
-        self._add: Callable[[Record], None] = self.trace._add
+        self._add: Callable[[Record], None] = self.trace._fresh.append
         self._call_times = dict(call_time) if isinstance(call_time, Mapping) else {}
         self._call_time_s = DEFAULT_CALL_TIME_S if isinstance(call_time, Mapping) else call_time
         self._sends = 0
+        self._sets_traps = False
 
     def stop(self) -> None:
         self._add = lambda record: None
@@ -45,9 +46,13 @@ class SimObserver:
 
     def note(self, kind: str, who: str, what: str) -> None:
         self._add((self._scheduler.now_ns, kind, who, what, 0))
+        if len(self.trace._fresh) >= BATCH_EVENTS:
+            self.trace._seal()
 
     def sent(self, sender: str, what: str) -> int:
         self._sends += 1
+        if len(self.trace._fresh) >= BATCH_EVENTS:
+            self.trace._seal()
         self._add((self._scheduler.now_ns, "send", sender, what, self._sends))
         return self._sends
 
@@ -71,13 +76,14 @@ class SimObserver:
         if cost_s := self._call_times.get(method, self._call_time_s):
             proc.sleep(cost_s, "its call_time to pass")
         if self.census is not None or (verdict and verdict.traps):
+            self._sets_traps = True
             calls.Traps(verdict.traps if verdict else [], self._spring)
         if verdict and verdict.raises:
             raise calls.injected_error(verdict.raises.error)
 
     def call_finished(self, actor: str, call: Envelope, raised: bool) -> None:
         detail = call[DETAIL]
-        if traps := calls.finish():
+        if self._sets_traps and (traps := calls.finish()):
             self._count(detail[0], traps.pauses)
         kind = "raise" if raised else "return"
         self._add((self._scheduler.now_ns, kind, actor, detail[0], detail[4]))
@@ -85,7 +91,7 @@ class SimObserver:
     def actor_spawned(self, actor: str, proc: str) -> None:
         record = (self._scheduler.now_ns, "spawn", actor, proc, 0)
         self._add(record)
-        self.trace._remember_spawn(record)
+        self.trace._spawns.remember(actor, record)
 
     def actor_ended(self, actor: str, cause: Cause) -> None:
         self.note("end", actor, cause.kind)  # its text may hold paths and addresses

@@ -30,16 +30,14 @@ class ProcessState:
         self._variables = _Variables(*environment) if environment else _real_variables
         self.generators: dict[str, Any] = {}
 
-    def save(self) -> None:
-        for name, generator in _generators.loaded.items():
-            self.generators[name] = generator.save()
-
-    def load(self) -> None:
-        for name, generator in _generators.loaded.items():
-            if (state := self.generators.get(name)) is None:
-                generator.seed(self._seed)
+    def take_over_from(self, previous: "ProcessState") -> None:
+        theirs, ours = previous.generators, self.generators
+        for name, (seed, save, load) in _generators.loaded.items():
+            theirs[name] = save()
+            if name in ours:
+                load(ours[name])
             else:
-                generator.load(state)
+                seed(self._seed)
         _environ._data = _environb._data = self._variables
 
     def adopt(self, library: str) -> None:
@@ -55,8 +53,7 @@ def activate(state: ProcessState) -> ProcessState:
     global _active
     previous = _active
     if state is not previous:
-        previous.save()
-        state.load()
+        state.take_over_from(previous)
         _active = state
     return previous
 

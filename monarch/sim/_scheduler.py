@@ -8,12 +8,14 @@ events of a dead node are dropped, and those of a frozen one keep until it thaws
 import heapq
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Final
 
 NS_PER_S: Final = 1_000_000_000
 _CANCELLED_KEPT_MAX: Final = 1024
 
 
+@lru_cache(maxsize=256)
 def nanoseconds(seconds: float) -> int:
     return math.ceil(round(seconds * NS_PER_S, 3))
 
@@ -70,17 +72,24 @@ class Scheduler:
             heapq.heappop(queue)
         return None
 
-    def run_next(self) -> None:
-        """Call `next_time_ns` first."""
-        self.now_ns, _, _, event = heapq.heappop(self._queue)
-        action, node = event.action, event.node
-        if node is not None and node.freezes:
-            node.overdue.append(event)
-        elif action is not None:
-            event.action = None
-            self.events_run += 1
-            self.last_node = node
-            action()
+    def run_next(self, horizon_ns: float) -> bool:
+        """False if no event comes by then."""
+        queue = self._queue
+        while queue and queue[0][0] <= horizon_ns:
+            time_ns, _, _, event = heapq.heappop(queue)
+            action, node = event.action, event.node
+            if action is None or (node is not None and node.dead):
+                continue
+            self.now_ns = time_ns
+            if node is not None and node.freezes:
+                node.overdue.append(event)
+            else:
+                event.action = None
+                self.events_run += 1
+                self.last_node = node
+                action()
+            return True
+        return False
 
     def thaw(self, node: Node) -> None:
         node.freezes -= 1

@@ -2,16 +2,16 @@
 
 import hashlib
 import os
-import sys
 from collections import deque
+from collections.abc import Iterable
 from typing import Final, NamedTuple
 
-from monarch.runtime.link import new_packer
+from monarch.runtime.link import new_packer, unpack
 from monarch.runtime.recent import Recent
 from monarch.sim._scheduler import NS_PER_S
 
 EVENTS_KEPT_MAX: Final = 100_000
-_BATCH_EVENTS: Final = 1024
+BATCH_EVENTS: Final = 500
 
 Record = tuple[int, str, str, str, int]  # an Event, with its time in nanoseconds
 
@@ -28,26 +28,29 @@ class Trace:
     """Keeps the latest events, and a digest of them all."""
 
     def __init__(self) -> None:
-        self._kept: deque[Record] = deque(maxlen=EVENTS_KEPT_MAX)
-        self._batch: list[Record] = []
+        self._fresh: list[Record] = []  # the observer appends here, and calls `_seal` in time
+        # Packed, since the garbage collector would keep going over so many tuples.
+        self._batches: deque[bytes] = deque(maxlen=EVENTS_KEPT_MAX // BATCH_EVENTS)
+        self._sealed = 0
         self._hash = hashlib.sha256()
-        self._spawns: Recent[str, Record] = Recent()  # which proc an old actor is on
-        self._hashed = 0
         self._pack = new_packer()
+        self._spawns: Recent[str, Record] = Recent()  # which proc an old actor is on
 
     @property
     def events(self) -> list[Event]:
-        return _as_events([*self._kept, *self._batch][-(self._kept.maxlen or 0) :])
+        records = [record for batch in self._batches for record in unpack(batch)] + self._fresh
+        return _as_events(records[-EVENTS_KEPT_MAX:] if self._batches.maxlen else records)
 
     @property
     def dropped(self) -> int:
         """How many events came before those in `events`."""
-        return max(0, self._hashed + len(self._batch) - (self._kept.maxlen or sys.maxsize))
+        total = self._sealed + len(self._fresh)
+        return max(0, total - EVENTS_KEPT_MAX) if self._batches.maxlen else 0
 
     def digest(self) -> str:
         """Equal for two runs if the same things happened at the same virtual times."""
         whole = self._hash.copy()
-        whole.update(self._pack(self._batch))
+        whole.update(self._pack(self._fresh))
         return whole.hexdigest()
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -60,22 +63,17 @@ class Trace:
         _timeline.save(_as_events(spawns) + events, self.dropped, path)
 
     def _keep_all(self) -> None:
-        self._kept = deque(self._kept)
+        self._batches = deque(self._batches)
 
-    def _remember_spawn(self, record: Record) -> None:
-        self._spawns.remember(record[2], record)
-
-    def _add(self, record: Record) -> None:
-        batch = self._batch
-        batch.append(record)
-        if len(batch) == _BATCH_EVENTS:
-            self._hash.update(self._pack(batch))
-            self._hashed += len(batch)
-            self._kept.extend(batch)
-            batch.clear()
+    def _seal(self) -> None:
+        batch = self._pack(self._fresh)
+        self._hash.update(batch)
+        self._batches.append(batch)
+        self._sealed += len(self._fresh)
+        self._fresh.clear()
 
 
-def _as_events(records: list[Record]) -> list[Event]:
+def _as_events(records: Iterable[Record]) -> list[Event]:
     return [
         Event(time_ns / NS_PER_S, kind, who, what, str(tag or ""))
         for time_ns, kind, who, what, tag in records

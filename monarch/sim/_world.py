@@ -59,7 +59,7 @@ class World:
         self.names = itertools.count(1)
         self.hosts: dict[str, SimHost] = {}
         self.procs: list[SimProc] = []
-        self.carriers: dict[Carrier, None] = {}
+        self.carriers: dict[Carrier, Callable[[], None]] = {}  # with the event that resumes each
         self.events_max = math.inf
         self.overrun: TimeoutError | None = None
         self.messages_in_run = 0
@@ -96,16 +96,16 @@ class World:
     def start_carrier(self, proc: SimProc, name: str, body: Callable[[], None]) -> None:
         if not proc.dead:
             carrier = (GreenletCarrier if proc.on_greenlets else ThreadCarrier)(proc, name, body)
-            self.carriers[carrier] = None
+            self.carriers[carrier] = partial(self._resume, carrier)
             if proc.on_greenlets and not self._has_greenlets:
                 self._has_greenlets = True
                 route_ctrl_c_to_controller(True)
             self.wake(carrier)
 
     def wake(self, carrier: Carrier) -> None:
-        self.scheduler.after(
-            0, carrier.proc, partial(self._resume, carrier), self.choices.tie_break()
-        )
+        if self.closed:
+            return
+        self.scheduler.after(0, carrier.proc, self.carriers[carrier], self.choices.tie_break())
 
     def interrupt(self, error: BaseException) -> None:
         """The controller gets it from the wait that it is in, or from its next."""
@@ -150,13 +150,11 @@ class World:
             state = _process_state.active()
             try:
                 while not bell.rung and not self.interrupts:
-                    next_ns = scheduler.next_time_ns()
-                    if next_ns is None or next_ns > horizon_ns:
-                        self._run_out(next_ns, deadline_ns, reason)
-                        break
                     if scheduler.events_run >= self.events_max:
                         self._give_up(f"ran {scheduler.events_run} events without an end", reason)
-                    scheduler.run_next()
+                    if not scheduler.run_next(horizon_ns):
+                        self._run_out(scheduler.next_time_ns(), deadline_ns, reason)
+                        break
             finally:
                 self._awaited = None
                 _process_state.activate(state)
@@ -174,7 +172,7 @@ class World:
                         return False
                     if next_ns > self.max_time_ns:
                         self._run_out(next_ns, math.inf, reason)
-                    self.scheduler.run_next()
+                    self.scheduler.run_next(next_ns)
                     if enough():
                         return True
             finally:

@@ -12,7 +12,7 @@ import torch
 
 import monarch.rdma
 from monarch import config
-from monarch.actor import context
+from monarch.actor import ActorError, context
 from monarch.rdma import RDMAAction, RDMABuffer
 from rdma.support import MIB, REAL_ROUTES, filled, noise, raw, read, tensor_of
 
