@@ -15,6 +15,7 @@ from monarch.runtime.settings import settings
 
 # After Ctrl-C or an uncaught error the user wants the prompt back, not a patient stop.
 _STOP_BUDGET_AFTER_ERROR_S: Final = 1.5
+_KILLING_S: Final = 10.0
 
 
 class Controller:
@@ -46,5 +47,7 @@ class Controller:
         budget_s = settings.stop_timeout
         if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
             budget_s = min(budget_s, _STOP_BUDGET_AFTER_ERROR_S)
-        with contextlib.suppress(KeyboardInterrupt):  # the lifelines will end what is left
-            self.shut_down(budget_s).get()
+        with contextlib.suppress(
+            KeyboardInterrupt, TimeoutError
+        ):  # the lifelines will end what is left
+            self.shut_down(budget_s).get(2 * budget_s + _KILLING_S)

@@ -53,7 +53,6 @@ class Cell(Instance):
         self.failures: deque[MeshFailure] = deque()  # of its meshes, for `__supervise__`
         self.has_supervisor = False
         self.error: BaseException | None = None
-        self.ended = False
         self.stop_requested = False  # by its owner, which then needs no other word of a failure
         self.callers: dict[str, None] = {self.owner_proc: None}
         self.routes = RouteMerger(self.accept)
@@ -138,11 +137,11 @@ class Cell(Instance):
             if redirect := call[DETAIL][2]:
                 if payload is not None:
                     reply = (messages.REPLY, redirect[1], call[POSITION], status, payload)
-                    mailbox.send(redirect[0], reply, self.id)
+                    mailbox.send(redirect[0], reply, self.key)
                 status, payload = messages.VALUE, NONE
             if payload is not None:
                 reply = (messages.REPLY, port, call[POSITION], status, payload)
-                mailbox.send(call[ORIGIN], reply, self.id)
+                mailbox.send(call[ORIGIN], reply, self.key)
 
     def fail(self, error: BaseException, where: str) -> None:
         cause = Cause(FAILED, f"{where} raised {headline(error)}", format_traceback(error))
@@ -183,7 +182,7 @@ class Cell(Instance):
             cause = self.ending._replace(witnessed=self._open_calls > 0)
             for caller in self.callers:
                 self._mailbox.send(
-                    caller, (messages.ENDED, self.proc.id, self.key, cause, None), self.id
+                    caller, (messages.ENDED, self.proc.id, self.key, cause, None), self.key
                 )
             if observer := self.proc.backend.observer:
                 observer.actor_ended(self.id, cause)

@@ -31,7 +31,7 @@ class Cells:
         proc.mailbox.on_gone.append(self._on_gone)
 
     def start_all(self) -> None:
-        for cell in self.running.values():
+        for cell in list(self.running.values()):
             cell.executor.start()
 
     def stop_all(self, reason: str, budget_s: float) -> Future[None]:
@@ -128,7 +128,9 @@ class Cells:
             self._bounce(message, Cause(REFUSED, summary))
 
     def _bounce(self, message: Envelope, cause: Cause) -> None:
-        self._mailbox.send(message[ORIGIN], messages.bounce(message, self._proc.id, cause))
+        # In that actor's lane, behind any large reply that is still on its way.
+        ended = messages.bounce(message, self._proc.id, cause)
+        self._mailbox.send(message[ORIGIN], ended, message[KEY])
 
     def _on_gone(self, id: str, cause: Cause) -> None:
         for key in [key for key, cell in self._failed.items() if ids.contains(id, cell.owner_proc)]:

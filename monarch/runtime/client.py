@@ -43,7 +43,10 @@ class Client(Instance):
         if escalate:
             self._faults.append(failure)
             if len(self._faults) == 1:
-                self.proc.backend.start_thread("unhandled_fault_hook", self._run_hook)
+                try:
+                    self.proc.backend.start_thread("unhandled_fault_hook", self._run_hook)
+                except RuntimeError as error:
+                    self._interrupt(self._faults.pop(), error)
         return escalate
 
     def end(self, cause: Cause, error: BaseException | None = None) -> None:

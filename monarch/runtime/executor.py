@@ -59,7 +59,11 @@ class Executor:
     def start(self) -> None:
         log_prefix.install()
         body = partial(contextvars.Context().run, self._run)
-        self._cell.proc.backend.start_actor_thread(self._cell.id, body)
+        try:
+            self._cell.proc.backend.start_actor_thread(self._cell.id, body)
+        except RuntimeError as error:
+            self._cell.fail(error, "starting its thread")
+            self._cell.finish()
 
     def _run(self) -> None:
         cell = self._cell

@@ -86,9 +86,11 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
     # As a coroutine it holds no state, so any number of tasks can drive it.
 
     def send(self, value: object) -> Any:
-        if self._ready():
-            raise StopIteration(self.get())
-        return next(self._suspend().__await__())
+        while not self._ready():
+            waiter = self._suspend()
+            if not waiter.done():
+                return next(waiter.__await__())
+        raise StopIteration(self.get())
 
     def throw(self, error: Any, value: Any = None, traceback: Any = None) -> NoReturn:
         raise error if value is None else value

@@ -31,6 +31,7 @@ class Instance(ABC):
     creator: Creator | None = None
     point = NO_POINT
     ending: Cause | None = None
+    ended = False
 
     def __init__(self, proc: "Proc", id: str, name: str) -> None:
         self.proc = proc

@@ -51,11 +51,13 @@ class Link:
         deliver: Callable[[Envelope], None],
         settings: Settings,
         place: Callable[[Envelope], bulk.Placement | None] = lambda head: None,
+        soon: Callable[[Callable[[], None]], object] = lambda action: action(),
     ):
         self._settings = settings
         self._pack = pack
         self._deliver = deliver
         self._place = place
+        self._soon = soon
         self.connection: Connection | None = None
         self.queued_bytes = 0  # the weight of all that is not yet acknowledged
 
@@ -93,7 +95,7 @@ class Link:
             opening = self._encode(wire.BULK, (self._streams_opened, sizes, head))
             size = weight(buffers, self._settings)
             self._hold(lane, self._steps(opening, size, self._streams_opened, buffers))
-            self._pump()
+            self._soon(self._pump)  # on the I/O thread, where Ctrl-C cannot cut a message short
         elif self._lanes and lane in self._lanes:
             frame = self._encode(wire.MESSAGE, envelope)
             self._hold(lane, self._steps(frame, len(frame) + MESSAGE_OVERHEAD_BYTES, 0, []))

@@ -10,6 +10,7 @@ run with it held; other callers take it first. Nobody blocks or runs user code w
 
 import threading
 from collections.abc import Callable, Hashable
+from functools import partial
 
 from monarch.runtime import ids, messages
 from monarch.runtime.backend import Backend, Cancellable, Connection
@@ -91,8 +92,12 @@ class Mailbox:
         if peer is None:
             if self.fate(peer_id):
                 return False
-            peer = self._add_peer(peer_id)
-            peer.dial()
+            try:
+                peer = self._add_peer(peer_id)
+                peer.dial()
+            except BaseException:
+                self.call_later(0, partial(self._dial_again, peer_id))  # Ctrl-C cut it short
+                raise
             if peer.forgotten:
                 return False
         link = peer.link
@@ -112,9 +117,13 @@ class Mailbox:
     def watch(self, id: str) -> None:
         """`on_gone` will hear when that proc, launch or host ends; for a launch, each proc too."""
         if id not in self._watched and not self.fate(id):
-            self._watched[id] = None
-            self._index(id)
-            self.subscribe(id)
+            try:
+                self._watched[id] = None
+                self._index(id)
+                self.subscribe(id)
+            except BaseException:
+                self.call_later(0, partial(self.subscribe, id))  # asking twice does no harm
+                raise
 
     def fate(self, id: str) -> Cause | None:
         """Why it is gone, if we know that it is."""
@@ -207,6 +216,10 @@ class Mailbox:
         elif id != self.host:
             self.watch(id)
         return peer
+
+    def _dial_again(self, id: str) -> None:
+        if (peer := self._peers.get(id)) and peer.link.connection is None:
+            peer.dial()
 
     def _ask_agent(self, id: str) -> None:
         self.send(self.host, (messages.WATCH, id, self.settings.host_liveness_timeout))

@@ -178,10 +178,12 @@ class OwnedHosts(Owned):
     """Hosts that this proc started. Transient ones end with the last proc mesh on them."""
 
     def __init__(self, owner: Instance, count: int, in_process: bool, transient: bool) -> None:
-        self.hosts = tuple(owner.proc.backend.start_host(in_process) for _ in range(count))
         super().__init__(owner)
+        self.hosts: tuple[str, ...] = ()
         self.transient = transient
         self.proc.owned.hosts[self] = None
+        for _ in range(count):  # one by one, so that an error leaves none unowned
+            self.hosts += (self.proc.backend.start_host(in_process),)
 
     def __str__(self) -> str:
         return f"a mesh of {len(self.hosts)} hosts"
@@ -198,7 +200,7 @@ class OwnedHosts(Owned):
             on_done(all_done(backend, self, list(ends)), self._stopped)
 
         backend = self.proc.backend
-        del self.proc.owned.hosts[self]
+        self.proc.owned.hosts.pop(self, None)
         stops = [procs.stop(reason, budget_s) for procs in self.users()]
         on_done(all_done(backend, self, stops), end_hosts)
 

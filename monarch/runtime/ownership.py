@@ -25,6 +25,8 @@ class Owned(ABC):
     """Its methods are called with the mailbox's lock held."""
 
     def __init__(self, owner: Instance) -> None:
+        if owner.ended:
+            raise RuntimeError(f"{owner} has ended, so nothing would ever stop what it starts")
         self.owner = owner
         self.proc = owner.proc
         self.mailbox = owner.proc.mailbox
@@ -39,7 +41,11 @@ class Owned(ABC):
             self.stopping = Promise(self.proc.backend, f"{self} to stop")
             for rank in list(self._unseen):
                 self._print(rank)
-            self._stop(reason, budget_s)
+            try:
+                self._stop(str(reason), budget_s)
+            except BaseException:
+                self.stopping = None  # after Ctrl-C, the next stop starts over
+                raise
         return self.stopping
 
     def seen(self, rank: int) -> None:

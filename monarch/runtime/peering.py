@@ -108,6 +108,7 @@ class Peer:
             partial(self.mailbox.dispatch, self),
             self.mailbox.settings,
             partial(self.mailbox.place, self.id),
+            partial(self.mailbox.call_later, 0),
         )
 
     def _ack(self) -> None:

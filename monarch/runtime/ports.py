@@ -117,7 +117,7 @@ class Port(Generic[T]):
         with mailbox.lock:
             reply = (messages.REPLY, number, self._position, status, payload)
             # A caller that has gone is no fault of the actor that answers it.
-            if number and not mailbox.send(proc, reply, sender.id) and self._position is None:
+            if number and not mailbox.send(proc, reply, sender.key) and self._position is None:
                 raise SupervisionError(f"this port's receiver is gone: {mailbox.fate(proc)}")
 
     def _use(self) -> None:
@@ -194,6 +194,8 @@ class Ports:
             queue, gauge = entry
             gauge.add(origin, payload)
             queue.put((position, status, payload))
+            if number not in self._open:  # the collector closed it just now
+                gauge.release()
 
     def _close(self, number: int) -> None:
         _, gauge = self._open.pop(number)

@@ -90,7 +90,7 @@ class Proc:
         """Stops all that runs here or is owned from here."""
         self.root.ending = cause
         stops = [self.root.stop_owned(cause.summary, budget_s)]
-        if self.ready:
+        if self.ready and cause.kind == STOPPED:  # else they die with it, which is a failure
             stops.append(self.cells.stop_all(cause.summary, budget_s))
         return all_done(self.backend, "everything to stop", stops)
 

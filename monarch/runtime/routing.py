@@ -6,6 +6,7 @@ route brings until that SWITCH arrives, so nobody waits for an acknowledgement, 
 proc holds up no other.
 """
 
+import itertools
 from collections import deque
 from collections.abc import Callable
 
@@ -15,6 +16,7 @@ from monarch.runtime.errors import Cause
 from monarch.runtime.mailbox import Mailbox
 from monarch.runtime.messages import (
     CALL,
+    DETAIL,
     DIRECT,
     KIND,
     NO_REPLY,
@@ -35,12 +37,16 @@ class Router:
         self._mailbox = mailbox
         # By key, then sender: the procs whose actor is on the direct route.
         self._on_direct: dict[str, dict[str, dict[str, None]]] = {}
+        self._switches = itertools.count(1)
+        self._unfinished_switch: Callable[[], None] | None = None  # if Ctrl-C cut one short
         mailbox.on_gone.append(self._on_gone)
 
     def send(
         self, target: Target, kind: int, sender: str, port: int, detail: object, payload: Payload
     ) -> list[tuple[int, Cause]]:
         """Returns the positions that are already known to be gone, and why."""
+        if self._unfinished_switch is not None:
+            self._unfinished_switch()
         mailbox = self._mailbox
         origin = mailbox.id
         plan = target.plan or target.make_plan()
@@ -88,24 +94,48 @@ class Router:
         assert cause is not None
         return cause
 
-    def _switch(self, key: str, route: int, sender: str) -> Envelope:
-        return (SWITCH, key, 0, route, self._mailbox.id, sender, NO_REPLY, None, b"")
+    def _switch(self, proc: str, key: str, sender: str, leaving: int) -> None:
+        """Safe to repeat, since the receiver heeds each numbered SWITCH once."""
+        number, peer = next(self._switches), proc
+        message: Envelope = (
+            SWITCH,
+            key,
+            0,
+            leaving,
+            self._mailbox.id,
+            sender,
+            NO_REPLY,
+            number,
+            b"",
+        )
+        if leaving == RELAYED:
+            launch, peer = ids.launch_of(proc), ids.host_of(proc)
+            self._mailbox.watch(launch)
+            message = (RELAY, launch, (ids.rank_of(proc), (), ()), (), *message)
+
+        def finish() -> None:
+            self._mailbox.send(peer, message, (sender, key))
+            procs = self._on_direct.setdefault(key, {}).setdefault(sender, {})
+            if leaving == RELAYED:
+                procs[proc] = None
+            else:
+                procs.pop(proc, None)
+            self._unfinished_switch = None
+
+        self._unfinished_switch = finish
+        finish()
+
+    def _direct_procs(self, key: str, sender: str) -> dict[str, None]:
+        return self._on_direct.get(key, {}).get(sender, {})
 
     def _switch_to_direct(self, proc: str, key: str, sender: str) -> None:
-        procs = self._on_direct.setdefault(key, {}).setdefault(sender, {})
-        if proc not in procs and not self._mailbox.fate(proc):
-            procs[proc] = None
-            launch, selection = ids.launch_of(proc), (ids.rank_of(proc), (), ())
-            self._mailbox.watch(launch)
-            relay = (RELAY, launch, selection, (), *self._switch(key, RELAYED, sender))
-            self._mailbox.send(ids.host_of(proc), relay, (sender, key))
+        if proc not in self._direct_procs(key, sender) and not self._mailbox.fate(proc):
+            self._switch(proc, key, sender, leaving=RELAYED)
 
     def _switch_to_relay(self, target: Target, sender: str) -> None:
         key = target.roster.key
-        procs = self._on_direct.get(key, {}).get(sender, {})
-        for proc in [proc for proc in procs if ids.rank_of(proc) in target.ranks]:
-            del procs[proc]
-            self._mailbox.send(proc, self._switch(key, DIRECT, sender), (sender, key))
+        for proc in [p for p in self._direct_procs(key, sender) if ids.rank_of(p) in target.ranks]:
+            self._switch(proc, key, sender, leaving=DIRECT)
 
     def _on_gone(self, id: str, cause: Cause) -> None:
         if not ids.is_proc(id):
@@ -120,15 +150,19 @@ class RouteMerger:
     def __init__(self, deliver: Callable[[Envelope], None]) -> None:
         self._deliver = deliver
         self._on_direct: set[str] = set()
+        self._last_switch: dict[str, int] = {}
         self._held: dict[str, deque[Envelope]] = {}
 
     def add(self, message: Envelope) -> None:
         sender = message[SENDER]
+        if message[KIND] == SWITCH and message[DETAIL] <= self._last_switch.get(sender, 0):
+            return
         if (message[ROUTE] == DIRECT) != (sender in self._on_direct):
             self._held.setdefault(sender, deque()).append(message)
         elif message[KIND] != SWITCH:
             self._deliver(message)
         else:
             self._on_direct ^= {sender}
+            self._last_switch[sender] = message[DETAIL]
             for held in self._held.pop(sender, ()):
                 self.add(held)

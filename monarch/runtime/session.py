@@ -65,6 +65,11 @@ class Session:
             except wire.ProtocolError:
                 self._rejected = True
                 self.connection.close()
+            except Exception as error:
+                # Out of memory, say. A message is lost, and sending it again would not help.
+                if self._peer is not None:
+                    self._peer.give_up(f"a message from it could not be taken: {error!r}")
+                raise
 
     def _begin_chunk(self) -> None:
         if begun := self._decoder.take_unfinished(wire.CHUNK, bulk.STREAM.size):
