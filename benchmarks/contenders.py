@@ -87,9 +87,9 @@ class Contender:
 
     def _environment(self, scratch: Path) -> dict[str, str]:
         env = {**os.environ, "TMPDIR": str(scratch), "RAY_USAGE_STATS_ENABLED": "0"}
-        env.pop("PYTHONPATH", None)
-        if not self.requirements:
-            env["PYTHONPATH"] = str(ROOT)
+        # A peer's procs do not inherit the driver's sys.path.
+        folders = [WORKLOADS] if self.requirements else [ROOT, WORKLOADS]
+        env["PYTHONPATH"] = os.pathsep.join(map(str, folders))
         # pip compiled the peers' bytecode; without a cache only ours would compile at each start.
         env.pop("PYTHONDONTWRITEBYTECODE", None)
         return env
