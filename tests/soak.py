@@ -111,7 +111,7 @@ class Soak:
         self.procs = this_host().spawn_procs()
         self.veteran = self.procs.spawn("veteran", Worker)
         worker, template = self.veteran.pids.call_one().get()
-        [agent] = children(template) - {worker}
+        [agent] = [pid for pid in children(os.getpid()) if template in children(pid)]
         self.pids = {
             "controller": os.getpid(),
             "template": template,
