@@ -95,12 +95,13 @@ SAFEGUARDS = {
 }
 
 
+@pytest.mark.timeout(400)
 @pytest.mark.parametrize("name", SAFEGUARDS)
 def test_the_removal_of_a_safeguard_is_caught(name, monkeypatch):
     suite, *removal = SAFEGUARDS[name]
     monkeypatch.setattr(*removal)
 
-    @settings(max_examples=1000, phases=[Phase.generate], report_multiple_bugs=False)
+    @settings(max_examples=3000, phases=[Phase.generate], report_multiple_bugs=False)
     @given(suite.scenarios)
     def run(scenario):
         suite.check(scenario)

@@ -19,7 +19,16 @@ from monarch.actor import (
     proc_mesh,
 )
 from monarch.faults.kinds import KINDS
-from monarch.sim import Crash, HostLoss, Partition, Raise, Simulation
+from monarch.sim import (
+    AtMessage,
+    Crash,
+    Disconnect,
+    FaultPlan,
+    HostLoss,
+    Partition,
+    Raise,
+    Simulation,
+)
 from monarch.sim.strategies import fault_plans
 
 HOSTS, GPUS = 2, 5  # more than a direct cast reaches, so both routes are in use
@@ -39,12 +48,26 @@ steps = st.one_of(
     st.tuples(st.just("send"), st.lists(sends, min_size=1, max_size=4)),
     st.tuples(st.just("via"), st.integers(0, HOSTS * GPUS - 1), st.lists(sends, max_size=4)),
     st.tuples(st.just("sleep"), st.sampled_from([1e-4, 0.01, 1.0, 40.0])),
-    st.tuples(st.just("replace")),
+    st.tuples(st.just("replace"), st.sampled_from([0.01, 0, 40.0])),
     st.tuples(st.just("stale"), sends),
+)
+# These strike while messages are in flight, which few plans of every kind do.
+early = st.builds(AtMessage, st.integers(1, 20))
+in_flight = st.one_of(
+    st.builds(Disconnect, st.just({}), early),
+    st.builds(Crash, st.just({"gpus": 0}), early),
+    st.builds(HostLoss, st.just({"hosts": 1}), early),
 )
 scenarios = st.tuples(
     st.lists(steps, min_size=1, max_size=10),
-    fault_plans(hosts=HOSTS, gpus=GPUS, within=10.0, kinds=KINDS, endpoints=["take", "forward"]),
+    st.one_of(
+        fault_plans(
+            hosts=HOSTS, gpus=GPUS, within=10.0, kinds=KINDS, endpoints=["take", "forward"]
+        ),
+        st.builds(
+            FaultPlan._drawn, st.lists(in_flight, min_size=1, max_size=3), st.integers(0, 99)
+        ),
+    ),
 )
 
 
@@ -115,6 +138,7 @@ async def drive(sim, steps):
         elif verb == "sleep":
             sim.sleep(arguments[0])
         else:
+            sim.sleep(arguments[0])
             try:
                 mesh = await mesh.replace_failed(spares)
                 generations = actor_ids(mesh)
