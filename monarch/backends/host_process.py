@@ -16,6 +16,7 @@ import msgpack
 from monarch.backends import addresses
 from monarch.backends.io_loop import IoLoop, Timer
 from monarch.runtime import ids
+from monarch.runtime.interpreter import python_command
 
 _END_TIMEOUT_S: Final = 2.0
 _lifelines: weakref.WeakSet[socket.socket] = weakref.WeakSet()
@@ -28,12 +29,6 @@ def _drop_lifelines() -> None:
 
 # A forked copy would keep the host alive after this process has died.
 os.register_at_fork(after_in_child=_drop_lifelines)
-
-
-def python_command(program: str, module: str, descriptor: int) -> list[str]:
-    """Runs `module.main(descriptor)`, finding modules where this process does."""
-    code = f"import sys; sys.path[:] = sys.argv[1:]; from {module} import main; main({descriptor})"
-    return [program, "-c", code, *(entry for entry in sys.path if isinstance(entry, str))]
 
 
 class HostProcess:

@@ -15,12 +15,12 @@ from queue import SimpleQueue
 from typing import IO, Any, Final, NoReturn
 
 from monarch.backends import binding, processes
-from monarch.backends.host_process import python_command
 from monarch.backends.io_loop import IoLoop
 from monarch.backends.real import Job, RealBackend
 from monarch.backends.template import unnamed_file
 from monarch.runtime import context, worker
 from monarch.runtime.backend import LaunchSpec, ProcOptions
+from monarch.runtime.interpreter import python_command
 from monarch.runtime.link import new_packer, unpack
 from monarch.runtime.proc_bind import parse_list
 from monarch.runtime.settings import settings

@@ -189,13 +189,17 @@ def memory_of(data: Any, what: str, any_strides: bool = False) -> Memory:
     return _Exported(view)
 
 
-def _of_tensor(tensor: Any, what: str, any_strides: bool) -> Memory:
+def require_plain(tensor: Any, what: str) -> None:
     torch = sys.modules["torch"]
     wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_nested or wrapper:
         raise ValueError(f"{what} must be a dense tensor with data of its own")
     if tensor.is_quantized:
         raise ValueError(f"{what} is quantized, and its bytes alone are not its value")
+
+
+def _of_tensor(tensor: Any, what: str, any_strides: bool) -> Memory:
+    require_plain(tensor, what)
     contiguous = tensor.is_contiguous()
     if not contiguous and not any_strides:
         raise ValueError(

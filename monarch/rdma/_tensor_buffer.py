@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from monarch.rdma._action import together
 from monarch.rdma._buffer import DEFAULT_TIMEOUT_S, RDMABuffer, lend
-from monarch.rdma._memory import Memory, is_tensor, memory_of
+from monarch.rdma._memory import Memory, is_tensor, memory_of, require_plain
 from monarch.rdma._transfers import check_timeout
 from monarch.runtime.future import Future
 from monarch.runtime.remote_memory import MESSAGES, ROUTES
@@ -51,7 +51,7 @@ def _name(path: Path) -> str:
 
 
 def _memory(path: Path, tensor: Any, order: tuple[int, ...]) -> Memory:
-    memory_of(tensor, _name(path), any_strides=True)  # refuses what cannot even be permuted
+    require_plain(tensor, _name(path))  # refuses what cannot even be permuted
     return memory_of(tensor.detach().permute(order), _name(path), any_strides=True)
 
 
@@ -75,7 +75,7 @@ class TensorBuffer:
                 f"this {type(tree).__name__} holds no tensor; for a module, pass its state_dict()"
             )
         for path, tensor in tensors.items():
-            memory_of(tensor, _name(path), any_strides=True)  # before any is lent
+            require_plain(tensor, _name(path))  # before any is lent
         self._skeleton = _map(tree, lambda _, x: _Leaf() if is_tensor(x) else copy.deepcopy(x))
         self._tensors = {}
         for path, tensor in tensors.items():

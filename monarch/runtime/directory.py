@@ -33,7 +33,7 @@ class Directory:
         mailbox.on_gone.append(self._on_gone)
 
     def use_liveness_timeout(self, timeout_s: float) -> None:
-        """For hosts watched from now on. An agent has no settings but those of its users."""
+        """For hosts watched from now on."""
         self._liveness_timeout_s = timeout_s
 
     def expect(self, id: str) -> None:
@@ -45,7 +45,10 @@ class Directory:
 
     def found(self, proc: str, address: str) -> None:
         if topic := self._topics.get(proc):
-            self._publish(topic, (messages.FOUND, proc, address))
+            message = (messages.FOUND, proc, address)
+            topic.news.append(message)
+            for watcher in list(topic.watchers):
+                self._tell(watcher, message)
 
     def _on_watch(self, watcher: str, message: Envelope) -> None:
         _, id, timeout_s = message
@@ -117,11 +120,6 @@ class Directory:
             if watched in self._topics:
                 self._topics[watched].watchers.pop(id, None)
         for watcher in told:
-            self._tell(watcher, message)
-
-    def _publish(self, topic: _Topic, message: Envelope) -> None:
-        topic.news.append(message)
-        for watcher in list(topic.watchers):
             self._tell(watcher, message)
 
     def _tell(self, watcher: str, message: Envelope) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from functools import partial
 
 from monarch.runtime import ids, messages
 from monarch.runtime.backend import Cancellable, LaunchSpec, Payload, ProcOptions
@@ -196,7 +197,7 @@ class OwnedHosts(Owned):
             ends: list[Promise[None]] = [Promise(backend, host) for host in self.hosts]
             for host, end in zip(self.hosts, ends, strict=True):
                 self.mailbox.mark_gone(host, Cause(STOPPED, reason, host=ids.host_name(host)))
-                backend.end_host(host, lambda end=end: self._resolve(end))  # type: ignore[misc]
+                backend.end_host(host, partial(self._resolve, end))
             on_done(all_done(backend, self, list(ends)), self._stopped)
 
         backend = self.proc.backend

@@ -9,6 +9,8 @@ from typing import IO, Any
 
 import cloudpickle
 
+from monarch.runtime.interpreter import python_command
+
 
 class FreshInterpreter:
     def __init__(self, work: Callable[[], Iterator[Any]], env: Mapping[str, str]) -> None:
@@ -18,12 +20,9 @@ class FreshInterpreter:
             error.add_note("The program must be picklable, since it runs in another interpreter.")
             raise
         readable, writable = os.pipe()
-        code = (
-            f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import main; main({writable})"
-        )
         self._results: IO[bytes] = open(readable, "rb")  # noqa: SIM115
         self._process = subprocess.Popen(
-            [sys.executable, "-c", code, *sys.path],
+            python_command(sys.executable, __name__, writable),
             stdin=subprocess.PIPE,
             pass_fds=[writable],
             env={**os.environ, **env},
