@@ -7,7 +7,8 @@ import random
 import secrets
 import socket
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 import uvloop
 
@@ -22,6 +23,9 @@ from monarch.runtime import ids
 from monarch.runtime.backend import Backend, Cancellable, Connection, Receiver
 from monarch.runtime.errors import MeshFailure
 from monarch.runtime.threads import Doorbell, OsDoorbell
+
+if TYPE_CHECKING:
+    from monarch.backends.devices import RealDevices
 
 FAULT_DIRECTOR_VARIABLE = "MONARCH_FAULT_DIRECTOR"  # set by `monarch run --faults`
 
@@ -75,6 +79,12 @@ class RealBackend(Backend):
         self._on_exit = on_exit
         self._listener, self.address = listener or addresses.bind(bind)
         self._hosts: dict[str, HostProcess | InProcessHost] = {}
+
+    @cached_property
+    def devices(self) -> "RealDevices":
+        from monarch.backends.devices import RealDevices
+
+        return RealDevices(self)
 
     def sibling(self, on_exit: Callable[[int], None] = os._exit) -> "RealBackend":
         """The backend of another node in this process."""
