@@ -7,6 +7,7 @@ import sys
 from typing import Final
 
 from monarch.backends import addresses, interrupt
+from monarch.backends.door import ControllerDoor
 from monarch.backends.io_loop import IoLoop
 from monarch.backends.real import Job, RealBackend
 from monarch.runtime.client import Client, start_client
@@ -27,6 +28,8 @@ class Controller:
         self._io.start_thread()
         self.client: Client = start_client(self._backend, self._backend.start_host(False))
         self._backend.submit_to_faults(self.client.proc.id)
+        local = addresses.fresh_ipc() if bind.startswith("ipc://") else addresses.LOOPBACK
+        self._backend.door = self._door = ControllerDoor(self._io, self.client, local)
         atexit.register(self._at_exit)
 
     def shut_down(self, budget_s: float) -> Future[None]:
@@ -34,6 +37,7 @@ class Controller:
 
     def _release(self) -> None:
         atexit.unregister(self._at_exit)
+        self._door.close()
         self._io.call_soon(self._backend.close)
         self._io.stop_thread()
         _, location = addresses.parse(addresses.split(self._bind)[1])
