@@ -10,8 +10,8 @@ from monarch.runtime import ids
 from monarch.runtime.errors import Cause
 from monarch.runtime.messages import DETAIL, Envelope
 from monarch.runtime.roster import ProcRoster
+from monarch.runtime.trace import BATCH_EVENTS, Record, Trace
 from monarch.sim._carriers import here
-from monarch.sim._trace import BATCH_EVENTS, Record, Trace
 
 if TYPE_CHECKING:
     from monarch.sim._world import World
@@ -66,7 +66,7 @@ class SimObserver:
             self._scheduler.after(0, None, partial(self._injector.spring, number))
 
     def call_started(self, actor: str, call: Envelope) -> None:
-        method, _, _, _, tag = call[DETAIL]
+        method, _, _, _, tag, _ = call[DETAIL]
         self._add((self._scheduler.now_ns, "call", actor, method, tag))
         proc = here.proc
         assert proc is not None
@@ -87,6 +87,15 @@ class SimObserver:
             self._count(detail[0], traps.pauses)
         kind = "raise" if raised else "return"
         self._add((self._scheduler.now_ns, kind, actor, detail[0], detail[4]))
+
+    def op_started(self, name: str) -> None:
+        if self._injector.watches_calls:
+            assert here.proc is not None
+            verdict = self._injector.call_started(here.proc.id, name)
+            for _, number in verdict.traps:
+                self._spring(number)
+            if verdict.raises:
+                raise calls.injected_error(verdict.raises.error)
 
     def actor_spawned(self, actor: str, proc: str) -> None:
         record = (self._scheduler.now_ns, "spawn", actor, proc, 0)

@@ -21,6 +21,7 @@ from monarch.runtime import context
 from monarch.runtime.client import Client, start_client
 from monarch.runtime.errors import STOPPED, Cause, headline
 from monarch.runtime.settings import settings
+from monarch.runtime.trace import Trace
 from monarch.sim import _patching, _process_state
 from monarch.sim._by_hand import ByHand
 from monarch.sim._carriers import here
@@ -30,7 +31,6 @@ from monarch.sim._network import Network
 from monarch.sim._observer import DEFAULT_CALL_TIME_S, CallTime
 from monarch.sim._process_state import ProcessState
 from monarch.sim._scheduler import NS_PER_S, nanoseconds
-from monarch.sim._trace import Trace
 from monarch.sim._waits import is_users
 from monarch.sim._world import World
 

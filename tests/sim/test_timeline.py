@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monarch.actor import Actor, SupervisionError, endpoint, proc_mesh
-from monarch.sim import Crash, InCall, Simulation, _timeline
-from monarch.sim._timeline import model, page, perfetto
-from monarch.sim._trace import Event
+from monarch.runtime import timeline as _timeline
+from monarch.runtime.timeline import model, page, perfetto
+from monarch.runtime.trace import Event
+from monarch.sim import Crash, InCall, Simulation
 
 HANG = "Hang(on={'gpus': 0}, at=1.0, duration=5.0)"
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import msgpack
 
+from monarch.runtime.trace import Event
 from monarch.sim import _simulation
 from monarch.sim._errors import Nondeterminism
 from monarch.sim._search.fresh import FreshInterpreter
 from monarch.sim._search.trial import Program
 from monarch.sim._simulation import Simulation
-from monarch.sim._trace import Event
 
 
 def check_determinism(program: Program, seed: int = 0, **options: Any) -> None:

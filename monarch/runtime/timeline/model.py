@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Final
 
 if TYPE_CHECKING:
-    from monarch.sim._trace import Event
+    from monarch.runtime.trace import Event
 
 CONTROLLER: Final = "root"
 

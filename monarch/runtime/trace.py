@@ -8,8 +8,8 @@ from typing import Final, NamedTuple
 
 from monarch.runtime.link import new_packer, unpack
 from monarch.runtime.recent import Recent
-from monarch.sim._scheduler import NS_PER_S
 
+NS_PER_S: Final = 10**9
 EVENTS_KEPT_MAX: Final = 100_000
 BATCH_EVENTS: Final = 500
 
@@ -55,12 +55,12 @@ class Trace:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """`.json` is for Perfetto, and `.html` is a timeline that needs nothing else."""
-        from monarch.sim import _timeline
+        from monarch.runtime import timeline
 
         events = self.events
         unplaced = {e.who for e in events} - {e.who for e in events if e.kind == "spawn"}
         spawns = [record for actor, record in self._spawns.items() if actor in unplaced]
-        _timeline.save(_as_events(spawns) + events, self.dropped, path)
+        timeline.save(_as_events(spawns) + events, self.dropped, path)
 
     def _keep_all(self) -> None:
         self._batches = deque(self._batches)

@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from monarch.sim._timeline.model import Lane, Timeline
+from monarch.runtime.timeline.model import Lane, Timeline
 
 _Entry = dict[str, Any]
 _Threads = dict[Lane, int]  # each lane's first
@@ -21,7 +21,7 @@ def render(timeline: Timeline) -> str:
         threads[lane] = len(names) + 1
         rows = 1 + max((call.row for call in lane.calls), default=0)
         names += [lane.name, *(f"{lane.name} ({row + 1})" for row in range(1, rows))]
-    entries = [_metadata("process_name", 1, name="Monarch simulation")]
+    entries = [_metadata("process_name", 1, name="Monarch")]
     for thread, name in enumerate(names, 1):
         entries.append(_metadata("thread_name", thread, name=name))
         entries.append(_metadata("thread_sort_index", thread, sort_index=thread))

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
-from monarch.sim._timeline import model, page, perfetto
+from monarch.runtime.timeline import model, page, perfetto
 
 if TYPE_CHECKING:
-    from monarch.sim._trace import Event
+    from monarch.runtime.trace import Event
 
 _RENDERERS: Final = {".html": page.render, ".json": perfetto.render}
 

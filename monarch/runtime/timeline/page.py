@@ -3,7 +3,7 @@
 import json
 from importlib import resources
 
-from monarch.sim._timeline.model import Timeline
+from monarch.runtime.timeline.model import Timeline
 
 
 def render(timeline: Timeline) -> str:
