@@ -1,0 +1,64 @@
+"""The part of the seam through which logs, status and traces see what lies under a node.
+
+As it stands here, it suits procs that share their process. A backend overrides what it can.
+"""
+
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import NamedTuple
+
+from monarch.runtime import shared_output
+from monarch.runtime.shared_output import OnOutput, Pipe
+
+Frame = tuple[str, int, str]  # file, line, function
+
+
+class Vitals(NamedTuple):
+    memory_bytes: int | None = None
+    frozen: bool = False
+
+
+class Stack(NamedTuple):
+    actor: str  # the key of the actor that runs it, if any
+    thread: str
+    frames: tuple[Frame, ...]  # outermost first
+    waits_for: str = ""
+
+
+class Inspector:
+    def timestamp(self) -> str:
+        """The time, as a forwarded line shows it."""
+        return time.strftime("%H:%M:%S")
+
+    def epoch_ns(self) -> int:
+        """A clock that all hosts roughly agree on."""
+        return time.time_ns()
+
+    # For a proc, about itself.
+
+    def threads(self) -> list[tuple[str, FrameType]]:
+        names = {thread.ident: thread.name for thread in threading.enumerate()}
+        return [
+            (names.get(ident, "unnamed"), frame)
+            for ident, frame in sys._current_frames().items()
+            if ident != threading.get_ident()
+        ]
+
+    def redirect_output(self, address: str | None) -> None:
+        """Into the pipe that has that address; with None, back to where it went at first."""
+        shared_output.redirect(address)
+
+    # For a host agent, about its procs. These need no help from the proc.
+
+    def vitals(self, pid: int) -> Vitals:
+        return Vitals()
+
+    def force_stacks(self, pid: int, then: Callable[[list[Stack]], None]) -> None:
+        """For a proc that does not answer. Calls back within a second, perhaps at once."""
+        then([])
+
+    def open_pipe(self, job: str, proc: str, pid: int, on_output: OnOutput) -> Pipe:
+        return shared_output.MemoryPipe(job, proc, on_output)

@@ -1,0 +1,76 @@
+"""Tells apart the output of procs that share one process, and so one `sys.stdout`."""
+
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, Final, Protocol
+from weakref import WeakValueDictionary
+
+from monarch.runtime import context
+
+STREAMS: Final = ("stdout", "stderr")
+OnOutput = Callable[[str, bytes], None]  # takes one of STREAMS; may be called from any thread
+
+
+class Pipe(Protocol):
+    """A host agent's end of a proc's output. What is in it outlives the proc."""
+
+    address: str
+
+    def close(self) -> None:
+        """Delivers what is left first."""
+
+
+_pipes: "WeakValueDictionary[str, MemoryPipe]" = WeakValueDictionary()
+
+
+class MemoryPipe:
+    def __init__(self, job: str, proc: str, on_output: OnOutput) -> None:
+        self.address = f"{job} {proc}"
+        self.on_output = on_output
+        _pipes[self.address] = self
+
+    def close(self) -> None:
+        _pipes.pop(self.address, None)
+        if not _pipes:
+            for name in STREAMS:
+                if isinstance(stream := getattr(sys, name), _Switch):
+                    setattr(sys, name, stream.original)
+
+
+def redirect(address: str | None) -> None:
+    """Output goes back by itself when the pipe closes."""
+    for name in STREAMS:
+        stream = getattr(sys, name)
+        if address is not None and stream is not None and not isinstance(stream, _Switch):
+            setattr(sys, name, _Switch(name, stream))
+
+
+def is_console(stream: object) -> bool:
+    consoles = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
+    return any(_unwrapped(stream) is _unwrapped(console) for console in consoles)
+
+
+def _unwrapped(stream: object) -> object:
+    return stream.original if isinstance(stream, _Switch) else stream
+
+
+class _Switch:
+    def __init__(self, name: str, original: Any) -> None:
+        self.original = original
+        self._name = name
+
+    def write(self, text: str) -> int:
+        writer = context.running()
+        pipe = writer and _pipes.get(f"{writer.proc.job} {writer.proc.id}")
+        if pipe and isinstance(text, str):
+            pipe.on_output(self._name, text.encode(errors="backslashreplace"))
+        else:
+            self.original.write(text)
+        return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        for line in lines:
+            self.write(line)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.original, name)

@@ -1,0 +1,85 @@
+"""Where a proc's threads and tasks are, without the frames of our own plumbing."""
+
+import asyncio
+import os
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import TYPE_CHECKING, Any, Final
+
+from monarch.runtime.executor import Executor, _LoopRunner
+from monarch.runtime.future import Future
+from monarch.runtime.inspector import Frame, Stack
+
+if TYPE_CHECKING:
+    from monarch.runtime.proc import Proc
+
+FRAMES_MAX: Final = 40
+STACKS_MAX: Final = 200
+
+_PACKAGE: Final = os.path.dirname(os.path.dirname(__file__))
+_STANDARD_LIBRARY: Final = sysconfig.get_path("stdlib") + "/"
+_COMMAND_LINE: Final = f"{_PACKAGE}/cli/"
+_PLUMBING: Final = (
+    *(f"{_PACKAGE}/{name}/" for name in ("runtime", "backends", "sim", "faults")),
+    f"{_STANDARD_LIBRARY}asyncio/",
+    f"{_STANDARD_LIBRARY}selectors.py",
+)
+_RUN_A_LOOP: Final = (
+    _LoopRunner.run.__code__,
+    asyncio.Runner.run.__code__,
+    asyncio.BaseEventLoop.run_forever.__code__,
+)
+
+
+def of_threads(proc: "Proc", threads: Iterable[tuple[str, FrameType]]) -> list[Stack]:
+    """An idle actor has none. A thread that runs an event loop adds one for each task."""
+    stacks: dict[Stack, None] = {}
+    for name, innermost in threads:
+        frames = [frame for frame, _ in traceback.walk_stack(innermost)][::-1]
+        executor = _self_of(frames, [Executor._run.__code__])
+        if executor is not None and executor._cell.proc is not proc:
+            continue  # of another proc in this process
+        actor = "" if executor is None else executor._cell.key
+        stacks[_stack(actor, "" if actor else name, frames)] = None
+        if runner := _self_of(frames, _RUN_A_LOOP):
+            tasks = asyncio.all_tasks(getattr(runner, "_loop", runner))
+            for task in sorted(tasks, key=hash):  # a set's own order would differ on replay
+                stacks[_stack(actor, "task", list(_awaiting(task.get_coro())))] = None
+    return [stack for stack in stacks if stack.frames][:STACKS_MAX]
+
+
+def trimmed(frames: Iterable[Frame]) -> tuple[Frame, ...]:
+    kept: list[Frame] = []
+    for frame in frames:
+        path = frame[0]
+        if path.startswith(_COMMAND_LINE):
+            kept.clear()
+        elif not path.startswith(_PLUMBING) and (kept or not _only_starts_things(path)):
+            kept.append(frame)
+    return tuple(kept[-FRAMES_MAX:])
+
+
+def _only_starts_things(path: str) -> bool:
+    standard = path.startswith(_STANDARD_LIBRARY) and "-packages/" not in path
+    return standard or path.startswith(("<frozen", "<string>"))
+
+
+def _stack(actor: str, thread: str, frames: list[FrameType]) -> Stack:
+    future = _self_of(frames[::-1], [Future._block.__code__, Future.__await__.__code__])
+    places = ((f.f_code.co_filename, f.f_lineno or 0, f.f_code.co_name) for f in frames)
+    return Stack(actor, thread, trimmed(places), "" if future is None else str(future._reason))
+
+
+def _self_of(frames: list[FrameType], methods: Iterable[object]) -> Any:
+    """Reads the locals of no other frame, since that would undo what a debugger has assigned."""
+    return next((f.f_locals.get("self") for f in frames if f.f_code in methods), None)
+
+
+def _awaiting(awaited: Any) -> Iterator[FrameType]:
+    if getattr(awaited, "cr_running", False):
+        return  # it is on its thread's stack
+    while frame := getattr(awaited, "cr_frame", None) or getattr(awaited, "gi_frame", None):
+        yield frame
+        awaited = getattr(awaited, "cr_await", None) or getattr(awaited, "gi_yieldfrom", None)

@@ -1,0 +1,43 @@
+"""What logs and status see of a simulated proc: its carriers, and the virtual clock."""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from monarch.runtime import stacks
+from monarch.runtime.inspector import Inspector, Stack, Vitals
+
+if TYPE_CHECKING:
+    from monarch.sim._backend import SimProc
+
+
+class SimInspector(Inspector):
+    def __init__(self, node: "SimProc") -> None:
+        self._node = node
+        self._world = node.world
+
+    def timestamp(self) -> str:
+        return f"{self._node.now():.6f}s"
+
+    def epoch_ns(self) -> int:
+        return self._world.scheduler.now_ns
+
+    def threads(self) -> list[tuple[str, FrameType]]:
+        # Events run on the controller's thread, on top of the wait that it is in.
+        found = [("MainThread", sys._getframe())] if self._node.is_controller else []
+        for carrier in self._world.carriers:
+            if carrier.proc is self._node and (frame := carrier.frame()):
+                found.append((carrier.name, frame))
+        return found
+
+    def vitals(self, pid: int) -> Vitals:
+        return Vitals(frozen=bool(self._with_pid(pid).freezes))
+
+    def force_stacks(self, pid: int, then: Callable[[list[Stack]], None]) -> None:
+        node = self._with_pid(pid)
+        then(stacks.of_threads(node.runtime, SimInspector(node).threads()) if node.runtime else [])
+
+    def _with_pid(self, pid: int) -> "SimProc":
+        procs = self._world.procs
+        return procs[pid - procs[0].pid]
