@@ -31,6 +31,7 @@ from monarch.sim._process_state import REAL, ProcessState
 from monarch.sim._scheduler import NS_PER_S, Event, Node, nanoseconds
 
 if TYPE_CHECKING:
+    from monarch.sim._devices import SimDevices
     from monarch.sim._world import World
 
 FIRST_PID: Final = 5_000_000  # Linux stops at 4,194,304
@@ -54,6 +55,10 @@ class SimDoorbell:
     def wait(self, timeout_s: float | None, reason: object) -> bool:
         if reason is not None and here.carrier is not None and type(reason) is not SimLoop:
             calls.pause()
+        return self.block(timeout_s, reason)
+
+    def block(self, timeout_s: float | None, reason: object) -> bool:
+        """A wait that does not count as a pause of the call."""
         if not self.rung:
             world, carrier = self._world, here.carrier
             timeout_ns = None if timeout_s is None else nanoseconds(timeout_s)
@@ -97,6 +102,7 @@ class SimProc(Node, Backend):
         self.connections: dict[SimConnection, None] = {}
         self.signal_handlers: dict[int, Any] = {}
         self.on_exit: Callable[[int], None] = lambda returncode: None
+        self.on_death: dict[Callable[[], None], None] = {}
         self._hosts: dict[str, SimHost] = {}
         self._paused = False
         self._clock_reads = (0, 0)  # at which time, and how many
@@ -112,6 +118,12 @@ class SimProc(Node, Backend):
     @cached_property
     def file_names(self) -> Random:
         return self.world.choices.stream(f"file names {self.name}")
+
+    @cached_property
+    def devices(self) -> "SimDevices":
+        from monarch.sim._devices import SimDevices
+
+        return SimDevices(self)
 
     def now(self) -> float:
         return self.world.scheduler.now_ns / NS_PER_S
@@ -230,6 +242,8 @@ class SimProc(Node, Backend):
         self.world.fabric.unlisten(self)
         for connection in list(self.connections):
             connection.close()
+        for notify in list(self.on_death):
+            notify()
         while self._hosts:
             self._hosts.popitem()[1].die()
         self.on_exit(returncode)

@@ -127,6 +127,7 @@ class GreenletCarrier(Carrier):
     _greenlet: Any = None
     _loop: asyncio.AbstractEventLoop | None = None
     _grad_enabled = True
+    _outer_backward = -1  # the controller may itself be waiting inside backward()
 
     def resume(self) -> None:
         if self._greenlet is None:
@@ -137,6 +138,8 @@ class GreenletCarrier(Carrier):
         here.carrier, here.proc = self, self.proc
         if outer_loop is not self._loop:
             _set_running_loop(self._loop)
+        if torch is not None:
+            self._outer_backward = torch._current_graph_task_id()
         outer_grad = torch is None or torch.is_grad_enabled()
         if torch is not None and outer_grad != self._grad_enabled:
             torch._set_grad_enabled(self._grad_enabled)
@@ -162,7 +165,11 @@ class GreenletCarrier(Carrier):
 
     def _leave(self) -> None:
         torch = _torch() if "torch" in sys.modules else None
-        if torch is not None and not self.proc.dead and _in_unswappable_mode(torch):
+        if (
+            torch is not None
+            and not self.proc.dead
+            and _is_unswappable(torch, self._outer_backward)
+        ):
             raise RuntimeError(
                 f"{self.name} tried to wait inside backward(), autocast, inference mode or a torch"
                 " function or dispatch mode, which would leak into the other actors on this thread."
@@ -188,11 +195,11 @@ def _torch() -> Any:
     return getattr(sys.modules.get("torch"), "_C", None)
 
 
-def _in_unswappable_mode(torch: Any) -> bool:
+def _is_unswappable(torch: Any, outer_backward: int) -> bool:
     return bool(
         torch._len_torch_dispatch_stack()
         or torch._len_torch_function_stack()
-        or torch._current_graph_task_id() != -1
+        or torch._current_graph_task_id() != outer_backward
         or torch.is_inference_mode_enabled()
         or torch._is_any_autocast_enabled()
     )

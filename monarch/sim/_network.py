@@ -5,7 +5,7 @@ import math
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Final, Protocol
 
 from monarch.runtime import wire
 from monarch.runtime.backend import Buffer, Connection, Receiver
@@ -163,6 +163,11 @@ class Cut:
         return source in self.hosts and beyond
 
 
+class Watch(Protocol):
+    def review(self) -> None:
+        """A proc froze or thawed, or a partition began or ended."""
+
+
 class SilenceWatch:
     """Stands in for a heartbeat: silence is worked out from the faults, and costs no events."""
 
@@ -204,7 +209,7 @@ class Fabric:
         self.paths = {same_host: network._for(same_host) for same_host in (True, False)}
         self.troubled = False
         self.held: dict[SimConnection, None] = {}
-        self.watches: dict[SilenceWatch, None] = {}
+        self.watches: dict[Watch, None] = {}
         self._cuts: dict[Cut, None] = {}
         self._listeners: dict[str, tuple[SimProc, Callable[[Connection], Receiver]]] = {}
 
@@ -230,6 +235,10 @@ class Fabric:
 
         theirs.expect(knock)
         return ours
+
+    def link_time(self, size_bytes: float, hops: int, same_host: bool) -> float:
+        latency_ns, _, ns_per_byte = self.paths[same_host]
+        return (hops * latency_ns + size_bytes * ns_per_byte) / NS_PER_S
 
     def passes(self, source: "SimHost", destination: "SimHost") -> bool:
         return source is destination or not any(

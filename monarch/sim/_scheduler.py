@@ -49,6 +49,7 @@ class Scheduler:
         self.events_run = 0
         self.last_node: Node | None = None
         self.on_new_event: Callable[[], None] | None = None  # set while nobody is driving
+        self.backstops: set[Event] = set()  # timeouts that would only put off a Deadlock
         self._queue: list[tuple[int, float, int, Event]] = []
         self._sequence = 0
         self._cancelled = 0
@@ -90,6 +91,13 @@ class Scheduler:
                 action()
             return True
         return False
+
+    def has_only_backstops(self) -> bool:
+        self.next_time_ns()  # so that the search usually ends at the first event
+        return all(
+            event in self.backstops or event.action is None or (event.node and event.node.dead)
+            for _, _, _, event in self._queue
+        )
 
     def thaw(self, node: Node) -> None:
         node.freezes -= 1

@@ -50,6 +50,7 @@ class Simulation(ByHand):
         *,
         faults: Iterable[AnyFault] = (),
         network: Network = Network(),  # noqa: B008
+        tensors: Literal["real", "fake"] = "real",
         call_time: CallTime = DEFAULT_CALL_TIME_S,
         max_time: float | None = None,
         carrier: Literal["auto", "thread", "greenlet"] = "auto",
@@ -58,6 +59,8 @@ class Simulation(ByHand):
             raise TypeError(f"seed must be an int, not {seed!r}")
         if not isinstance(network, Network):
             raise TypeError(f"network must be a monarch.sim.Network, not {network!r}")
+        if tensors not in ("real", "fake"):
+            raise ValueError(f'tensors must be "real" or "fake", not {tensors!r}')
         if carrier not in ("auto", "thread", "greenlet"):
             raise ValueError(f'carrier must be "auto", "thread" or "greenlet", not {carrier!r}')
         for seconds in call_time.values() if isinstance(call_time, Mapping) else (call_time,):
@@ -66,7 +69,7 @@ class Simulation(ByHand):
         plan = self._plan = faults if isinstance(faults, FaultPlan) else FaultPlan(faults)
         self.seed = seed if plan.seed is None else plan.seed
         world = self._world = World(
-            Choices(self.seed, plan.schedule), network, call_time, limit_ns, carrier
+            Choices(self.seed, plan.schedule), network, call_time, limit_ns, carrier, tensors
         )
         self._controller: Client = start_client(world.controller, world.controller.host.id)
         world.controller.runtime = self._controller.proc

@@ -1,16 +1,17 @@
 """One simulated job: its clock, network, hosts and carriers, and the loop that drives them."""
 
+import contextlib
 import gc
 import itertools
 import math
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Final, NoReturn
+from typing import TYPE_CHECKING, Final, NoReturn
 
 from monarch.faults.injector import Injector
 from monarch.runtime.backend import LaunchSpec
-from monarch.sim import _process_state, _waits
+from monarch.sim import _generators, _process_state, _waits
 from monarch.sim._backend import FIRST_PID, SimDoorbell, SimHost, SimProc
 from monarch.sim._carriers import (
     Carrier,
@@ -28,11 +29,24 @@ from monarch.sim._network import Fabric, Network
 from monarch.sim._observer import CallTime, SimObserver
 from monarch.sim._scheduler import NS_PER_S, Scheduler
 
+if TYPE_CHECKING:
+    from monarch.sim._torch.meeting import Meeting
+
 THREAD_CARRIER_PROCS_MAX: Final = 256
 _DEAD_ENDS_MAX: Final = 100  # a controller that swallows more is in a retry loop
 _MANY_PROCS: Final = 512
 _GC_THRESHOLD_FOR_MANY: Final = 500_000
 _simulations_made = itertools.count(1)
+_NO_STATE: Final = contextlib.nullcontext()
+
+
+def _without_torch_state() -> contextlib.AbstractContextManager[None]:
+    """Events and greenlets run on the controller's thread, but not under its torch modes."""
+    if "torch" not in _generators.loaded:
+        return _NO_STATE
+    from monarch.sim._torch import thread_state
+
+    return thread_state.set_aside()
 
 
 class World:
@@ -43,11 +57,16 @@ class World:
         call_time: CallTime,
         max_time_ns: int | None,
         carrier: str,
+        tensors: str = "real",
     ) -> None:
         self.job = f"simulation {next(_simulations_made)}"
         self.choices = choices
         self.scheduler = Scheduler()
         self.fabric = Fabric(self, network)
+        self.tensors = tensors
+        # Seconds for a collective: so many bytes through each link, in so many steps.
+        self.link_time: Callable[[float, int, bool], float] = self.fabric.link_time
+        self.forming_groups: dict[str, Meeting] = {}
         self.folder = Folder()
         self.effects = SimEffects(self)
         self.serials = itertools.count()
@@ -143,7 +162,7 @@ class World:
         if self.closed:
             raise RuntimeError(f"cannot wait for {reason}: its simulation has ended")
         scheduler = self.scheduler
-        with self._driving:
+        with self._driving, _without_torch_state():
             deadline_ns = math.inf if timeout_ns is None else scheduler.now_ns + timeout_ns
             horizon_ns = self._horizon_ns = min(deadline_ns, self.max_time_ns)
             self._awaited = bell
@@ -152,6 +171,8 @@ class World:
                 while not bell.rung and not self.interrupts:
                     if scheduler.events_run >= self.events_max:
                         self._give_up(f"ran {scheduler.events_run} events without an end", reason)
+                    if scheduler.backstops and timeout_ns is None and self._is_plainly_stuck():
+                        self._dead_end(self.deadlock(reason))
                     if not scheduler.run_next(horizon_ns):
                         self._run_out(scheduler.next_time_ns(), deadline_ns, reason)
                         break
@@ -163,12 +184,12 @@ class World:
 
     def run_some(self, enough: Callable[[], bool], reason: object) -> bool:
         """For a controller that cannot block. False if the world has come to rest."""
-        with self._driving:
+        with self._driving, _without_torch_state():
             state = _process_state.active()
             try:
                 while not self.interrupts:
                     next_ns = self.scheduler.next_time_ns()
-                    if next_ns is None:
+                    if next_ns is None or (self.scheduler.backstops and self._is_plainly_stuck()):
                         return False
                     if next_ns > self.max_time_ns:
                         self._run_out(next_ns, math.inf, reason)
@@ -208,6 +229,14 @@ class World:
         finally:
             _process_state.activate(state)
         self.scheduler.clear()
+
+    def _is_plainly_stuck(self) -> bool:
+        """Only default timeouts are left, and no fault explains the silence."""
+        return (
+            self.scheduler.has_only_backstops()
+            and not self.fabric.troubled
+            and not any(proc.freezes and not proc.dead for proc in self.procs)
+        )
 
     def _run_out(self, next_ns: int | None, deadline_ns: float, reason: object) -> None:
         """No event comes before the controller's deadline, or before max_time."""

@@ -8,7 +8,7 @@ from typing import Any, Final
 from monarch.faults import calls, files
 from monarch.sim._backend import SimProc
 from monarch.sim._carriers import here
-from monarch.sim._stand_ins.registry import StandIn, register, viewer, virtualize
+from monarch.sim._stand_ins.registry import StandIn, is_importing, register, viewer, virtualize
 
 _OPERATION_S: Final = 1e-4
 _BYTES_PER_S: Final = 1e9
@@ -30,7 +30,7 @@ class _Disk:
         assert proc.runtime is not None
         # The collector may flush a forgotten file anywhere, even inside the runtime.
         can_wait = here.proc is proc and not proc.runtime.mailbox.lock._is_owned()  # type: ignore[attr-defined]
-        if can_wait and not proc.dead:
+        if can_wait and not proc.dead and not is_importing():
             calls.pause()
             proc.sleep(_OPERATION_S + (size & -4096) / _BYTES_PER_S, "the disk")
 

@@ -46,6 +46,14 @@ def viewer() -> "SimProc | None":
     return proc
 
 
+def is_importing() -> bool:
+    """All procs share a module, so none may wait halfway through making one."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != "_load_unlocked":
+        frame = frame.f_back
+    return frame is not None
+
+
 _OURS: Final = ("monarch.sim._stand_ins", "monarch.faults")
 
 

@@ -1,0 +1,1 @@
+"""torch inside the simulator. Nothing here is imported before the program itself imports torch."""

@@ -1,0 +1,262 @@
+"""Where the members of one process group meet, and how faults reach them.
+
+A member's nth collective meets every other member's nth. It starts when all have called the same
+one, and ends a link time later, or as soon after as all are running and can reach each other.
+Only then is data read and written. A member that dies or leaves fails whatever needs it, but the
+news travels by the network, so one behind a partition is merely silent.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+from functools import partial
+from typing import Final
+
+import torch.distributed as dist
+
+from monarch.sim._backend import SimProc
+from monarch.sim._scheduler import nanoseconds
+from monarch.sim._torch import collectives, thread_state
+from monarch.sim._torch.collectives import Part
+from monarch.sim._torch.work import SimWork, Waiters
+
+_RANKS_SHOWN_MAX: Final = 8
+
+
+class Member:
+    def __init__(self, meeting: "Meeting", proc: SimProc, rank: int) -> None:
+        self.meeting = meeting
+        self.proc = proc
+        self.rank = rank
+        self.timeout: timedelta | None = None
+        self.gone: str | None = None  # what it did, such as "died"
+        self.numbers = itertools.count()
+        self.unfinished: dict[SimWork, None] = {}
+        self.waiters = Waiters(proc)
+        self._die = partial(self.leave, "died")
+        proc.on_death[self._die] = None
+
+    def leave(self, how: str, message: str | None = None) -> None:
+        if self.gone is None:
+            self.gone = how
+            self.proc.on_death.pop(self._die, None)
+            for work in list(self.unfinished):
+                work.end(dist.DistBackendError(message or self.refusal(work)))
+            self.meeting.lose(self)
+
+    def refusal(self, work: SimWork) -> str:
+        return f"cannot complete {work.part} on {self.meeting.label}: this rank {self.gone}"
+
+
+class Exchange:
+    """One collective, or one send with its recv."""
+
+    def __init__(self, meeting: "Meeting", ranks: Sequence[int], lane: object) -> None:
+        self.meeting = meeting
+        self.ranks = ranks  # whom it needs
+        self.lane = lane  # exchanges in one lane take turns
+        self.works: list[SimWork] = []
+        self.due = False
+
+    def obstacles(self, asker: SimWork) -> str:
+        members, by_state = self.meeting.members, defaultdict(list)
+        works = {work.member.rank: work for work in self.works}
+        for rank in self.ranks:
+            member, work = members.get(rank), works.get(rank)
+            if member is not None and not self.meeting.in_touch(member, asker.member):
+                by_state["cut off"].append(rank)
+            elif member is not None and member.proc.freezes:
+                by_state["frozen"].append(rank)
+            elif work is None:
+                by_state["not there"].append(rank)
+            elif self.lane is None and work.part.kind != asker.part.kind:
+                by_state[f"in {work.part} instead"].append(rank)
+        said = [f"{_list(ranks)} {state}" for state, ranks in by_state.items()]
+        return "; ".join(said) or ("it is under way" if len(works) > 1 else "nobody else is there")
+
+
+class Meeting:
+    def __init__(self, proc: SimProc, label: str, size: int) -> None:
+        self.label = label
+        self.size = size
+        self.members: dict[int, Member] = {}
+        self._world = proc.world
+        self._open: dict[Exchange, None] = {}
+        self._gathering: dict[int, Exchange] = {}  # by number
+        self._unmatched: dict[tuple[str, int, int], list[Exchange]] = {}  # by kind, receiver, tag
+        self._lane_free_ns: dict[object, int] = {}
+        self._lost: list[Member] = []
+
+    def collective(self, member: Member, part: Part) -> SimWork:
+        number = next(member.numbers)
+        if number not in self._gathering:
+            self._gathering[number] = Exchange(self, range(self.size), None)
+        exchange = self._gathering[number]
+        work = self._enter(exchange, member, part)
+        if len(exchange.works) == self.size:
+            del self._gathering[number]
+            exchange.works.sort(key=lambda work: work.member.rank)
+            if all(work.part.kind == part.kind for work in exchange.works):
+                self._start(exchange)
+        return work
+
+    def transfer(self, member: Member, part: Part, peer: int | None, tag: int) -> SimWork:
+        """A send to `peer`, or a recv from it. A recv from None takes any sender."""
+        sends = part.kind == "send"
+        assert peer is not None or not sends
+        receiver = peer if sends and peer is not None else member.rank
+        others_key = ("recv" if sends else "send", receiver, tag)
+        others = self._unmatched.get(others_key, [])
+        ranks = {member.rank, peer} - {None}
+        exchange = next(
+            (
+                other
+                for other in others
+                if peer is None or set(other.ranks) == ranks or (sends and len(other.ranks) == 1)
+            ),
+            None,
+        )
+        if exchange is None:
+            exchange = Exchange(self, [member.rank] if peer is None else [member.rank, peer], ())
+            self._unmatched.setdefault((part.kind, receiver, tag), []).append(exchange)
+            return self._enter(exchange, member, part)
+        others.remove(exchange)
+        if not others:
+            del self._unmatched[others_key]
+        work = self._enter(exchange, member, part)
+        if len(exchange.works) == 2:
+            exchange.works.sort(key=lambda work: work.part.kind != "send")
+            exchange.lane = exchange.ranks = tuple(work.member.rank for work in exchange.works)
+            exchange.works[1].source = exchange.ranks[0]
+            self._start(exchange)
+        return work
+
+    def lose(self, member: Member) -> None:
+        self._lost.append(member)
+        self._review_soon()
+
+    def in_touch(self, one: Member, other: Member) -> bool:
+        passes, ours, theirs = self._world.fabric.passes, one.proc.host, other.proc.host
+        return passes(ours, theirs) and passes(theirs, ours)
+
+    def review(self) -> None:
+        """The fabric calls this when a proc freezes or thaws, or a partition starts or ends."""
+        self._review_soon()
+
+    def _review_soon(self) -> None:
+        if self._open and not self._world.closed:
+            delay_s = self._world.link_time(0, 1, True)
+            self._world.scheduler.after(nanoseconds(delay_s), None, self._settle_all)
+
+    def _settle_all(self) -> None:
+        for exchange in list(self._open):
+            self._settle(exchange)
+
+    def _enter(self, exchange: Exchange, member: Member, part: Part) -> SimWork:
+        work = SimWork(member, part)
+        if member.gone is not None:
+            work.end(dist.DistBackendError(member.refusal(work)))
+            return work
+        work.exchange = exchange
+        exchange.works.append(work)
+        member.unfinished[work] = self._open[exchange] = self._world.fabric.watches[self] = None
+        if self._lost:
+            self._review_soon()
+        return work
+
+    def _start(self, exchange: Exchange) -> None:
+        world, parts = self._world, [work.part for work in exchange.works]
+        try:
+            with thread_state.bare():
+                collectives.check(parts)
+                size_bytes, hops = collectives.traffic(parts)
+        except collectives.Mismatch as mismatch:
+            self._close(exchange, f"{parts[0].kind} on {self.label}: {mismatch}")
+            return
+        procs = [work.member.proc for work in exchange.works]
+        seconds = world.link_time(size_bytes, hops, len({proc.host for proc in procs}) == 1)
+        seconds *= max(world.injector.slowdown(proc.id) for proc in procs)
+        now_ns = world.scheduler.now_ns
+        end_ns = max(now_ns, self._lane_free_ns.get(exchange.lane, 0)) + nanoseconds(seconds)
+        self._lane_free_ns[exchange.lane] = end_ns
+        world.scheduler.after(end_ns - now_ns, None, partial(self._come_due, exchange))
+
+    def _come_due(self, exchange: Exchange) -> None:
+        exchange.due = True
+        for earlier in itertools.takewhile(lambda e: e is not exchange, list(self._open)):
+            if earlier.due:  # it was stalled, and may not be overtaken
+                self._settle(earlier)
+        if exchange in self._open:
+            self._settle(exchange)
+
+    def _settle(self, exchange: Exchange) -> None:
+        from_anyone = len(exchange.ranks) == 1 < self.size
+        if lost := [m for m in self._lost if m.rank in exchange.ranks]:
+            self._fail(exchange, lost)
+        elif from_anyone and len(self._lost) == self.size - 1:
+            self._fail(exchange, self._lost)
+        elif exchange.due and self._all_reachable(work.member for work in exchange.works):
+            try:
+                with thread_state.bare():
+                    collectives.carry_out([work.part for work in exchange.works])
+            except (RuntimeError, TypeError) as error:
+                self._close(exchange, f"{exchange.works[0].part.kind} on {self.label}: {error}")
+            else:
+                self._close(exchange)
+
+    def _fail(self, exchange: Exchange, lost: list[Member]) -> None:
+        passes = self._world.fabric.passes
+        for work in exchange.works:
+            peer = next((m for m in lost if passes(m.proc.host, work.member.proc.host)), None)
+            if work.exchange is not None and peer is not None:
+                work.end(
+                    dist.DistBackendError(
+                        f"Connection closed by peer in {work.part} on {self.label}:"
+                        f" rank {peer.rank} ({peer.proc.name}) {peer.gone}"
+                    )
+                )
+        if all(work.exchange is None for work in exchange.works):
+            self._close(exchange)
+
+    def _all_reachable(self, members: Iterable[Member]) -> bool:
+        by_host = {}
+        for member in members:
+            if member.proc.freezes:
+                return False
+            by_host[member.proc.host] = member
+        return not self._world.fabric.troubled or all(
+            self.in_touch(*pair) for pair in itertools.combinations(by_host.values(), 2)
+        )
+
+    def _close(self, exchange: Exchange, error: str | None = None) -> None:
+        for work in exchange.works:
+            if work.exchange is not None:
+                work.end(None if error is None else dist.DistBackendError(error))
+        self._open.pop(exchange, None)
+        if not self._open:
+            self._world.fabric.watches.pop(self, None)
+
+
+def join(proc: SimProc, name: str, rank: int, size: int, label: str) -> Member:
+    """A name is free again once its group is whole, or when one of its ranks is claimed anew."""
+    if not 0 <= rank < size:
+        raise ValueError(f"{label} has {size} rank(s), so it has no rank {rank}")
+    forming = proc.world.forming_groups
+    meeting = forming.get(name)
+    if meeting is None or rank in meeting.members:
+        meeting = forming[name] = Meeting(proc, label, size)
+    if meeting.size != size:
+        raise ValueError(f"rank {rank} gives {label} {size} rank(s), but others {meeting.size}")
+    member = meeting.members[rank] = Member(meeting, proc, rank)
+    if len(meeting.members) == size:
+        del forming[name]
+    return member
+
+
+def _list(ranks: list[int]) -> str:
+    if len(ranks) == 1:
+        return f"rank {ranks[0]} is"
+    more = len(ranks) - _RANKS_SHOWN_MAX
+    shown = ", ".join(map(str, ranks[:_RANKS_SHOWN_MAX]))
+    return f"ranks {shown}{f' and {more} more' if more > 0 else ''} are"

@@ -1,0 +1,131 @@
+"""A member's handle on a collective, and the waits that simulated torch.distributed makes."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Final
+
+import torch
+import torch.distributed as dist
+from torch.distributed import constants
+
+from monarch.faults import calls
+from monarch.sim._backend import SimDoorbell, SimProc
+from monarch.sim._scheduler import nanoseconds
+from monarch.sim._torch.collectives import Part
+
+if TYPE_CHECKING:
+    from monarch.sim._torch.meeting import Exchange, Member
+
+NCCL_TIMEOUT: Final = timedelta(minutes=10)
+_DEFAULT_TIMEOUTS: Final = (constants.default_pg_timeout, NCCL_TIMEOUT)
+_POLL_S: Final = 1e-4
+
+
+class Waiters:
+    def __init__(self, proc: SimProc) -> None:
+        self._proc = proc
+        self._bells: dict[SimDoorbell, None] = {}
+
+    def wake(self) -> None:
+        for bell in self._bells:
+            bell.ring()
+
+    def wait(self, until: Callable[[], bool], timeout: timedelta | None, reason: object) -> bool:
+        """False if the time ran out. It is one pause of the call, however long it takes."""
+        calls.pause()
+        if until():
+            return True
+        scheduler, bell = self._proc.world.scheduler, self._proc.doorbell()
+        timer = None
+        if timeout:
+            timer = scheduler.after(nanoseconds(timeout.total_seconds()), self._proc, bell.ring)
+            if timeout in _DEFAULT_TIMEOUTS:
+                scheduler.backstops.add(timer)
+        self._bells[bell] = None
+        try:
+            while not until() and (timer is None or timer.action is not None):
+                bell.block(None, reason)
+        finally:
+            del self._bells[bell]
+            if timer is not None:
+                timer.cancel()
+                scheduler.backstops.discard(timer)
+        return until()
+
+
+class SimWork(dist.Work):
+    def __init__(self, member: "Member", part: Part) -> None:
+        super().__init__()
+        self.member = member
+        self.part = part
+        self.exchange: Exchange | None = None  # until it ends
+        self.source = -1
+        self._error: Exception | None = None
+
+    def end(self, error: Exception | None = None) -> None:
+        self.exchange, self._error = None, error
+        self.member.unfinished.pop(self, None)
+        self.member.waiters.wake()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        member = self.member
+        timeout = timeout or member.timeout
+        if not member.waiters.wait(lambda: self.exchange is None, timeout, self):
+            assert timeout is not None
+            member.leave("timed out", f"Timed out after {timeout.total_seconds():g} s in {self}")
+        if self._error is not None:
+            raise self._error
+        return True
+
+    def is_completed(self) -> bool:
+        if self.exchange is not None:  # or a polling loop would stop time
+            self.member.proc.sleep(_POLL_S, self)
+        return self.exchange is None
+
+    def is_success(self) -> bool:
+        return self._error is None
+
+    def exception(self) -> Exception | None:
+        return self._error
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    block_current_stream = synchronize
+
+    def result(self) -> list[torch.Tensor]:
+        return list(self.part.outputs or self.part.inputs)
+
+    def get_future(self) -> Any:
+        """It is complete, since torch's own wait for a future would block the whole simulation."""
+        self.wait()
+        future: torch.futures.Future[Any] = torch.futures.Future()
+        future.set_result(self.result())
+        return future
+
+    def _source_rank(self) -> int:
+        return self.source
+
+    source_rank = _source_rank
+
+    def __str__(self) -> str:
+        with torch._C.DisableTorchFunction():
+            place = f"{self.part} as rank {self.member.rank} of {self.member.meeting.label}"
+            return place if self.exchange is None else f"{place}: {self.exchange.obstacles(self)}"
+
+
+class AllOf(dist.Work):
+    def __init__(self, works: list[SimWork]) -> None:
+        super().__init__()
+        self._works = works
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return all(work.wait(timeout) for work in self._works)
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
+    def result(self) -> list[torch.Tensor]:
+        return [tensor for work in self._works for tensor in work.result()]
+
+    get_future = SimWork.get_future
