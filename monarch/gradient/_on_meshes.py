@@ -1,0 +1,49 @@
+"""Gradient generators whose nodes run under the mesh and stream of their forward."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from monarch.gradient._generator import GradientGenerator
+from monarch.gradient._graph import Differentiable, as_list
+from monarch.gradient._trees import Template, take_tensors
+from monarch.tensor_engine import _forward_context
+
+
+def grad_generator(
+    roots: Any = (), with_respect_to: Any = (), grad_roots: Any = ()
+) -> GradientGenerator:
+    """Like `torch.autograd.grad`, but each `next` does only the work for one more gradient."""
+    return GradientGenerator(
+        as_list(roots, "roots"),
+        as_list(with_respect_to, "with_respect_to"),
+        [] if grad_roots is None else as_list(grad_roots, "grad_roots"),
+        _forward_context.restore,
+    )
+
+
+class GradGenerator:
+    """Collects roots and trees of targets during a forward pass, and yields the trees'
+    gradients in reverse, which is the order that a backward pass reaches them."""
+
+    def __init__(self) -> None:
+        self._roots: list[Differentiable] = []
+        self._grad_roots: list[torch.Tensor | None] = []
+        self._targets: list[Differentiable] = []
+        self._trees: list[Template] = []
+
+    def root(self, r: Differentiable, grad: torch.Tensor | None = None) -> None:
+        self._roots.append(r)
+        self._grad_roots.append(grad)
+
+    def grad(self, tree: Any) -> None:
+        targets, template = take_tensors(tree, Differentiable)
+        self._targets += targets
+        self._trees.append(template)
+
+    def __iter__(self) -> Iterator[Any]:
+        gradients = grad_generator(self._roots, self._targets[::-1], self._grad_roots)
+        return (
+            tree.fill([next(gradients) for _ in tree.holes][::-1]) for tree in self._trees[::-1]
+        )
