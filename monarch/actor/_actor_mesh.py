@@ -39,6 +39,8 @@ class ActorMesh(Mesh[OwnedActors], Generic[T]):
             if interface[name].is_endpoint:
                 shadowed = getattr(self, name) if callable(getattr(ActorMesh, name)) else None
                 setattr(self, name, Endpoint(home, self._target, interface[name], shadowed))
+            elif name == "status":  # a common name, which `as_endpoint` must still find
+                setattr(self, name, PlainMethod(home, self._target, interface[name]))
 
     def stop(self, reason: str | None = None) -> Future[None]:
         """Stops what the actors own, then the actors. Calls that have not started will fail."""
@@ -81,7 +83,8 @@ class ActorMesh(Mesh[OwnedActors], Generic[T]):
 
     def __repr__(self) -> str:
         roster = self._target.roster
-        return f"<ActorMesh {roster.name} of {roster.class_name} {self._shape.extent}>"
+        facts = f"{self._shape.extent}{self._condition()}"
+        return f"<ActorMesh {roster.name} of {roster.class_name} {facts}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _receive, (self._target.roster, self._shape, self._interface)

@@ -6,9 +6,13 @@ from collections.abc import Callable, Generator
 from functools import cached_property
 from typing import Any, Generic, Self, SupportsIndex, TypeVar
 
+from monarch.actor._status import TIMEOUT_S, MeshStatus, Survey
+from monarch.runtime.errors import STOPPED
 from monarch.runtime.future import Future, Mapped
+from monarch.runtime.log_printer import rank_list
 from monarch.runtime.ownership import Owned
 from monarch.runtime.proc import Proc
+from monarch.runtime.roster import Target
 from monarch.shape import MeshTrait, Shape
 
 OwnedT = TypeVar("OwnedT", bound=Owned)
@@ -41,11 +45,14 @@ class Deed(Generic[OwnedT]):
 
 
 class Mesh(MeshTrait, Generic[OwnedT]):
+    _target: Target  # a host mesh has none
+
     def __init__(self, home: Proc, shape: Shape, deed: Deed[OwnedT] | None) -> None:
         self._home = home
         self._shape = shape
         self._deed = deed
         self._sliced = False
+        home.record_if_asked()
 
     def slice(self, /, **selections: SupportsIndex | builtins.slice) -> Self:
         """Select along dimensions: an int removes its dimension and a slice keeps it."""
@@ -61,6 +68,20 @@ class Mesh(MeshTrait, Generic[OwnedT]):
     def get(self, timeout: float | None = None) -> Self:
         """Waits until the mesh is ready, and returns it."""
         return Mapped(self._initialized, self._when_ready).get(timeout)
+
+    def status(self, stacks: bool = False, *, timeout: float = TIMEOUT_S) -> Future[MeshStatus]:
+        """What its hosts, procs and actors are doing; with `stacks`, on which lines.
+
+        No actor has to be free. A proc that has not answered within `timeout` seconds is
+        described from outside.
+        """
+        survey = Survey(self._home, stacks, timeout)
+        if "_target" not in vars(self):
+            return survey.of_hosts(self._node_ids())
+        roster = self._target.roster
+        if roster.creator is None:
+            return survey.of_procs(roster.procs, self._shape.ndslice)
+        return survey.of_actors(roster, self._shape.ndslice)
 
     def __await__(self) -> Generator[Any, None, Self]:
         return Mapped(self._initialized, self._when_ready).__await__()
@@ -93,6 +114,21 @@ class Mesh(MeshTrait, Generic[OwnedT]):
     def _node_ids(self) -> list[str]:
         """Its procs; or, for a host mesh, its hosts."""
         raise NotImplementedError
+
+    def _condition(self) -> str:
+        """For the repr of a mesh of procs or actors: what is known without asking."""
+        roster, ranks = self._target.roster, self._shape.ndslice
+        facts = []
+        if len(ranks) < len(roster.shape):
+            facts.append(f"ranks {rank_list(map(roster.shape.ndslice.index, ranks))}")
+        if self._deed is not None and not self._deed.superseded:
+            owned = self._deed.owned
+            failed = [r for r, c in owned.ended.copy().items() if r in ranks and c.kind != STOPPED]
+            if owned.stopping is not None:
+                facts.append("stopped")
+            elif failed:
+                facts.append(f"failed: {rank_list(map(roster.shape.ndslice.index, failed))}")
+        return "".join(f", {fact}" for fact in facts)
 
     def _as_spares(self) -> tuple[str, ...]:
         raise TypeError(f"spares must be a HostMesh, not {self!r}")

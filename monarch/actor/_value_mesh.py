@@ -7,6 +7,8 @@ from monarch.shape import MeshTrait, Point, Shape
 
 R = TypeVar("R")
 
+_ROWS_MAX = 32  # in a repr
+
 
 class ValueMesh(MeshTrait, Generic[R]):
     def __init__(self, shape: Shape, values: Iterable[R]) -> None:
@@ -43,8 +45,19 @@ class ValueMesh(MeshTrait, Generic[R]):
         return self.items()
 
     def __repr__(self) -> str:
-        rows = "".join(f"\n  {point}: {value!r}" for point, value in self.items())
-        return f"ValueMesh({self._shape.extent}):{rows}"
+        extent, count = self._shape.extent, len(self._values)
+
+        def rows(positions: range) -> list[str]:
+            texts = (f"{Point(at, extent)}: {self._values[at]!r}" for at in positions)
+            return [text.replace("\n", "\n    ") for text in texts]
+
+        if count <= _ROWS_MAX:
+            shown = rows(range(count))
+        else:
+            edge = _ROWS_MAX // 4
+            gap = f"... {count - 2 * edge} more ..."
+            shown = [*rows(range(edge)), gap, *rows(range(count - edge, count))]
+        return "\n  ".join([f"ValueMesh({extent}):", *shown])
 
     def _new_with_shape(self, shape: Shape) -> Self:
         position_of = self._shape.ndslice.index

@@ -36,20 +36,17 @@ def allow_forced_stacks() -> None:
 class ProcessInspector(Inspector):
     def __init__(self, io: IoLoop) -> None:
         self._io = io
-        self._originals: dict[int, int] = {}
+        self._outputs: dict[bool, list[int]] = {}  # descriptors: the pipe's, and the first ones
 
-    def redirect_output(self, address: str | None) -> None:
-        if address is not None and not os.path.isabs(address):
-            return super().redirect_output(address)  # this proc shares its process
-        if address is None:
-            targets, self._originals = self._originals, {}
-        else:
-            targets = {n: _open_to_write(f"{address}/{name}") for n, name in enumerate(STREAMS, 1)}
-            self._originals = self._originals or {number: os.dup(number) for number in targets}
+    def redirect_output(self, address: str, into_pipe: bool) -> None:
+        if not os.path.isabs(address):
+            return super().redirect_output(address, into_pipe)  # this proc shares its process
+        if not self._outputs:
+            pipes = [_open_to_write(f"{address}/{name}") for name in STREAMS]
+            self._outputs = {True: pipes, False: [os.dup(1), os.dup(2)]}
             shutil.rmtree(address, ignore_errors=True)  # both ends are open
-        for number, target in targets.items():
-            os.dup2(target, number)
-            os.close(target)
+        for number, descriptor in enumerate(self._outputs[into_pipe], 1):
+            os.dup2(descriptor, number)
 
     def vitals(self, pid: int) -> Vitals:
         status = _status(pid)

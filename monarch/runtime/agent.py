@@ -7,13 +7,16 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from monarch.runtime import ids, messages
-from monarch.runtime.backend import Backend, Cancellable, Launcher
+from monarch.runtime.backend import Backend, Cancellable, Launcher, LaunchSpec
 from monarch.runtime.directory import Directory
 from monarch.runtime.errors import DIED, STOPPED, Cause
 from monarch.runtime.flow import LINK_QUEUE, RELAY_QUEUE
+from monarch.runtime.log_taps import LogTaps
 from monarch.runtime.mailbox import Mailbox
 from monarch.runtime.messages import Envelope
+from monarch.runtime.questions import Questions
 from monarch.runtime.settings import Settings
+from monarch.runtime.survey import HostSurvey
 from monarch.shape import NDSlice
 
 _NO_SUCH_PROC = Cause(DIED, "its process has exited")
@@ -23,6 +26,7 @@ _NO_SUCH_PROC = Cause(DIED, "its process has exited")
 class _Launch:
     id: str
     owner: str
+    spec: LaunchSpec
     procs: dict[int, str]
     running: dict[str, Cause | None] = field(default_factory=dict)  # with the end foretold, if any
     kill_timer: Cancellable | None = None
@@ -37,6 +41,10 @@ class HostAgent:
         self._launches: dict[str, _Launch] = {}
         self._early: dict[str, list[Envelope]] = {}  # casts that arrived before their launch
         self._paused: dict[tuple[str, str], None] = {}
+        self._pids: dict[str, int] = {}  # of the procs that have started and not yet exited
+        questions = Questions(self.mailbox)
+        self._logs = LogTaps(self.mailbox, questions, self._pids)
+        HostSurvey(self.mailbox, questions, self._pids, self._running)
         self.mailbox.handlers |= {
             messages.LAUNCH: self._on_launch,
             messages.STOP_LAUNCH: self._on_stop,
@@ -47,6 +55,9 @@ class HostAgent:
         self.mailbox.on_gone.append(self._on_gone)
         self.mailbox.open()
 
+    def _running(self) -> dict[str, LaunchSpec]:
+        return {proc: launch.spec for launch in self._launches.values() for proc in launch.running}
+
     def _on_launch(self, owner: str, message: Envelope) -> None:
         _, name, ranks, spec, options, bootstrap = message
         host = self.mailbox.id
@@ -55,7 +66,7 @@ class HostAgent:
             return  # its watchers have given up on it
         self.mailbox.settings.reset(spec["settings"])
         self._directory.use_liveness_timeout(self.mailbox.settings.host_liveness_timeout)
-        launch = _Launch(id, owner, {rank: ids.proc_id(host, name, rank) for rank in ranks})
+        launch = _Launch(id, owner, spec, {rank: ids.proc_id(host, name, rank) for rank in ranks})
         self._launches[id] = launch
         self._directory.expect(id)
         for proc, its_options in zip(launch.procs.values(), options, strict=True):
@@ -70,6 +81,7 @@ class HostAgent:
     def _on_listening(self, proc: str, message: Envelope) -> None:
         self._directory.expect(proc)  # the controller is the one proc that we did not launch
         self._directory.found(proc, message[1])
+        self._pids[proc] = message[-1]
 
     def _on_dying(self, proc: str, message: Envelope) -> None:
         launch = self._launches.get(ids.launch_of(proc))
@@ -89,6 +101,10 @@ class HostAgent:
             self.mailbox.send(proc, (*header, messages.NO_REPLY, (reason, budget_s), b""))
 
     def _on_exit(self, launch: _Launch, proc: str, cause: Cause) -> None:
+        self._pids.pop(proc, None)
+        self._logs.close(proc, partial(self._report_exit, launch, proc, cause))
+
+    def _report_exit(self, launch: _Launch, proc: str, cause: Cause) -> None:
         with self.mailbox.lock:
             cause = launch.running.pop(proc) or cause
             self.mailbox.mark_gone(proc, cause)

@@ -4,12 +4,13 @@ import sys
 from collections import deque
 from collections.abc import Callable
 
-from monarch.runtime import context, ids
+from monarch.runtime import context, ids, messages
 from monarch.runtime.backend import Backend
 from monarch.runtime.errors import STOPPED, Cause, MeshFailure, ProcHalted, format_traceback
 from monarch.runtime.future import Future, Promise, on_done
 from monarch.runtime.instance import Instance, report
 from monarch.runtime.proc import Proc
+from monarch.runtime.recorder import Collector
 
 _BURST_S = 5.0
 
@@ -38,6 +39,7 @@ class Client(Instance):
         self._last_interrupt: tuple[object, float] = (None, 0.0)  # for which mesh, and when
         self._shutdown: Promise[None] | None = None
         self._hook_idle: Callable[[], None] = lambda: None
+        proc.mailbox.handlers[messages.TRACE] = lambda id, m: proc.feature(Collector).add(id, m[1])
 
     def supervise(self, failure: MeshFailure, escalate: bool) -> bool:
         if escalate:
@@ -58,6 +60,12 @@ class Client(Instance):
         proc = self.proc
         cause = Cause(STOPPED, "the controller shut down")
 
+        def finish() -> None:
+            if proc.recorder is not None:  # nothing is left that writing a file could hold up
+                proc.recorder.flush()
+                proc.feature(Collector).save()
+            done.resolve()
+
         def end_host() -> None:
             # A fault that is with the hook must still be heard.
             timer = proc.mailbox.call_later(budget_s, lambda: self._hook_idle())
@@ -66,7 +74,7 @@ class Client(Instance):
                 self._hook_idle = lambda: None
                 timer.cancel()
                 proc.mailbox.close(cause)
-                proc.backend.end_host(proc.mailbox.host, done.resolve)
+                proc.backend.end_host(proc.mailbox.host, finish)
 
             self._hook_idle = proceed
             if not self._faults:

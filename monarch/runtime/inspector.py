@@ -47,9 +47,9 @@ class Inspector:
             if ident != threading.get_ident()
         ]
 
-    def redirect_output(self, address: str | None) -> None:
-        """Into the pipe that has that address; with None, back to where it went at first."""
-        shared_output.redirect(address)
+    def redirect_output(self, address: str, into_pipe: bool) -> None:
+        """Into the pipe that has that address, or back to where it went at first."""
+        shared_output.redirect(address, into_pipe)
 
     # For a host agent, about its procs. These need no help from the proc.
 

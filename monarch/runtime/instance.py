@@ -1,12 +1,12 @@
 """Anything that sends messages and owns meshes: an actor, or a proc's own code outside actors."""
 
-import sys
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING
 
 from monarch.runtime import messages
 from monarch.runtime.errors import Cause, MeshFailure
 from monarch.runtime.future import Future, all_done
+from monarch.runtime.reporting import report as report
 from monarch.runtime.roster import Creator, ProcRoster
 from monarch.shape import Extent, Point, Shape
 
@@ -15,14 +15,6 @@ if TYPE_CHECKING:
     from monarch.runtime.proc import Proc
 
 NO_POINT = Point(0, Extent([], []))
-
-
-def report(text: str) -> None:
-    """For what nobody else will be told."""
-    try:
-        print(text, file=sys.stderr, flush=True)
-    except (OSError, ValueError):
-        pass  # stderr is closed
 
 
 class Instance(ABC):

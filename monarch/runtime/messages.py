@@ -20,6 +20,7 @@ SWITCH: Final = 4  # detail: its number. This sender's next calls take the other
 KIND, KEY, POSITION, ROUTE, ORIGIN, SENDER, PORT, DETAIL, PAYLOAD = range(9)
 PROC_KEY: Final = ""
 NO_REPLY: Final = 0
+INTERNAL: Final = "_monarch_"  # how the names of our own actors' endpoints begin
 
 # Routes.
 ONLY_ROUTE: Final = 0  # this receiver is never reached by relay, or order does not matter
@@ -41,7 +42,7 @@ EXCEPTION: Final = 2  # a packed exception, to be raised as it is
 LAUNCH: Final = 9  # launch, ranks, spec, options per rank, bootstrap payload
 STOP_LAUNCH: Final = 10  # launch, reason, budget_s
 RELAY: Final = 11  # launch, slice, ranks to skip, then an actor envelope
-LISTENING: Final = 12  # address
+LISTENING: Final = 12  # address, pid
 DYING: Final = 13  # the cause of the exit that follows, budget_s
 WATCH: Final = 14  # id, host_liveness_timeout
 
@@ -54,6 +55,13 @@ RDMA_READ: Final = 17  # offset, size
 RDMA_WRITE: Final = 18  # offset, size, payload
 RDMA_DROP: Final = 19
 RDMA_DONE: Final = 20  # port, status, payload
+
+# Status, logs and traces. These payloads are msgpack.
+ASK: Final = 21  # number, topic, payload
+ANSWER: Final = 22  # number, payload
+TRACE: Final = 23  # records
+
+GAVE_UP: Final = 24  # proc, the proc that gave it up, cause: passed on by their agents
 
 
 def bounce(message: Envelope, proc: str, cause: object) -> Envelope:

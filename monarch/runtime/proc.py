@@ -10,11 +10,13 @@ from monarch.runtime.calls import Calls
 from monarch.runtime.cells import Cells
 from monarch.runtime.errors import FAILED, STOPPED, Cause
 from monarch.runtime.future import Future, all_done, on_done
+from monarch.runtime.insight import ProcQuestions
 from monarch.runtime.instance import Instance
 from monarch.runtime.mailbox import Mailbox
 from monarch.runtime.messages import DETAIL, KIND, ORIGIN, PORT, POSITION, Envelope
 from monarch.runtime.ownership import OwnedMeshes
 from monarch.runtime.ports import Ports
+from monarch.runtime.recorder import Recorder
 from monarch.runtime.roster import ProcRoster
 from monarch.runtime.routing import Router
 from monarch.runtime.serialization import NONE, Serializer
@@ -27,6 +29,9 @@ _DRAIN_TIMEOUT_S: Final = 1.0
 
 
 class Proc:
+    log_level: int | None = None  # from `logging_option`
+    recorder: Recorder | None = None
+
     def __init__(
         self, backend: Backend, id: str, client: str, make_root: Callable[["Proc"], Instance]
     ) -> None:
@@ -49,6 +54,7 @@ class Proc:
         self.roster = ProcRoster.of_one(self.job, self.root.name, id)
         self._features: dict[object, Any] = {}
         self._pings: list[Envelope] = []
+        self.mailbox.handlers[messages.ASK] = self._on_question
 
     def feature(self, kind: Callable[["Proc"], T]) -> T:
         """This proc's one instance of a part that is built on the runtime, such as RDMA."""
@@ -58,6 +64,11 @@ class Proc:
                     self._features[kind] = kind(self)
         feature: T = self._features[kind]
         return feature
+
+    def record_if_asked(self) -> None:
+        if self.settings.trace_file and self.recorder is None:
+            with self.mailbox.lock:
+                self.recorder = self.recorder or Recorder(self)
 
     def become_ready(self) -> None:
         with self.mailbox.lock:
@@ -74,6 +85,9 @@ class Proc:
             self.answer_ping(message)
         else:
             self._pings.append(message)
+
+    def _on_question(self, asker: str, message: Envelope) -> None:
+        self.feature(ProcQuestions).on_question(asker, message)
 
     def answer_ping(self, ping: Envelope) -> None:
         reply = (messages.REPLY, ping[PORT], ping[POSITION], messages.VALUE, NONE)
@@ -102,6 +116,8 @@ class Proc:
             self.mailbox.send(self.mailbox.host, (messages.DYING, cause, budget_s))
 
         def drain() -> None:
+            if self.recorder is not None:
+                self.recorder.flush()
             self.mailbox.when_drained(_DRAIN_TIMEOUT_S, lambda: self.backend.exit(code))
 
         on_done(self.wind_down(cause, budget_s * ACTORS_SHARE), drain)

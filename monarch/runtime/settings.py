@@ -1,6 +1,7 @@
 """Every timeout and limit that a user can change. docs/configuration.md describes them."""
 
 import math
+import os
 import re
 import warnings
 from collections.abc import Callable, Mapping
@@ -54,16 +55,29 @@ def _route(value: object) -> object:
     return value
 
 
+def _trace_file(value: object) -> str | None:
+    if value is None:
+        return None
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError(f"expected a path or None, got {value!r}")
+    from monarch.runtime import timeline
+
+    timeline.check_path(value)
+    return os.fspath(value)
+
+
 TABLE: dict[str, tuple[object, Callable[[object], object]]] = {
     "cleanup_timeout": ("3s", _timeout),
     "stop_timeout": ("10s", _timeout),
     "host_liveness_timeout": ("30s", _timeout),
     "message_delivery_timeout": ("30s", _timeout),
+    "attach_timeout": ("10s", _timeout),
     "max_message_bytes": ("16GiB", _size),
     "max_queued_bytes": ("1GiB", _size),
     "rdma_route": ("auto", _route),
     "actor_queue_dispatch": (True, _flag),
     "prefix_python_logs_with_actor": (True, _flag),
+    "trace_file": (None, _trace_file),
 }
 _DEFAULTS = {key: parse(default) for key, (default, parse) in TABLE.items()}
 
@@ -75,11 +89,13 @@ class Settings:
     stop_timeout: float
     host_liveness_timeout: float
     message_delivery_timeout: float
+    attach_timeout: float
     max_message_bytes: int
     max_queued_bytes: int
     rdma_route: str
     actor_queue_dispatch: bool
     prefix_python_logs_with_actor: bool
+    trace_file: str | None
 
     def __init__(self, overrides: Mapping[str, Any] | None = None) -> None:
         self.overrides: dict[str, Any] = {}
@@ -105,7 +121,11 @@ class Settings:
             )
 
     def for_new_procs(self) -> dict[str, Any]:
-        return {key: value for key, value in self.overrides.items() if key in TABLE}
+        return {
+            key: os.fspath(value) if isinstance(value, os.PathLike) else value
+            for key, value in self.overrides.items()
+            if key in TABLE
+        }
 
 
 settings = Settings()  # of this process

@@ -27,6 +27,7 @@ class MemoryPipe:
     def __init__(self, job: str, proc: str, on_output: OnOutput) -> None:
         self.address = f"{job} {proc}"
         self.on_output = on_output
+        self.in_use = False
         _pipes[self.address] = self
 
     def close(self) -> None:
@@ -37,12 +38,12 @@ class MemoryPipe:
                     setattr(sys, name, stream.original)
 
 
-def redirect(address: str | None) -> None:
-    """Output goes back by itself when the pipe closes."""
-    for name in STREAMS:
-        stream = getattr(sys, name)
-        if address is not None and stream is not None and not isinstance(stream, _Switch):
-            setattr(sys, name, _Switch(name, stream))
+def redirect(address: str, into_pipe: bool) -> None:
+    if pipe := _pipes.get(address):
+        pipe.in_use = into_pipe
+        for name in STREAMS:
+            if not isinstance(stream := getattr(sys, name), _Switch | None):
+                setattr(sys, name, _Switch(name, stream))
 
 
 def is_console(stream: object) -> bool:
@@ -62,7 +63,7 @@ class _Switch:
     def write(self, text: str) -> int:
         writer = context.running()
         pipe = writer and _pipes.get(f"{writer.proc.job} {writer.proc.id}")
-        if pipe and isinstance(text, str):
+        if pipe and pipe.in_use and isinstance(text, str):
             pipe.on_output(self._name, text.encode(errors="backslashreplace"))
         else:
             self.original.write(text)

@@ -55,12 +55,10 @@ class Trace:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """`.json` is for Perfetto, and `.html` is a timeline that needs nothing else."""
-        from monarch.runtime import timeline
-
         events = self.events
         unplaced = {e.who for e in events} - {e.who for e in events if e.kind == "spawn"}
         spawns = [record for actor, record in self._spawns.items() if actor in unplaced]
-        timeline.save(_as_events(spawns) + events, self.dropped, path)
+        _save(_as_events(spawns) + events, self.dropped, path)
 
     def _keep_all(self) -> None:
         self._batches = deque(self._batches)
@@ -71,6 +69,16 @@ class Trace:
         self._batches.append(batch)
         self._sealed += len(self._fresh)
         self._fresh.clear()
+
+
+def save_records(records: Iterable[Record], dropped: int, path: str) -> None:
+    _save(_as_events(records), dropped, path)
+
+
+def _save(events: list[Event], dropped: int, path: str | os.PathLike[str]) -> None:
+    from monarch.runtime import timeline
+
+    timeline.save(events, dropped, path)
 
 
 def _as_events(records: Iterable[Record]) -> list[Event]:

@@ -64,6 +64,7 @@ def boot(backend: Backend, id: str, spec: LaunchSpec) -> Proc:
             backend.exit(1)
 
     proc.mailbox.on_gone.append(on_gone)
+    proc.record_if_asked()
     proc.mailbox.open()
     return proc
 

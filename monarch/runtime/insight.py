@@ -1,0 +1,36 @@
+"""The questions that a proc answers. Most are never asked any, so this is made on demand."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from monarch.runtime import log_level
+from monarch.runtime.log_printer import LogPrinter
+from monarch.runtime.log_taps import LINES, LOGGING, STARTED
+from monarch.runtime.questions import Answer, Questions
+from monarch.runtime.survey import STATUS, describe_proc
+
+if TYPE_CHECKING:
+    from monarch.runtime.proc import Proc
+
+
+class ProcQuestions(Questions):
+    def __init__(self, proc: "Proc") -> None:
+        super().__init__(proc.mailbox)
+        self._proc = proc
+        self.topics |= {
+            STATUS: partial(describe_proc, proc),
+            STARTED: lambda answer: answer(None),
+            LOGGING: self._set_logging,
+            LINES: lambda *batch: proc.feature(LogPrinter).accept(*batch),
+        }
+
+    def _set_logging(self, answer: Answer, level: int, pipe: str | None, stream: bool) -> None:
+        """Answers with the problem, if any."""
+        log_level.set_level(self._proc, level)
+        try:
+            if pipe is not None:
+                self._proc.backend.inspector.redirect_output(pipe, stream)
+        except OSError as error:
+            answer(str(error))
+        else:
+            answer(None)
