@@ -46,6 +46,10 @@ def look_up(path: str, name: str) -> Any:
     raise AttributeError(f"module {path!r} has no attribute {name!r}")
 
 
+def names_in(path: str) -> list[str]:
+    return " ".join(ALIASES.get(path, {}).values()).split()
+
+
 class _Importer:
     def find_spec(self, path: str, *_: object) -> ModuleSpec | None:
         is_package = any(alias.startswith(f"{path}.") for alias in ALIASES)
@@ -57,8 +61,8 @@ class _Importer:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        names = " ".join(ALIASES.get(module.__name__, {}).values()).split()
-        vars(module).update(__all__=names, __getattr__=partial(look_up, module.__name__))
+        path = module.__name__
+        vars(module).update(__all__=names_in(path), __getattr__=partial(look_up, path))
 
 
 def install() -> None:

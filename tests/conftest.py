@@ -19,6 +19,15 @@ settings.register_profile("thorough", parent=settings.get_profile("ci"), max_exa
 settings.load_profile("ci")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _private_runtime_folder(tmp_path_factory):
+    """Keeps the tests' jobs out of the user's own list, and off the debugger's usual port."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MONARCH_RUNTIME_DIR", str(tmp_path_factory.mktemp("runtime")))
+        patch.setenv("MONARCH_DEBUG_SERVER_PORT", "0")
+        yield
+
+
 class _Pid(Actor):
     @endpoint
     def pid(self):

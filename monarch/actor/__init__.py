@@ -21,6 +21,7 @@ from monarch.actor._context import (
     current_size,
 )
 from monarch.actor._controllers import get_or_spawn_controller
+from monarch.actor._debugging import *  # noqa: F403
 from monarch.actor._decorators import (
     EndpointProperty,
     concurrent_endpoint,
@@ -33,6 +34,7 @@ from monarch.actor._jobs import ChannelTransport, enable_transport, shutdown_con
 from monarch.actor._monitor import ProcEvent
 from monarch.actor._proc_mesh import ProcMesh
 from monarch.actor._value_mesh import ValueMesh
+from monarch.actor._workers import *  # noqa: F403
 from monarch.runtime.client import unhandled_fault_hook
 from monarch.runtime.errors import ActorError, MeshFailure, QueueFullError, SupervisionError
 from monarch.runtime.future import Future

@@ -31,17 +31,22 @@ class Controllers(Actor):
         return mesh
 
 
-def get_or_spawn_controller(name: str, Class: type[A], *args: Any, **kwargs: Any) -> Future[A]:
-    """The job's one actor of this name. The first request spawns it, with its own arguments."""
+def singleton(key: str, Class: type[Actor]) -> Any:
+    """The mesh of the one actor under that key, in the controller's process."""
     caller = _jobs.latest()
     proc = caller.proc
     client = ProcRoster.of_one(proc.job, "root", proc.client)
     creator = Creator("root", proc.client, "root", NO_POINT, "<root>")
-    roster = Roster(client, client.shape, _KEY, _KEY, Controllers.__name__, creator)
-    payload = proc.serializer.dumps((Controllers, (), {}))
+    roster = Roster(client, client.shape, key, key, Class.__name__, creator)
+    payload = proc.serializer.dumps((Class, (), {}))
     with proc.mailbox.lock:
         # Anyone may be first to ask, and a spawn under a key that is in use does nothing.
         send_spawn(caller, [Target(roster, roster.shape)], True, payload)
-    registry: Any = ActorMesh(proc, roster, roster.shape, describe(Controllers))
+    return ActorMesh(proc, roster, roster.shape, describe(Class))
+
+
+def get_or_spawn_controller(name: str, Class: type[A], *args: Any, **kwargs: Any) -> Future[A]:
+    """The job's one actor of this name. The first request spawns it, with its own arguments."""
+    registry = singleton(_KEY, Controllers)
     future: Future[A] = registry.get_or_spawn.call_one(name, Class, args, kwargs)
     return future

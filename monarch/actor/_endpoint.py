@@ -7,12 +7,15 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NoReturn, ParamSpec, Self, TypeVar
 
-from monarch.actor._interface import Method, check_arguments, without_first
+from monarch.actor import _tensors
+from monarch.actor._interface import Method, Propagator, check_arguments, without_first
 from monarch.actor._value_mesh import ValueMesh
 from monarch.runtime import context
 from monarch.runtime.backend import Payload
 from monarch.runtime.calls import Call, CallOnAll, Fold, Redirected, Stream
 from monarch.runtime.future import Future
+from monarch.runtime.gates import NeedsGate
+from monarch.runtime.instance import Instance
 from monarch.runtime.ports import Port
 from monarch.runtime.proc import Proc
 from monarch.runtime.roster import Roster, Target
@@ -90,6 +93,13 @@ class Endpoint(Generic[P, R]):
         """Wants no reply. With no caller to tell, an exception in the endpoint fails its actor."""
         self._one_way(self._target, args, kwargs)
 
+    def rref(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        """Leaves the results on the workers, as Tensors that `propagate` has described."""
+        if self._explicit_port:
+            raise ValueError(f"rref needs a return value, and {self._label} replies on a port")
+        sender = context.speaker(self._home)
+        return self._send_with_tensors(sender, self._target, args, kwargs, None, rref=True)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._shadowed is None:
             raise TypeError(
@@ -131,16 +141,54 @@ class Endpoint(Generic[P, R]):
         *options: object,
     ) -> C:
         sender = context.speaker(self._home)
-        proc = sender.proc
-        payload = self._pickle(proc, args, kwargs)
-        call = kind(proc, target, self._name, *options)
-        proc.calls.invoke(sender, target, self._name, payload, call, self._explicit_port)
+        call = kind(sender.proc, target, self._name, *options)
+        self._send(sender, target, args, kwargs, call)
         return call
 
     def _one_way(self, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        sender = context.speaker(self._home)
-        payload = self._pickle(sender.proc, args, kwargs)
-        sender.proc.calls.invoke(sender, target, self._name, payload, None, self._explicit_port)
+        self._send(context.speaker(self._home), target, args, kwargs, None)
+
+    def _send(
+        self,
+        sender: Instance,
+        target: Target,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        call: Call[Any] | None,
+    ) -> None:
+        proc = sender.proc
+        try:
+            payload = self._pickle(proc, args, kwargs)
+        except NeedsGate:
+            pass
+        else:
+            proc.calls.invoke(sender, target, self._name, payload, call, self._explicit_port)
+            return
+        self._send_with_tensors(sender, target, args, kwargs, call, rref=False)
+
+    def _send_with_tensors(
+        self,
+        sender: Instance,
+        target: Target,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        call: Call[Any] | None,
+        rref: bool,
+    ) -> Any:
+        def send(payload: Payload, gate: str) -> None:
+            invoke = sender.proc.calls.invoke
+            invoke(sender, target, self._name, payload, call, self._explicit_port, gate)
+
+        propagator = self._method.propagator
+        return _tensors.engine().hand_over(
+            sender,
+            target,
+            self._label,
+            lambda: self._pickle(sender.proc, args, kwargs),
+            send,
+            propagator and propagator.get(),
+            rref,
+        )
 
     def _select(self, selection: object) -> Target:
         target = self._target
@@ -175,7 +223,7 @@ class PlainMethod:
             " Decorate it with @endpoint, or wrap it with as_endpoint(mesh.method)."
         )
 
-    call = call_one = choose = stream = broadcast = __call__
+    call = call_one = choose = stream = broadcast = rref = __call__
 
 
 def as_endpoint(
@@ -191,7 +239,9 @@ def as_endpoint(
             f" not {not_an_endpoint!r}"
         )
     home, target, method = not_an_endpoint._parts
-    return Endpoint(home, target, method._replace(explicit_port=explicit_response_port))
+    propagator = None if propagate is None else Propagator(propagate)
+    method = method._replace(explicit_port=explicit_response_port, propagator=propagator)
+    return Endpoint(home, target, method)
 
 
 def _require_endpoint(what: str, endpoint: object) -> None:

@@ -1,9 +1,12 @@
 """What a caller needs to know of an actor class. It travels with a mesh; the class does not."""
 
 import inspect
+import pickle
 from collections.abc import Callable
 from inspect import Parameter
 from typing import Any, NamedTuple
+
+import cloudpickle
 
 from monarch.actor._decorators import EndpointProperty
 
@@ -12,11 +15,29 @@ Parameters = tuple[tuple[str, int, bool], ...] | None  # name, kind, has a defau
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
 
+class Propagator:
+    """It travels sealed, so that a holder of the mesh imports nothing for it until `rref`."""
+
+    def __init__(self, propagate: object, sealed: bytes | None = None) -> None:
+        self._propagate = propagate
+        self._sealed = sealed
+
+    def get(self) -> object:
+        return self._propagate if self._sealed is None else pickle.loads(self._sealed)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            return Propagator, (None, self._sealed or cloudpickle.dumps(self._propagate))
+        except Exception:
+            return Propagator, (None,)  # the other adverbs must still work
+
+
 class Method(NamedTuple):
     name: str
     parameters: Parameters  # after `self`
     is_endpoint: bool
     explicit_port: bool
+    propagator: Propagator | None = None
 
 
 Interface = dict[str, Method]
@@ -28,7 +49,9 @@ def describe(cls: type) -> Interface:
         member = _lookup(cls, name)
         if isinstance(member, EndpointProperty):
             parameters = parameters_of(member._method)
-            interface[name] = Method(name, parameters, True, member._explicit_response_port)
+            propagator = None if member._propagate is None else Propagator(member._propagate)
+            explicit_port = member._explicit_response_port
+            interface[name] = Method(name, parameters, True, explicit_port, propagator)
         elif inspect.isfunction(member) and not name.startswith("__"):
             interface[name] = Method(name, parameters_of(member), False, False)
     return interface

@@ -1,14 +1,19 @@
 """A mesh of procs, on which actors are spawned."""
 
+import logging
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, cast
 
+from monarch.actor import _tensors
 from monarch.actor._actor import Actor
 from monarch.actor._actor_mesh import ActorMesh
 from monarch.actor._interface import check_arguments, describe, parameters_of
 from monarch.actor._mesh import Deed, Mesh
 from monarch.actor._monitor import Monitor
 from monarch.runtime import context, ids
+from monarch.runtime.backend import Payload
 from monarch.runtime.future import Future, Mapped, all_done, resolved
+from monarch.runtime.gates import NeedsGate
 from monarch.runtime.owned_actors import OwnedActors
 from monarch.runtime.owned_procs import OwnedProcs
 from monarch.runtime.proc import Proc
@@ -55,18 +60,51 @@ class ProcMesh(Mesh[OwnedProcs]):
         interface = describe(Class)
         owner = context.speaker(self._home)
         proc = owner.proc
-        payload = proc.serializer.dumps((Class, args, kwargs))
         interleave, escalate = self._options
         if interleave is None:
             interleave = not proc.settings.actor_queue_dispatch
         key = f"{name}-{proc.backend.unique_name()}"
         class_name = f"{Class.__module__}.{Class.__name__}"
         roster = Roster(self._roster, self._shape, name, key, class_name, owner.as_creator())
-        with proc.mailbox.lock:
-            if self._deed is not None:
-                self._deed.owned.require_running()
-            deed = Deed(OwnedActors(owner, roster, interleave, escalate, payload))
-        return cast(A, ActorMesh(proc, roster, self._shape, interface, deed))
+        deeds = []
+
+        def pickle() -> Payload:
+            return proc.serializer.dumps((Class, args, kwargs))
+
+        def send(payload: Payload, gate: str | None = None) -> None:
+            with proc.mailbox.lock:
+                self._require_running()
+                deeds.append(Deed(OwnedActors(owner, roster, interleave, escalate, payload, gate)))
+
+        try:
+            send(pickle())
+        except NeedsGate:
+            pass
+        if not deeds:
+            _tensors.engine().hand_over(owner, Target(roster, self._shape), name, pickle, send)
+        return cast(A, ActorMesh(proc, roster, self._shape, interface, deeds[0]))
+
+    def activate(self) -> Any:
+        """Makes torch ops run on these procs, through a tensor engine that all views share."""
+        return _tensors.engine().spawn_tensor_engine(self).activate()
+
+    def rank_tensor(self, dim: str | Sequence[str]) -> Any:
+        """A Tensor on the active mesh that holds each rank's coordinate in this one."""
+        return _tensors.engine().spawn_tensor_engine(self).rank(dim)
+
+    def rank_tensors(self) -> dict[str, Any]:
+        return {dim: self.rank_tensor(dim) for dim in self._shape.labels}
+
+    def logging_option(
+        self,
+        stream_to_client: bool = False,
+        aggregate_window_sec: float | None = None,
+        level: int = logging.INFO,
+    ) -> Future[None]:
+        """Forwards these procs' output and log records to the caller, merged per window."""
+        from monarch.actor import _logs
+
+        return _logs.logging_option(self, stream_to_client, aggregate_window_sec, level)
 
     def stop(self, reason: str | None = None) -> Future[None]:
         """Stops the actors, then the processes. What outlasts `stop_timeout` is killed."""
@@ -119,6 +157,10 @@ class ProcMesh(Mesh[OwnedProcs]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _receive, (self._roster, self._shape, self._options)
+
+    def _require_running(self) -> None:
+        if self._deed is not None:
+            self._deed.owned.require_running()
 
     def _with_shape(self, shape: Shape) -> Self:
         return type(self)(self._home, self._roster, shape, self._options, self._deed)

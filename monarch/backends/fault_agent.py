@@ -89,6 +89,14 @@ class FaultAgent:
             _real_sleep((time.monotonic() - started_s) * (slowdown - 1))
         calls.finish()
 
+    def op_started(self, name: str) -> None:
+        if answer := self._ask(CALL, self._id, name):
+            raises, traps, _ = answer
+            for _, number in traps:
+                self._ask(SPRING, number)
+            if raises:
+                raise calls.injected_error(pickle.loads(raises))
+
     def sent(self, sender: str, what: str) -> int:
         return 0
 

@@ -10,6 +10,8 @@ from typing import Any
 
 import click
 
+from monarch import config
+from monarch.cli import _debug, _jobs, _status, _worker
 from monarch.cli._script import Script
 from monarch.faults.kinds import KINDS, Fault
 from monarch.faults.plan import FaultPlan
@@ -22,6 +24,11 @@ def main() -> None:
 
     Options come before the script; what follows it is the script's.
     """
+
+
+for _module in (_debug, _jobs, _status, _worker):
+    for _command in _module.COMMANDS:
+        main.add_command(_command)
 
 
 def _script_command(function: Callable[..., None]) -> click.Command:
@@ -38,7 +45,7 @@ def _load_plan(_: object, __: object, path: str | None) -> FaultPlan:
 
 
 def _check_output(_: object, parameter: click.Parameter, path: str | None) -> str | None:
-    from monarch.sim import _timeline
+    from monarch.runtime import timeline
 
     if path is not None and not Path(path).absolute().parent.is_dir():
         raise click.BadParameter(f"there is no folder {Path(path).parent}")
@@ -46,7 +53,7 @@ def _check_output(_: object, parameter: click.Parameter, path: str | None) -> st
         raise click.BadParameter(f"{path} is a folder, not a file")
     try:
         if path is not None and parameter.name == "trace":
-            _timeline.check_path(path)
+            timeline.check_path(path)
     except ValueError as error:
         raise click.BadParameter(str(error)) from None
     return path
@@ -62,6 +69,11 @@ def _parse_kinds(_: object, __: object, text: str | None) -> list[type[Fault]] |
 
 _faults_option = click.option(
     "--faults", "plan", metavar="PLAN.json", callback=_load_plan, help="A fault plan to carry out."
+)
+
+
+_trace_option = click.option(
+    "--trace", metavar="OUT", callback=_check_output, help="A .html or .json to write."
 )
 
 
@@ -100,7 +112,8 @@ def _plain_warnings() -> Iterator[None]:
 @_script_command
 @click.option("--seed", type=int, help="Default: the plan's, or 0.")
 @_faults_option
-@click.option("--trace", metavar="OUT", callback=_check_output, help="A .html or .json to write.")
+@_trace_option
+@click.option("--fake-tensors", is_flag=True, help="cuda tensors keep only their shapes.")
 @click.option("--max-time", type=click.FloatRange(0, 1e15), help="Give up after so many seconds.")
 def sim(
     script: str,
@@ -108,6 +121,7 @@ def sim(
     seed: int | None,
     plan: FaultPlan,
     trace: str | None,
+    fake_tensors: bool,
     max_time: float | None,
 ) -> None:
     """Runs SCRIPT in the simulator."""
@@ -117,7 +131,9 @@ def sim(
         plan = FaultPlan(plan, seed, plan.schedule)
     program, simulation = (
         Script(script, arguments),
-        Simulation(seed or 0, faults=plan, max_time=max_time),
+        Simulation(
+            seed or 0, faults=plan, max_time=max_time, tensors="fake" if fake_tensors else "real"
+        ),
     )
     trace = trace and str(Path(trace).absolute())  # the script may change directory
     try:
@@ -194,11 +210,14 @@ def _unused_path(stem: str) -> Path:
 
 @_script_command
 @_faults_option
-def run(script: str, arguments: tuple[str, ...], plan: FaultPlan) -> None:
+@_trace_option
+def run(script: str, arguments: tuple[str, ...], plan: FaultPlan, trace: str | None) -> None:
     """Runs SCRIPT on real processes. A plan's faults carry over; its exact schedule cannot."""
     from monarch.backends.fault_director import FaultDirector
 
     program = Script(script, arguments)
+    if trace:
+        config.configure(trace_file=str(Path(trace).absolute()))
     director = FaultDirector(plan, _say) if plan else None
     try:
         with _exiting_like_python(program):

@@ -21,7 +21,7 @@ from monarch.faults.kinds import (
     Slow,
     make_fault,
 )
-from monarch.runtime import ids
+from monarch.runtime import ids, messages
 from monarch.runtime.roster import ProcRoster
 from monarch.shape import Point
 
@@ -170,7 +170,8 @@ class Injector:
                     self.spring(number)
                 else:
                     traps.append((trigger.after, number))
-        errors = self._errors.get(proc)
+        # An error is meant for the user's code, not for the calls that carry tensor ops.
+        errors = None if endpoint.startswith(messages.INTERNAL) else self._errors.get(proc)
         return Verdict(errors.pop(0) if errors else None, traps)
 
     def slowdown(self, proc: str) -> float:

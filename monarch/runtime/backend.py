@@ -10,6 +10,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypedDict, runtime_checkable
 
+from monarch.runtime.devices import Devices
+from monarch.runtime.door import Door
 from monarch.runtime.errors import Cause, MeshFailure
 from monarch.runtime.remote_memory import RemoteMemory
 from monarch.runtime.settings import Settings
@@ -20,6 +22,7 @@ Buffer = bytes | bytearray | memoryview
 Payload = bytes | list[Buffer]  # a small pickle, or a pickle and its out-of-band buffers
 
 if TYPE_CHECKING:
+    from monarch.runtime.inspector import Inspector
     from monarch.runtime.messages import Envelope
     from monarch.runtime.roster import ProcRoster
 
@@ -74,6 +77,9 @@ class Observer(Protocol):
 
     def call_finished(self, actor: str, call: "Envelope", raised: bool) -> None: ...
 
+    def op_started(self, name: str) -> None:
+        """Runs on a stream's thread, as part of a tensor op: it may block or raise."""
+
     def actor_spawned(self, actor: str, proc: str) -> None: ...
 
     def actor_ended(self, actor: str, cause: Cause) -> None: ...
@@ -90,6 +96,14 @@ class Backend(Threads, ABC):
     observer: Observer | None = None
     remote_memory: RemoteMemory | None = None
     machine: str | None = None  # what `this_host()` means; by default, this proc's own host
+    inspector: "Inspector"
+    door: Door | None = None  # only a real controller has one
+    # A simulation asks its controller's before a Deadlock or a timeout. True if it found a way on.
+    last_resort: Callable[[], bool] | None = None
+
+    @property
+    def devices(self) -> Devices:
+        raise NotImplementedError
 
     @abstractmethod
     def unique_name(self) -> str:
@@ -120,6 +134,21 @@ class Backend(Threads, ABC):
     @abstractmethod
     def end_host(self, host: str, on_ended: Callable[[], None]) -> None:
         """Kills a host from `start_host`, with all that is left on it."""
+
+    def attach_host(
+        self,
+        worker: str,
+        owner: str,
+        tls: tuple[str, str] | None,
+        on_attached: Callable[[str | None], None],
+    ) -> str:
+        """Like `start_host`, on the worker at that address. Calls back with the problem, if any."""
+        self.call_later(0, lambda: on_attached(None))
+        return self.start_host(False)
+
+    def end_worker(self, host: str, on_ended: Callable[[], None]) -> None:
+        """Like `end_host`, and also ends the worker that the host is on, if any."""
+        self.end_host(host, on_ended)
 
     def start_actor_thread(self, name: str, body: Callable[[], None]) -> None:
         self.start_thread(name, body)

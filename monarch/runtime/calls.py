@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_RANKS_NAMED_MAX = 16
+
 
 def decode_reply(proc: "Proc", status: int, payload: Payload) -> Any:
     if status == VALUE:
@@ -59,6 +61,14 @@ class Call(Future[T]):
 
     def awaits(self, position: int) -> bool:
         return True
+
+    def _holdup(self) -> str:
+        target = self.target
+        silent = [p for p in range(target.count) if self.awaits(p)]
+        points = [str(target.roster.point(target.ranks[p])) for p in silent[:_RANKS_NAMED_MAX]]
+        if len(silent) > _RANKS_NAMED_MAX:
+            points.append(f"and {len(silent) - _RANKS_NAMED_MAX} more")
+        return f"{len(silent)} of {target.count} ranks have not answered: {', '.join(points)}"
 
     def answer(self, position: int, status: int, payload: Payload) -> bool:
         self._resolve(partial(decode_reply, self._proc, status, payload))
@@ -202,10 +212,12 @@ class Calls:
         payload: Payload,
         call: Call[Any] | None,
         explicit_port: bool,
+        gate: str | None = None,
+        waits: bool = True,
     ) -> None:
         """Calls an endpoint. With no `call` to fail, raises if a receiver is known to be gone."""
         mailbox = self._mailbox
-        if mailbox.full:
+        if mailbox.full and waits:
             wait_for_room(mailbox, target.uses_queue, sender.key, target.roster.name)
         extent = (target.plan or target.make_plan()).extent
         with mailbox.lock:
@@ -215,10 +227,10 @@ class Calls:
                 if call is not None:
                     call.on_finished = partial(observer.answered, sender.id, what, tag)
             if call is not None:
-                detail = (method, extent, call.redirect, explicit_port, tag)
+                detail = (method, extent, call.redirect, explicit_port, tag, gate)
                 self.start(sender, call, CALL, detail, payload)
                 return
-            detail = (method, extent, None, explicit_port, tag)
+            detail = (method, extent, None, explicit_port, tag, gate)
             missed = self._proc.router.send(target, CALL, sender.id, NO_REPLY, detail, payload)
             if self._ended:
                 missed += self._known_ended(target)

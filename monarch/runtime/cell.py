@@ -6,6 +6,7 @@ ENDED message to each proc that ever called it answers every call still open.
 """
 
 from collections import deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Final
 
 from monarch.runtime import ids, messages
@@ -22,7 +23,8 @@ from monarch.runtime.errors import (
 )
 from monarch.runtime.executor import Executor
 from monarch.runtime.flow import Gauge
-from monarch.runtime.future import Future
+from monarch.runtime.future import Future, on_done
+from monarch.runtime.gates import Gates
 from monarch.runtime.instance import Instance, report, unhandled
 from monarch.runtime.messages import DETAIL, NO_REPLY, ORIGIN, PAYLOAD, PORT, POSITION, Envelope
 from monarch.runtime.roster import ProcRoster, Roster
@@ -38,7 +40,15 @@ CHILDREN_SHARE: Final = 0.75
 
 
 class Cell(Instance):
-    def __init__(self, proc: "Proc", key: str, roster: Roster, interleave: bool, spawn: Payload):
+    def __init__(
+        self,
+        proc: "Proc",
+        key: str,
+        roster: Roster,
+        interleave: bool,
+        spawn: Payload,
+        gate: str | None,
+    ) -> None:
         assert roster.creator is not None
         self._rank = ids.rank_of(proc.id)
         self.point = roster.point(self._rank)
@@ -50,13 +60,16 @@ class Cell(Instance):
         self.owner_proc = roster.creator.proc_id
         self.interleave = interleave
         self.inbox: deque[Envelope] = deque()
+        self.active: dict[int, tuple[str, float]] = {}  # running calls: endpoint and start
+        self.on_ending: list[Callable[[], None]] = []  # called once, under the lock
+        self.at_gate: deque[Envelope] = deque()  # the first waits for its gate to open
         self.failures: deque[MeshFailure] = deque()  # of its meshes, for `__supervise__`
         self.has_supervisor = False
         self.error: BaseException | None = None
         self.stop_requested = False  # by its owner, which then needs no other word of a failure
         self.callers: dict[str, None] = {self.owner_proc: None}
         self.routes = RouteMerger(self.accept)
-        self.executor = Executor(self, spawn)
+        self.executor = Executor(self, spawn, gate)
         self._mailbox = proc.mailbox
         self._gauge = Gauge(proc.mailbox, key)
         self._open_calls = 0
@@ -71,12 +84,27 @@ class Cell(Instance):
         return self.roster.procs, self.roster.shape
 
     def accept(self, call: Envelope) -> None:
-        self.inbox.append(call)
         self._open_calls += call[PORT] != NO_REPLY
         self._gauge.add(call[ORIGIN], call[PAYLOAD])
         if observer := self.proc.backend.observer:
             observer.delivered(self.id, call)
-        self.executor.wake()
+        if self.at_gate or call[DETAIL][5]:
+            self.at_gate.append(call)
+            if len(self.at_gate) == 1:
+                self._admit()
+        else:
+            self.inbox.append(call)
+            self.executor.wake()
+
+    def _admit(self) -> None:
+        while self.at_gate:
+            if gate := self.at_gate[0][DETAIL][5]:
+                opened = self.proc.feature(Gates).gate(gate, self.key).opened
+                if not opened._ready():
+                    on_done(opened, self._admit)
+                    return
+            self.inbox.append(self.at_gate.popleft())
+            self.executor.wake()
 
     def ping(self, message: Envelope) -> None:
         if self._pings is None:
@@ -111,6 +139,8 @@ class Cell(Instance):
                     self._timers.append(self._mailbox.call_later(budget_s, self._abandon))
                     self.stop_children()
                     self.executor.wake()
+                    for callback in self.on_ending.copy():
+                        callback()
 
     def _abandon(self) -> None:
         if self.ending is not None and self.ending.kind == STOPPED:
@@ -177,6 +207,8 @@ class Cell(Instance):
                 for failure in self.failures:
                     report(f"{self} stopped before it heard of this:\n{failure.report()}")
             self.inbox.clear()
+            self.at_gate.clear()
+            self.proc.feature(Gates).actor_ended(self.key, self.ending)
             self._gauge.release()
             self.stop_children()  # any that `__cleanup__` made
             cause = self.ending._replace(witnessed=self._open_calls > 0)

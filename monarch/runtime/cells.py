@@ -8,6 +8,7 @@ from monarch.runtime.backend import Cancellable
 from monarch.runtime.cell import Cell
 from monarch.runtime.errors import FAILED, REFUSED, STOPPED, Cause
 from monarch.runtime.future import Future, Promise, all_done
+from monarch.runtime.gates import Gates
 from monarch.runtime.messages import DETAIL, KEY, KIND, ORIGIN, PAYLOAD, ROUTE, Envelope
 from monarch.runtime.recent import Recent
 from monarch.runtime.roster import unpack_roster
@@ -39,6 +40,9 @@ class Cells:
             self._on_ended.setdefault(key, Promise(self._proc.backend, cell))
             cell.end(Cause(STOPPED, reason), budget_s=budget_s)
         return all_done(self._proc.backend, "actors to stop", list(self._on_ended.values()))
+
+    def fate(self, key: str) -> Cause | None:
+        return self._ended.get(key)
 
     def ended(self, cell: Cell, cause: Cause) -> None:
         del self.running[cell.key]
@@ -87,11 +91,12 @@ class Cells:
 
     def _spawn(self, message: Envelope) -> None:
         key = message[KEY]
-        packed_roster, interleave = message[DETAIL]
+        packed_roster, interleave, gate = message[DETAIL]
         roster = unpack_roster(packed_roster)
-        cell = Cell(self._proc, key, roster, interleave, message[PAYLOAD])
+        cell = Cell(self._proc, key, roster, interleave, message[PAYLOAD], gate)
         if refusal := self._refusal(cell):
             self._ended.remember(key, refusal)
+            self._proc.feature(Gates).actor_ended(key, refusal)
             self._bounce(message, refusal)
         else:
             self.running[key] = cell

@@ -1,5 +1,6 @@
 """Who is running: the actor of this thread or task, or else the proc itself."""
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
@@ -15,6 +16,10 @@ if TYPE_CHECKING:
 
 instance_var: ContextVar["Instance | None"] = ContextVar("monarch_instance", default=None)
 call_var: ContextVar[Envelope | None] = ContextVar("monarch_call", default=None)
+# A call, and what to tell if that call raises, before its caller hears.
+on_raise_var: ContextVar[tuple[Envelope, Callable[[BaseException], None]] | None] = ContextVar(
+    "monarch_on_raise", default=None
+)
 unpickling_var: ContextVar["Proc | None"] = ContextVar("monarch_unpickling", default=None)
 
 # Who code outside any actor speaks as: the last entry. A simulation pushes its controller.

@@ -19,6 +19,7 @@ from monarch.runtime.errors import (
     SupervisionError,
     format_traceback,
 )
+from monarch.runtime.gates import Gates, supplying
 from monarch.runtime.instance import report, unhandled
 from monarch.runtime.messages import DETAIL, NO_REPLY, ORIGIN, PAYLOAD, PORT, POSITION, Envelope
 from monarch.runtime.ports import Port
@@ -50,11 +51,22 @@ def _needs_loop(cls: type) -> bool:
     return any(map(is_async, functions + hooks))
 
 
+def _load(cell: "Cell", payload: Payload, gate_id: str | None) -> Any:
+    if gate_id is None:
+        return cell.proc.serializer.loads(payload)
+    gate = cell.proc.feature(Gates).gate(gate_id, cell.key)
+    if not cell.ended:
+        gate.opened.get()
+    with supplying(gate.supplier):
+        return cell.proc.serializer.loads(payload)
+
+
 class Executor:
-    def __init__(self, cell: "Cell", spawn: Payload) -> None:
+    def __init__(self, cell: "Cell", spawn: Payload, gate: str | None) -> None:
         self.wake: Callable[[], None] = lambda: None
         self._cell = cell
         self._spawn = [spawn]
+        self._gate = gate
 
     def start(self) -> None:
         log_prefix.install()
@@ -69,10 +81,11 @@ class Executor:
         cell = self._cell
         context.instance_var.set(cell)
         try:
-            cls, args, kwargs = cell.proc.serializer.loads(self._spawn.pop())
+            cls, args, kwargs = _load(cell, self._spawn.pop(), self._gate)
             runner = _LoopRunner(cell) if _needs_loop(cls) else _PlainRunner(cell)
             cell.has_supervisor = hasattr(cls, "__supervise__")
             runner.constructor = partial(cls, *args, **kwargs)
+            runner.spawn_gate = self._gate
             del args, kwargs
             self.wake = runner.wake
             runner.run()
@@ -85,6 +98,7 @@ class Executor:
 
 class _Runner:
     constructor: Callable[[], object]
+    spawn_gate: str | None
 
     def __init__(self, cell: "Cell") -> None:
         self._cell = cell
@@ -102,6 +116,8 @@ class _Runner:
             self._cell.fail(error, "__init__")
         del self.constructor
         if self._actor is not None:
+            if self.spawn_gate:
+                self._cell.proc.feature(Gates).close(self.spawn_gate, None, None)
             self._cell.started()
 
     def _look_up(self, name: str) -> tuple[Callable[..., Any], bool, bool]:
@@ -120,10 +136,11 @@ class _Runner:
 
     def _begin(self, call: Envelope, method: Callable[..., Any]) -> Any:
         context.call_var.set(call)
+        name, _, redirect, explicit_port, _, gate = call[DETAIL]
+        self._cell.active[id(call)] = (name, self._backend.now())
         if observer := self._backend.observer:
             observer.call_started(self._cell.id, call)
-        args, kwargs = self._serializer.loads(call[PAYLOAD])
-        _, _, redirect, explicit_port, _ = call[DETAIL]
+        args, kwargs = _load(self._cell, call[PAYLOAD], gate)
         if explicit_port:
             address = redirect or (call[ORIGIN], call[PORT])
             args = (Port(self._cell.proc, address, position=call[POSITION]), *args)
@@ -134,18 +151,27 @@ class _Runner:
         payload = self._serializer.dumps(value) if wanted else None
         if observer := self._backend.observer:
             observer.call_finished(self._cell.id, call, False)
+        self._cell.active.pop(id(call), None)
+        if gate := call[DETAIL][5]:
+            self._cell.proc.feature(Gates).close(gate, value, None)
         self._cell.reply(call, messages.VALUE, payload)
 
     def _raised(self, call: Envelope, error: BaseException) -> None:
         if isinstance(error, _UNWINDING):
             raise error
         cell = self._cell
-        method, _, _, explicit_port, _ = call[DETAIL]
+        method, _, _, explicit_port, _, gate = call[DETAIL]
+        if (on_raise := context.on_raise_var.get()) and on_raise[0] is call:
+            context.on_raise_var.set(None)
+            on_raise[1](error)
+        cell.active.pop(id(call), None)
         if observer := self._backend.observer:
             observer.call_finished(cell.id, call, True)
         if isinstance(error, asyncio.CancelledError) and cell.ending is not None:
             return
-        if call[PORT] == NO_REPLY or explicit_port or not isinstance(error, Exception):
+        if gate and cell.proc.feature(Gates).close(gate, None, error):
+            cell.reply(call, messages.RAISED, None)
+        elif call[PORT] == NO_REPLY or explicit_port or not isinstance(error, Exception):
             cell.fail(error, f"{method}()")
         else:
             message = f"Actor call {cell.name}.{method} failed."

@@ -104,6 +104,10 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
     def __repr__(self) -> str:
         return f"<Future of {self._reason}, {'pending' if self._finish is None else 'done'}>"
 
+    def _holdup(self) -> str:
+        """Who is being waited for, if that is known."""
+        return ""
+
     def _prepare(self, threads: Threads) -> None:
         self._threads = threads
         self._wakers = []
@@ -147,7 +151,8 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
             while not self._ready():
                 left_s = None if deadline is None else max(0.0, deadline - threads.now())
                 if not bell.wait(left_s, self) and not self._ready():
-                    raise TimeoutError(f"no result from {self._reason} within {timeout} s")
+                    text = f"no result from {self._reason} within {timeout} s; {self._holdup()}"
+                    raise TimeoutError(text.removesuffix("; "))
         finally:
             self._wakers.remove(ring)
 
@@ -241,6 +246,9 @@ class Mapped(Future[T_co]):
 
     def _worth_asking(self) -> bool:
         return self._source._worth_asking()
+
+    def _holdup(self) -> str:
+        return self._source._holdup()
 
 
 class _Lazy:

@@ -13,10 +13,14 @@ from monarch.runtime.roster import ProcRoster, Roster, Target, one_rank, pack_ro
 
 
 def send_spawn(
-    sender: Instance, targets: list[Target], interleave: bool, payload: Payload
+    sender: Instance,
+    targets: list[Target],
+    interleave: bool,
+    payload: Payload,
+    gate: str | None = None,
 ) -> list[tuple[int, Cause]]:
     """The targets share a roster. Returns the ranks whose procs are known to be gone."""
-    detail = (pack_roster(targets[0].roster), interleave)
+    detail = (pack_roster(targets[0].roster), interleave, gate)
     send = sender.proc.router.send
     return [
         (target.ranks[position], cause)
@@ -29,7 +33,13 @@ def send_spawn(
 
 class OwnedActors(Owned):
     def __init__(
-        self, owner: Instance, roster: Roster, interleave: bool, escalate: bool, spawn: Payload
+        self,
+        owner: Instance,
+        roster: Roster,
+        interleave: bool,
+        escalate: bool,
+        spawn: Payload,
+        gate: str | None = None,
     ) -> None:
         super().__init__(owner)
         self.roster = roster
@@ -39,7 +49,7 @@ class OwnedActors(Owned):
         self._spawn = spawn
         self._keys: list[str] = []
         self._stopped_ranks = 0
-        self._start(roster.key, [Target(roster, roster.shape)])
+        self._start(roster.key, [Target(roster, roster.shape)], gate)
 
     def __str__(self) -> str:
         return f"actor mesh {self.roster.name}"
@@ -102,10 +112,10 @@ class OwnedActors(Owned):
         fresh = {rank: owned.roster.proc(rank) for rank in dead}
         return dataclasses.replace(procs, replaced=procs.replaced | fresh)
 
-    def _start(self, key: str, targets: list[Target]) -> None:
+    def _start(self, key: str, targets: list[Target], gate: str | None = None) -> None:
         self._keys.append(key)
         self.proc.owned.actors[key] = self
-        for rank, cause in send_spawn(self.owner, targets, self._interleave, self._spawn):
+        for rank, cause in send_spawn(self.owner, targets, self._interleave, self._spawn, gate):
             summary = f"error spawning actor mesh: {cause.summary}"
             self.rank_ended(rank, cause._replace(summary=summary))
 

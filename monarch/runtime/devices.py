@@ -1,0 +1,39 @@
+"""The part of the seam that the tensor engine needs: accelerators and process groups."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+
+class DeviceQueue(Protocol):
+    """One stream's use of its proc's device. All calls come from that stream's thread."""
+
+    shapes_only: bool  # cuda tensors have no data here
+    charge: Callable[[str, Any], None] | None  # told of each op and its kernel, if time is ours
+
+    def cuda(self) -> Any:
+        """The torch device on which cuda tensors live. RuntimeError if there is none."""
+
+    def is_cuda(self, tensor: Any) -> bool: ...
+
+    def present(self, tensor: Any) -> None:
+        """That cuda tensor is about to be given to a user's code."""
+
+    def settle(self) -> None:
+        """Lets the time pass that the ops so far have cost. Call it before meeting anyone."""
+
+    def record_event(self) -> object: ...
+
+    def wait_event(self, event: object) -> None: ...
+
+    def synchronize(self) -> None:
+        """Waits for all work on the device."""
+
+    def group(self, name: str, rank: int, size: int, cuda: bool, store: Callable[[], str]) -> Any:
+        """Joins a torch process group. `store()` gives what one proc's `open_store` returned."""
+
+
+class Devices(Protocol):
+    def queue(self, name: str, local_rank: int) -> DeviceQueue: ...
+
+    def open_store(self) -> tuple[str, object]:
+        """The address of a place for groups to meet, and what keeps it open."""

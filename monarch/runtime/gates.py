@@ -1,0 +1,90 @@
+"""Where a call meets arguments that are already on its proc, such as the shards of a Tensor.
+
+The call travels like any other, so it keeps its place among its sender's. It waits at its gate
+until whoever holds the values opens it, and that holder then waits until the call is over.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from monarch.runtime.errors import Cause, SupervisionError
+from monarch.runtime.future import Promise
+
+if TYPE_CHECKING:
+    from monarch.runtime.proc import Proc
+
+Supplier = Callable[[Any], Any]
+
+_supplier_var: ContextVar[Supplier | None] = ContextVar("monarch_supplier", default=None)
+
+
+class NeedsGate(TypeError):
+    """Raised on pickling a value that lives on the workers, and so cannot travel as bytes."""
+
+
+def supplied(key: object) -> Any:
+    """What such a value is unpickled with."""
+    supplier = _supplier_var.get()
+    if supplier is None:
+        raise RuntimeError("a Tensor is handed to the call that it was given to, and only once")
+    return supplier(key)
+
+
+@contextlib.contextmanager
+def supplying(supplier: Supplier | None) -> Iterator[None]:
+    token = _supplier_var.set(supplier)
+    try:
+        yield
+    finally:
+        _supplier_var.reset(token)
+
+
+class Outcome(NamedTuple):
+    value: object
+    error: BaseException | None
+
+
+class Gate:
+    def __init__(self, proc: "Proc", key: str) -> None:
+        self.key = key
+        self.supplier: Supplier | None = None
+        self.keeps_outcome = False  # the holder takes the result or the error, in place of a caller
+        self.opened: Promise[None] = Promise(proc.backend, "its Tensor arguments")
+        self.closed: Promise[Outcome] = Promise(proc.backend, f"a call of {key}")
+
+
+class Gates:
+    def __init__(self, proc: "Proc") -> None:
+        self._proc = proc
+        self._gates: dict[str, Gate] = {}
+
+    def gate(self, id: str, key: str) -> Gate:
+        with self._proc.mailbox.lock:
+            return self._gates.get(id) or self._gates.setdefault(id, Gate(self._proc, key))
+
+    def open(self, id: str, key: str, supplier: Supplier, keeps_outcome: bool) -> Promise[Outcome]:
+        with self._proc.mailbox.lock:
+            gate = self.gate(id, key)
+            gate.supplier, gate.keeps_outcome = supplier, keeps_outcome
+            if cause := self._proc.cells.fate(key):
+                self.actor_ended(key, cause)
+            gate.opened.resolve()
+            return gate.closed
+
+    def close(self, id: str, value: object, error: BaseException | None) -> bool:
+        """True if the holder has taken the outcome."""
+        with self._proc.mailbox.lock:
+            gate = self._gates.pop(id, None)
+            if gate is None:
+                return False
+            gate.supplier = None
+            gate.closed.resolve(lambda: Outcome(value, error))
+            return gate.keeps_outcome
+
+    def actor_ended(self, key: str, cause: Cause) -> None:
+        for id, gate in list(self._gates.items()):
+            if gate.key == key:
+                self.close(id, None, SupervisionError(f"actor {key} has ended: {cause}"))
+                gate.opened.resolve()
