@@ -20,7 +20,7 @@ import torch
 from byte_lm import ByteLM, sample_windows
 from torch import Tensor
 
-from monarch.actor import Actor, ProcMesh, SupervisionError, current_rank, endpoint
+from monarch.actor import Actor, HostMesh, ProcMesh, SupervisionError, current_rank, endpoint
 
 State = dict[str, Any]
 
@@ -100,11 +100,13 @@ def train(
     config: Config,
     on_step: Callable[[int, float], None] = lambda steps_done, loss: None,
     on_restart: Callable[[Restart], None] = lambda restart: None,
+    spares: HostMesh | None = None,
 ) -> Result:
     """Trains one replica on each proc, continuing from `checkpoint_path` if it exists.
 
     Raises the SupervisionError that comes after `config.restarts_max` restarts. Failures are
     handled here, so `procs` must not escalate them: pass `escalate=False` to `spawn_procs`.
+    The trainers of a host that is lost move to one of `spares`.
     """
     if not checkpoint_path.exists():
         _save(checkpoint_path, _initial_state(config), losses=[])
@@ -117,7 +119,7 @@ def train(
             try:
                 # Inside the `try`, because a worker can die during recovery too.
                 if restarts:
-                    trainers = trainers.replace_failed().get()
+                    trainers = trainers.replace_failed(spares).get()
                 # The survivors as well: they have run ahead of the checkpoint.
                 trainers.restore.call(checkpoint["state"]).get()
                 for step in range(checkpoint["step"] + 1, config.steps + 1):

@@ -1,0 +1,129 @@
+"""Jobs with no scheduler: a keeper on each machine starts workers that outlive the script."""
+
+import json
+import subprocess
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Final
+
+from monarch.actor import _jobs
+from monarch.job import _keeper
+from monarch.job._errors import JobError, indented, say
+from monarch.job._worker_job import WorkerJob, checked_number, checked_text, refuse_client_script
+
+_PARALLEL_MAX: Final = 32
+_REPLY_TIMEOUT_S: Final = _keeper.START_TIMEOUT_S + 60
+
+
+class DetachedJob(WorkerJob):
+    env: Mapping[str, str] | None
+    log_dir: str | None
+    _allocation: dict[str, list[_keeper.Worker]] | None = None  # by machine
+
+    @abstractmethod
+    def _machines(self) -> list[str]:
+        """The machine of each worker, in the order of the meshes."""
+
+    @abstractmethod
+    def _keeper_command(self, machine: str) -> list[str]: ...
+
+    @abstractmethod
+    def _listen_at(self, machine: str) -> tuple[str | None, int]: ...
+
+    @abstractmethod
+    def _remedy(self, status: int) -> str:
+        """What to try if the keeper's command exits so without a reply."""
+
+    def _create(self, client_script: str | None) -> None:
+        refuse_client_script(self, client_script)
+        common = {"token": _jobs.user_token_text(), "env": self.env, "log_dir": self.log_dir}
+        requests = {}
+        for machine, count in Counter(self._machines()).items():
+            host, port = self._listen_at(machine)
+            requests[machine] = {"count": count, "host": host, "port": port, **common}
+        started: dict[str, list[_keeper.Worker]] = {}
+        try:
+            if errors := self._ask_all("start", requests, started):
+                raise JobError("\n".join(errors.values()))
+        except BaseException:
+            self._stop(started)
+            raise
+        self._allocation = started
+
+    def _restore(self, allocation: Any) -> None:
+        counts = {machine: len(allocation[machine]) for machine in allocation or {}}
+        if counts != Counter(self._machines()):
+            raise ValueError("its workers do not match its meshes")
+        for worker in (worker for workers in allocation.values() for worker in workers):
+            checked_number("a worker's pid", worker["pid"], least=1)
+            for key in ("address", "started", "log"):
+                checked_text(f"a worker's {key}", worker[key])
+        self._allocation = allocation
+
+    def _addresses(self) -> list[str]:
+        assert self._allocation is not None
+        workers = {machine: iter(its) for machine, its in self._allocation.items()}
+        return [next(workers[machine])["address"] for machine in self._machines()]
+
+    def _damage(self) -> str | None:
+        assert self._allocation is not None
+        requests = {machine: {"workers": its} for machine, its in self._allocation.items()}
+        findings: dict[str, str | None] = {}
+        if errors := self._ask_all("check", requests, findings):
+            raise JobError(
+                "\n".join([*errors.values(), "The job is left as it is; `monarch kill` ends it."])
+            )
+        return next(filter(None, findings.values()), None)
+
+    def _release(self) -> None:
+        self._stop(self._allocation or {})
+
+    def _stop(self, allocation: Mapping[str, list[_keeper.Worker]]) -> None:
+        keep_logs = self.log_dir is not None
+        requests = {m: {"workers": its, "keep_logs": keep_logs} for m, its in allocation.items()}
+        # A machine that is gone for good must not make the job impossible to kill.
+        for machine, error in self._ask_all("stop", requests, {}).items():
+            pids = ", ".join(str(worker["pid"]) for worker in allocation[machine])
+            say(f"{error}\nIf that machine is still up, end its worker by hand: pid {pids}")
+
+    def _ask_all(
+        self, action: str, requests: Mapping[str, Mapping[str, Any]], results: dict[str, Any]
+    ) -> dict[str, str]:
+        """Fills `results`, so that an interrupt loses none. Returns the errors, by machine."""
+        errors = {}
+
+        def ask(machine: str) -> None:
+            try:
+                results[machine] = self._ask(machine, {"action": action, **requests[machine]})
+            except JobError as error:
+                errors[machine] = f"cannot {action} the workers on {machine}: {error}"
+
+        with ThreadPoolExecutor(_PARALLEL_MAX) as pool:
+            list(pool.map(ask, requests))
+        return {machine: errors[machine] for machine in requests if machine in errors}
+
+    def _ask(self, machine: str, request: Mapping[str, Any]) -> Any:
+        command = self._keeper_command(machine)
+        try:
+            done = subprocess.run(
+                command,
+                input=json.dumps(request),
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=_REPLY_TIMEOUT_S,
+            )
+        except OSError as error:
+            raise JobError(f"cannot run {command[0]}: {error.strerror}") from None
+        except subprocess.TimeoutExpired:
+            raise JobError(f"no answer within {_REPLY_TIMEOUT_S:g} s") from None
+        _, mark, line = done.stdout.rpartition(_keeper.REPLY_MARK)
+        if not mark:
+            output = indented(done.stderr or done.stdout)
+            raise JobError(f"exit status {done.returncode}{output}{self._remedy(done.returncode)}")
+        reply = json.loads(line.splitlines()[0])
+        if "error" in reply:
+            raise JobError(reply["error"])
+        return reply["result"]

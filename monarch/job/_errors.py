@@ -1,0 +1,16 @@
+"""How jobs speak to their user."""
+
+from monarch.runtime.instance import report
+
+
+class JobError(RuntimeError):
+    """A job could not be started, reached, ended or loaded. The text gives the reason."""
+
+
+def say(text: str) -> None:
+    report(f"monarch: {text}")
+
+
+def indented(output: str) -> str:
+    """The end of a program's output, to follow a message."""
+    return "".join(f"\n  {line}" for line in output.strip().splitlines()[-20:])

@@ -1,0 +1,234 @@
+"""What every job does: apply once, reuse what an earlier run cached, and stand in a simulation."""
+
+import dataclasses
+import os
+import secrets
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sized
+from typing import Any, Self
+
+from monarch.actor import HostMesh, _jobs, local_host_mesh
+from monarch.job import _record
+from monarch.job._cache import DEFAULT_PATH, Cache, StrPath, write_private
+from monarch.job._errors import JobError, say
+
+
+class JobState:
+    """A job's host meshes, each an attribute."""
+
+    def __init__(self, hosts: Mapping[str, HostMesh]) -> None:
+        self._hosts = dict(hosts)
+
+    def __getattr__(self, name: str) -> HostMesh:
+        hosts: dict[str, HostMesh] = vars(self).get("_hosts", {})
+        if name not in hosts:
+            raise AttributeError(f"{name!r} is not a mesh of this job; it has: {', '.join(hosts)}")
+        return hosts[name]
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self._hosts]
+
+    def __repr__(self) -> str:
+        return f"JobState({self._hosts})"
+
+
+@dataclasses.dataclass
+class _Run:
+    id: str
+    holder: "JobTrait"  # the job that was applied, or the cached one that serves in its place
+    cache: Cache | None = None
+
+
+class JobTrait(ABC):
+    """A request for named meshes of hosts, and once applied, the handle on them.
+
+    A subclass supplies `_create`, `_state`, `can_run` and `_kill`.
+    """
+
+    __run: _Run | None = None
+    __simulated: tuple[str, JobState] | None = None  # with the simulation that it belongs to
+
+    @abstractmethod
+    def _create(self, client_script: str | None) -> None:
+        """Asks for the hosts, and keeps in attributes what is needed to find them again."""
+
+    @abstractmethod
+    def _state(self) -> JobState:
+        """Waits for the hosts, and attaches to them."""
+
+    @abstractmethod
+    def can_run(self, spec: "JobTrait") -> bool:
+        """Whether this job is still running, and has what `spec` asks for."""
+
+    @abstractmethod
+    def _kill(self) -> None:
+        """Gives the hosts back. It may be called for a job that has already ended."""
+
+    @property
+    def active(self) -> bool:
+        """Whether it has been applied and not killed. The scheduler is not asked."""
+        if _jobs.simulating():
+            return self.__simulated is not None and self.__simulated[0] == _simulation()
+        return self.__run is not None
+
+    def apply(self, client_script: str | None = None) -> None:
+        """Asks for the hosts, unless that has been done."""
+        if self.active:
+            return
+        if not _jobs.simulating():
+            self._create(client_script)
+            self.__run = _Run(secrets.token_hex(8), self)
+        elif client_script is None:
+            self.__simulated = (_simulation(), self._simulated_state())
+        else:
+            raise JobError(f"a simulated job runs no client_script: simulate {client_script}")
+
+    def state(self, cached_path: StrPath | None = DEFAULT_PATH) -> JobState:
+        """The hosts: of this job if it is active, else of the cached one, else of a new one.
+
+        A cached job that cannot run this one is killed. None leaves the cache alone.
+        """
+        if _jobs.simulating():
+            self.apply()
+            assert self.__simulated is not None
+            return self.__simulated[1]
+        if cached_path is not None and not self.active:
+            self.__reuse_or_apply(Cache(cached_path))
+        self.apply()
+        assert self.__run is not None
+        run = self.__run
+        state = run.holder._state()
+        if run.cache is not None:
+            with run.cache.locked():
+                if _is_cached(run):
+                    self.__save(run.cache)  # waiting may have taught it where its hosts are
+        return state
+
+    def kill(self) -> None:
+        """Gives the hosts back, and removes the job from its cache."""
+        if not self.active:
+            return
+        if _jobs.simulating():
+            assert self.__simulated is not None
+            (_, state), self.__simulated = self.__simulated, None
+            for hosts in state._hosts.values():
+                if hosts._deed is not None:
+                    hosts._deed.stop("its job was killed").get()
+            return
+        assert self.__run is not None
+        run = self.__run
+        run.holder._kill()
+        self.__run = None
+        if run.cache is not None and run.cache.path.exists():
+            with run.cache.locked():
+                if _is_cached(run):
+                    run.cache.path.unlink()
+
+    def dumps(self) -> bytes:
+        """JSON, for `job_loads`. It holds no token."""
+        run = self.__run
+        return _record.encode(_record.Record(run.holder if run else self, run.id if run else None))
+
+    def dump(self, file: StrPath) -> None:
+        """Writes `dumps()` to a file that only this user can read, for `job_load`."""
+        write_private(file, self.dumps())
+
+    def enable_telemetry(self, *args: object, **kwargs: object) -> Self:
+        warnings.warn("this Monarch offers no job telemetry", stacklevel=2)
+        return self
+
+    def enable_admin(self, *args: object, **kwargs: object) -> Self:
+        warnings.warn("this Monarch offers no admin server", stacklevel=2)
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if not key.startswith("_JobTrait_")}
+
+    def _describe(self) -> str:
+        return type(self).__name__
+
+    def _why_not(self, spec: "JobTrait") -> str | None:
+        """Why `can_run` was false, if the user should hear of it."""
+        return "it cannot run the job that is asked for"
+
+    def _take_over(self, cached: "JobTrait") -> "JobTrait":
+        """Which of the two holds the allocation from now on."""
+        return cached
+
+    def _simulated_state(self) -> JobState:
+        meshes = getattr(self, "meshes", None) or getattr(self, "_meshes", None)
+        if not isinstance(meshes, Mapping):
+            raise JobError(
+                f"to be simulated, a {type(self).__name__} needs an attribute `meshes`"
+                " that maps each mesh's name to its number of hosts"
+            )
+        sizes = {name: len(its) if isinstance(its, Sized) else its for name, its in meshes.items()}
+        return JobState({name: local_host_mesh(size) for name, size in sizes.items()})
+
+    @staticmethod
+    def _load(data: bytes | str, source: str, cache: Cache | None = None) -> "JobTrait":
+        job, run = _record.decode(data, source)
+        if not isinstance(job, JobTrait):
+            raise JobError(f"{source} holds a {type(job).__name__}, which is not a JobTrait")
+        job.__run, job.__simulated = _Run(run, job, cache) if run else None, None
+        return job
+
+    def __reuse_or_apply(self, cache: Cache) -> None:
+        with cache.locked():
+            if (cached := cached_job(cache)) is not None:
+                assert cached.__run is not None
+                if cached.can_run(self):
+                    self.__run = _Run(cached.__run.id, self._take_over(cached), cache)
+                    return
+                if reason := cached._why_not(self):
+                    say(f"replacing the cached {cached._describe()}: {reason}")
+                cached._kill()
+                cache.path.unlink()
+            self.apply()
+            assert self.__run is not None
+            self.__run.cache = cache
+            self.__save(cache)
+
+    def __save(self, cache: Cache) -> None:
+        try:
+            self.dump(cache.path)
+        except (JobError, OSError) as error:  # no reason to lose hosts that have been granted
+            say(f"this job is not saved in {cache.path}, so only this run can kill it: {error}")
+
+
+def job_loads(data: bytes | str) -> JobTrait:
+    """The job that `dumps()` saved. Load only what you trust: a job names commands to run."""
+    return JobTrait._load(data, "this data")
+
+
+def job_load(file: StrPath = DEFAULT_PATH) -> JobTrait:
+    """The job that `dump()` or `state()` saved. Load only what you trust."""
+    cache = Cache(file)
+    is_cache = os.fspath(file) == DEFAULT_PATH  # a kill removes no file of the user's own
+    return JobTrait._load(cache.path.read_bytes(), str(cache.path), cache if is_cache else None)
+
+
+def cached_job(cache: Cache) -> JobTrait | None:
+    if (data := cache.read()) is None:
+        return None
+    try:
+        job = JobTrait._load(data, str(cache.path), cache)
+    except JobError as error:
+        raise JobError(f"{error}. To start afresh, end that job by hand and delete the file") from (
+            error.__cause__
+        )
+    return job if job.active else None
+
+
+def _is_cached(run: _Run) -> bool:
+    """Another script may have put its own job there since."""
+    assert run.cache is not None
+    try:
+        return _record.run_of(run.cache.read() or b"") == run.id
+    except JobError:
+        return False
+
+
+def _simulation() -> str:
+    return _jobs.for_meshes().proc.job

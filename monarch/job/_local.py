@@ -1,0 +1,86 @@
+"""Jobs on this machine."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from monarch.actor import this_host
+from monarch.job import _keeper, _record
+from monarch.job._detached import DetachedJob
+from monarch.job._job import JobState, JobTrait
+from monarch.job._worker_job import (
+    checked_env,
+    checked_names,
+    checked_sizes,
+    checked_text,
+    checked_words,
+    refuse_client_script,
+)
+
+
+@dataclasses.dataclass(eq=False)
+class LocalJob(JobTrait):
+    """Each of the names in `hosts` is `this_host()`."""
+
+    hosts: Sequence[str] = ("hosts",)
+
+    _allocation = None
+
+    def __post_init__(self) -> None:
+        self.hosts = checked_names(checked_words("hosts", self.hosts))
+
+    def can_run(self, spec: JobTrait) -> bool:
+        return False  # it holds nothing that is worth reusing
+
+    def _why_not(self, spec: JobTrait) -> None:
+        return None
+
+    def _create(self, client_script: str | None) -> None:
+        refuse_client_script(self, client_script)
+
+    def _state(self) -> JobState:
+        return JobState({name: this_host() for name in self.hosts})
+
+    def _simulated_state(self) -> JobState:
+        return self._state()
+
+    def _kill(self) -> None:
+        pass
+
+    def _restore(self, allocation: Any) -> None:
+        pass
+
+
+@dataclasses.dataclass(eq=False)
+class ProcessJob(DetachedJob):
+    """For each `name: n`, n workers on this machine's loopback, which outlive the script.
+
+    `env` extends their environment. Their output goes to files, which are kept if in `log_dir`.
+    """
+
+    meshes: Mapping[str, int]
+    env: Mapping[str, str] | None = None
+    log_dir: str | None = dataclasses.field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        self.meshes = checked_sizes(self.meshes)
+        self.env = checked_env(self.env)
+        self.log_dir = None if self.log_dir is None else checked_text("log_dir", self.log_dir)
+
+    def _sizes(self) -> dict[str, int]:
+        return dict(self.meshes)
+
+    def _machines(self) -> list[str]:
+        return ["localhost"] * sum(self.meshes.values())
+
+    def _keeper_command(self, machine: str) -> list[str]:
+        return _keeper.this_python(_keeper.CODE)
+
+    def _listen_at(self, machine: str) -> tuple[str, int]:
+        return "127.0.0.1", 0
+
+    def _remedy(self, status: int) -> str:
+        return ""
+
+
+_record.KINDS.update(local=LocalJob, process=ProcessJob)

@@ -1,0 +1,288 @@
+"""Workers on the nodes of a Slurm allocation."""
+
+import dataclasses
+import os
+import re
+import shlex
+import socket
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Final, TypedDict
+
+from monarch.actor import _jobs
+from monarch.job import _record
+from monarch.job import _slurm_tools as slurm
+from monarch.job._cache import DEFAULT_PATH, StrPath
+from monarch.job._errors import JobError, indented, say
+from monarch.job._job import JobState
+from monarch.job._keeper import START_TIMEOUT_S, end_of
+from monarch.job._worker_job import (
+    WorkerJob,
+    checked_number,
+    checked_sizes,
+    checked_text,
+    checked_words,
+)
+
+_BATCH_VARIABLE: Final = "MONARCH_BATCH_JOB"  # set for a client_script
+_COMPLETING_S: Final = 10.0
+_PROBE_TIMEOUT_S: Final = 10.0
+_SQUEUE_FAILURES_MAX: Final = 5
+
+
+class _Allocation(TypedDict):
+    job: str
+    cluster: str | None
+    submitted: str | None
+    log: str
+    hosts: list[str] | None  # once their workers listen
+
+
+class _Useless(JobError):
+    """The allocation will never give its hosts, so it is given back."""
+
+
+@dataclasses.dataclass(eq=False)
+class SlurmJob(WorkerJob):
+    """One `sbatch`, with a worker on each node. The nodes are divided among `meshes` in order."""
+
+    meshes: Mapping[str, int]
+    python_exe: str = "python"
+    slurm_args: Sequence[str] = ()
+    monarch_port: int = 22222
+    job_name: str = "monarch_job"
+    ntasks_per_node: int = 1
+    time_limit: str | None = None
+    partition: str | None = None
+    log_dir: str | None = None
+    exclusive: bool = True
+    gpus_per_node: int | str | None = None
+    cpus_per_task: int | None = None
+    mem: str | None = None
+    job_start_timeout: float | None = None
+    account: str | None = None
+    qos: str | None = None
+
+    _NOT_COMPARED = ("job_start_timeout",)
+
+    def __post_init__(self) -> None:
+        self.meshes = checked_sizes(self.meshes)
+        self.python_exe = checked_text("python_exe", self.python_exe)
+        self.slurm_args = _checked_options(self.slurm_args)
+        checked_number("monarch_port", self.monarch_port, least=1, most=65535)
+        self.log_dir = None if self.log_dir is None else checked_text("log_dir", self.log_dir)
+        for name, value in self._options().items():
+            if not isinstance(value, int | None):
+                checked_text(f"the value for --{name}", value)
+        timeout = self.job_start_timeout
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+            raise ValueError(f"job_start_timeout must be seconds above zero, not {timeout!r}")
+
+    @property
+    def job_id(self) -> str | None:
+        """Slurm's number for it, while it is active."""
+        return None if self._allocation is None else str(self._allocation["job"])
+
+    def state(self, cached_path: StrPath | None = DEFAULT_PATH) -> JobState:
+        """Waits in the queue. Raises JobError, with Slurm's reason, if the job has ended."""
+        return super().state(None if _BATCH_VARIABLE in os.environ else cached_path)
+
+    def _describe(self) -> str:
+        return f"Slurm job {self.job_id}"
+
+    def _sizes(self) -> dict[str, int]:
+        return dict(self.meshes)
+
+    def _options(self) -> dict[str, object]:
+        return {
+            "job-name": self.job_name,
+            "nodes": sum(self.meshes.values()),
+            "ntasks-per-node": self.ntasks_per_node,
+            "time": self.time_limit,
+            "partition": self.partition,
+            "gpus-per-node": self.gpus_per_node,
+            "cpus-per-task": self.cpus_per_task,
+            "mem": self.mem,
+            "account": self.account,
+            "qos": self.qos,
+        }
+
+    def _script(self, client_script: str | None) -> str:
+        python = os.path.expanduser(self.python_exe)
+        nodes = sum(self.meshes.values())
+        # One worker's death must not end the others.
+        srun = ["srun", "--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--cpu-bind=none"]
+        srun += [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--export=ALL"]
+        worker = ["-P", "-m", "monarch", "worker", "--listen", f"tcp://0.0.0.0:{self.monarch_port}"]
+        workers = shlex.join([*srun, "--", python, *worker])
+        if client_script is None:
+            return f"#!/bin/sh\nexec {workers}\n"
+        client = shlex.join([python, os.path.abspath(client_script)])
+        return f"#!/bin/sh\n{workers} &\n{_BATCH_VARIABLE}=$SLURM_JOB_ID exec {client}\n"
+
+    def _create(self, client_script: str | None) -> None:
+        folder = Path(self.log_dir or ".").expanduser().absolute()
+        job, cluster = os.environ.get(_BATCH_VARIABLE), None
+        if job is None:
+            if client_script is not None and not os.path.isfile(client_script):
+                raise JobError(f"there is no client_script {client_script}")
+            folder.mkdir(parents=True, exist_ok=True)
+            options = self._options() | {"output": f"{str(folder).replace('%', '%%')}/slurm-%j.out"}
+            words = [f"--{name}={value}" for name, value in options.items() if value is not None]
+            words += ["--no-kill", "--no-requeue", *["--exclusive"] * bool(self.exclusive)]
+            token = {"MONARCH_TOKEN": _jobs.user_token_text()}
+            script = self._script(client_script)
+            job, cluster = slurm.submit([*words, *self.slurm_args], script, token)
+        self._allocation = _Allocation(
+            job=job, cluster=cluster, submitted=None, log=f"{folder}/slurm-{job}.out", hosts=None
+        )
+        try:
+            self._status()
+        except JobError:
+            pass  # it has been submitted, and must be remembered
+
+    def _restore(self, allocation: Any) -> None:
+        if not isinstance(allocation, dict):
+            raise ValueError("it has no allocation")
+        if not checked_text("its job", allocation["job"]).isdecimal():
+            raise ValueError(f"{allocation['job']!r} is not the number of a Slurm job")
+        self._allocation = {key: allocation[key] for key in _Allocation.__annotations__}
+
+    def _state(self) -> JobState:
+        try:
+            if self._allocation["hosts"] is not None:
+                self._require_alive(self._status())
+            return super()._state()
+        except _Useless as error:
+            self.kill()
+            raise JobError(str(error)) from None
+
+    def _addresses(self) -> list[str]:
+        if self._allocation["hosts"] is None:
+            hosts = slurm.hosts(self._wait_in_queue().nodes, self._allocation["cluster"])
+            if len(hosts) < (wanted := sum(self.meshes.values())):
+                raise _Useless(f"{self._describe()} has {len(hosts)} nodes, and needs {wanted}")
+            self._wait_for_workers(hosts[:wanted])
+            self._allocation["hosts"] = hosts[:wanted]
+        return [f"tcp://{host}:{self.monarch_port}" for host in self._allocation["hosts"]]
+
+    def _damage(self) -> str | None:
+        status = self._status()
+        if ending := self._ending(status):
+            return f"it {ending}"
+        assert status is not None
+        if hosts := self._allocation["hosts"]:
+            left = slurm.hosts(status.nodes, self._allocation["cluster"])
+            for host in hosts:
+                if host not in left:
+                    return f"it has lost the node at {host}"
+                if not self._listens(host):
+                    return f"its worker on {host} has ended"
+        return None
+
+    def _release(self) -> None:
+        status = self._status()
+        if status is not None and not status.ended and _BATCH_VARIABLE not in os.environ:
+            slurm.cancel(self._allocation["job"], self._allocation["cluster"])
+            self._status()
+
+    def _status(self) -> slurm.Status | None:
+        """COMPLETING hides how a job ended, so that is given some time to pass."""
+        allocation: _Allocation = self._allocation
+        for waited_s in _polls():
+            status = slurm.status(allocation["job"], allocation["cluster"])
+            if status is None or allocation["submitted"] not in (None, status.submitted):
+                return None
+            allocation["submitted"] = status.submitted
+            if status.state != "COMPLETING" or waited_s > _COMPLETING_S:
+                break
+        return status
+
+    def _ending(self, status: slurm.Status | None) -> str | None:
+        if status is not None and not status.ended:
+            return None
+        how = f"ended: {status}" if status else "ended, and Slurm has since forgotten it"
+        return how + self._log_end()
+
+    def _require_alive(self, status: slurm.Status | None) -> slurm.Status:
+        if ending := self._ending(status):
+            raise _Useless(f"{self._describe()} {ending}")
+        assert status is not None
+        return status
+
+    def _wait_in_queue(self) -> slurm.Status:
+        told, failures = "PENDING", 0  # every job is that for a moment, with no reason
+        for waited_s in _polls():
+            try:
+                found, failures = self._status(), 0
+            except JobError as error:  # a busy controller drops some requests
+                if (failures := failures + 1) == _SQUEUE_FAILURES_MAX:
+                    raise JobError(f"{self._describe()} is left in the queue: {error}") from None
+                continue
+            status = self._require_alive(found)
+            if status.state == "RUNNING":
+                break
+            if str(status) != told:
+                say(f"{self._describe()} is {(told := str(status))}")
+            if self.job_start_timeout is not None and waited_s >= self.job_start_timeout:
+                raise _Useless(
+                    f"{self._describe()} was still {status} after job_start_timeout"
+                    f" ({self.job_start_timeout:g} s), and has been cancelled"
+                )
+        return status
+
+    def _wait_for_workers(self, hosts: list[str]) -> None:
+        for waited_s in _polls(longest_s=2.0):
+            if not (hosts := [host for host in hosts if not self._listens(host)]):
+                return
+            self._require_alive(self._status())
+            failed = re.search(r"srun: error: .*: tasks? ", end_of(self._allocation["log"]))
+            if failed or waited_s > START_TIMEOUT_S:
+                raise _Useless(
+                    f"{self._describe()} started no worker on {', '.join(hosts)}. python_exe, now"
+                    f" {self.python_exe!r}, must be a Python there that has Monarch, and"
+                    f" monarch_port ({self.monarch_port}) must be free{self._log_end()}"
+                )
+
+    def _listens(self, host: str) -> bool:
+        try:
+            socket.create_connection((host, self.monarch_port), _PROBE_TIMEOUT_S).close()
+        except ConnectionRefusedError:
+            return False
+        except OSError as error:
+            raise JobError(
+                f"cannot reach port {self.monarch_port} of {host}, a node of {self._describe()}:"
+                f" {error.strerror or error}. The job is left as it is; `monarch kill` ends it"
+            ) from None
+        return True
+
+    def _log_end(self) -> str:
+        output = end_of(self._allocation["log"])
+        return f"\n{self._allocation['log']} ends with:{indented(output)}" if output.strip() else ""
+
+
+def _polls(longest_s: float = 10.0) -> Iterator[float]:
+    """The time waited so far, at ever longer intervals: Slurm's controller is shared."""
+    started_s, pause_s = time.monotonic(), 0.2
+    while True:
+        yield time.monotonic() - started_s
+        time.sleep(pause_s)
+        pause_s = min(pause_s * 1.25, longest_s)
+
+
+def _checked_options(slurm_args: Sequence[str]) -> list[str]:
+    """As words for sbatch. "--time 10" is two, as it would be after #SBATCH."""
+    words: list[str] = []
+    for argument in checked_words("slurm_args", slurm_args):
+        takes_value = words and re.fullmatch(r"--[\w-]+|-\w", words[-1])
+        if found := re.fullmatch(r"(--[\w-]+|-\w)\s+(.+)", argument, re.DOTALL):
+            words += found.groups()
+        elif argument.startswith("-") or takes_value:
+            words.append(argument)
+        else:  # sbatch would run it as the job's script
+            raise ValueError(f"slurm_args holds {argument!r}, which is not an option")
+    return words
+
+
+_record.KINDS.update(slurm=SlurmJob)

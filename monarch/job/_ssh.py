@@ -1,0 +1,90 @@
+"""Workers on machines that the system's `ssh` can reach."""
+
+import dataclasses
+import re
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Final
+
+from monarch.job import _keeper, _record
+from monarch.job._detached import DetachedJob
+from monarch.job._worker_job import (
+    checked_env,
+    checked_names,
+    checked_number,
+    checked_text,
+    checked_words,
+)
+
+# They follow the user's own options, and ssh heeds the first value that it is given.
+_OPTIONS: Final = ("-T", "-oBatchMode=yes", "-oConnectTimeout=20", "-oServerAliveInterval=10")
+_SSH_FAILED: Final = 255
+
+
+@dataclasses.dataclass(eq=False)
+class SSHJob(DetachedJob):
+    """A worker on each of the hosts in `meshes`, which are named as they are for `ssh`.
+
+    `python_exe` is by default the path of this Python. A worker listens at `monarch_port`, or
+    any free one, on the address at which ssh reached its host, or else on `addresses[host]`.
+    """
+
+    meshes: Mapping[str, Sequence[str]]
+    _: dataclasses.KW_ONLY
+    python_exe: str | None = None
+    ssh_args: Sequence[str] = ()
+    monarch_port: int = 0
+    addresses: Mapping[str, str] | None = None
+    env: Mapping[str, str] | None = None
+    log_dir: str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.meshes, Mapping):
+            raise TypeError(f"meshes maps names to lists of hosts: {self.meshes!r}")
+        self.meshes = {name: _hosts(name, self.meshes[name]) for name in checked_names(self.meshes)}
+        self.python_exe = checked_text("python_exe", self.python_exe or sys.executable)
+        self.ssh_args = checked_words("ssh_args", self.ssh_args)
+        checked_number("monarch_port", self.monarch_port, least=0, most=65535)
+        self.addresses = dict(self.addresses or {})
+        for host, address in self.addresses.items():
+            if host not in self._machines():
+                raise ValueError(f"addresses names {host!r}, which is in no mesh")
+            if not re.fullmatch(r"[\w.:%-]+", checked_text(f"the address of {host}", address)):
+                raise ValueError(f"the address of {host} must be a name or an IP: {address!r}")
+        self.env = checked_env(self.env)
+        self.log_dir = None if self.log_dir is None else checked_text("log_dir", self.log_dir)
+
+    def _sizes(self) -> dict[str, int]:
+        return {name: len(hosts) for name, hosts in self.meshes.items()}
+
+    def _machines(self) -> list[str]:
+        return [host for hosts in self.meshes.values() for host in hosts]
+
+    def _keeper_command(self, machine: str) -> list[str]:
+        # Quoting leaves "~" unexpanded, but the command starts in the home folder.
+        python = re.sub("^~/", "./", str(self.python_exe))
+        remote = shlex.join([python, "-P", "-c", _keeper.CODE])
+        return ["ssh", *self.ssh_args, *_OPTIONS, "--", machine, remote]
+
+    def _listen_at(self, machine: str) -> tuple[str | None, int]:
+        return (self.addresses or {}).get(machine), self.monarch_port
+
+    def _remedy(self, status: int) -> str:
+        if status == _SSH_FAILED:
+            return "\n  (ssh must be able to log in without asking anything)"
+        return f"\n  (python_exe, now {self.python_exe!r}, must be a Python there that has Monarch)"
+
+
+def _hosts(mesh: str, hosts: Sequence[str]) -> list[str]:
+    hosts = checked_words(f"the hosts of mesh {mesh!r}", hosts)
+    if not hosts:
+        raise ValueError(f"mesh {mesh!r} has no hosts")
+    for host in hosts:
+        # ssh may hand a host's name to a shell, in a ProxyCommand.
+        if not re.fullmatch(r"(?!-)[\w.@:%/\[\]+-]+", host):
+            raise ValueError(f"{host!r} is not a host for ssh, like 'gpu1' or 'me@10.0.0.1'")
+    return hosts
+
+
+_record.KINDS.update(ssh=SSHJob)
