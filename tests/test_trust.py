@@ -77,7 +77,7 @@ def job(real_backend, tmp_path):
             pack, stranger = new_packer(), ids.proc_id(self.controller.mailbox.host, "stranger", 0)
             payload = pickle.dumps(((Canary(self.canary),), {}))
             header = (messages.CALL, self.key, 0, 0, stranger, stranger, messages.NO_REPLY)
-            call = (*header, ("take", b"", None, False, 0), payload)
+            call = (*header, ("take", b"", None, False, 0, None), payload)
             hello = wire.encode(wire.HELLO, 0, pack((stranger, self.proc, 1, 0)))
             return hello + wire.encode(wire.MESSAGE, 0, pack(call))
 
@@ -100,8 +100,8 @@ def test_the_canary_works_for_a_peer_with_the_token(job):
         shake_hands(sock, job.token)
         sock.sendall(job.call_with_canary() + wire.encode(wire.ACK_REQUEST, 0))
         decoder = wire.Decoder()
-        while not any(ack == 1 for _, ack, _ in decoder.feed(sock.recv(4096))):
-            pass
+        arrivals = iter(lambda: sock.recv(4096), b"")
+        assert any(ack == 1 for data in arrivals for _, ack, _ in decoder.feed(data))
     job.victim.take.call_one(0).get()
     assert job.canary.exists()
 

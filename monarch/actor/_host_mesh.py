@@ -95,10 +95,10 @@ class HostMesh(Mesh[OwnedHosts]):
             return all_done(caller.proc.backend, f"{self!r} to stop", stops)
 
     def shutdown(self) -> Future[None]:
-        """Ends the procs, and then the hosts themselves."""
+        """Ends the procs, and then the hosts themselves, with the workers that they are on."""
         deed = self._require_deed("shut down", RuntimeError)
         self._require_running()
-        return deed.stop("its hosts were shut down")
+        return _shut_down(deed)
 
     async def __aenter__(self) -> Self:
         self._require_deed("enter", RuntimeError)
@@ -107,7 +107,7 @@ class HostMesh(Mesh[OwnedHosts]):
 
     async def __aexit__(self, *_: object) -> None:
         assert self._deed is not None
-        await self._deed.stop("its hosts were shut down")
+        await _shut_down(self._deed)
 
     def __repr__(self) -> str:
         return f"<HostMesh {self._shape.extent}>"
@@ -131,8 +131,15 @@ class HostMesh(Mesh[OwnedHosts]):
 
     def _ask_if_ready(self) -> Future[bool]:
         self._require_running()
-        # A local host's socket is listening before its mesh exists.
-        return resolved(self._home.backend, True)
+        if self._deed is None:
+            return resolved(self._home.backend, True)
+        with self._home.mailbox.lock:
+            return self._deed.owned.readiness(self._hosts)
+
+
+def _shut_down(deed: Deed[OwnedHosts]) -> Future[None]:
+    deed.owned.shutting_down = True
+    return deed.stop("its hosts were shut down")
 
 
 def _spec_from_here(roster: ProcRoster, proc: Proc) -> LaunchSpec:

@@ -4,7 +4,8 @@ import enum
 import os
 import threading
 import weakref
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Final
 
 from monarch.runtime import context
 from monarch.runtime.client import Client
@@ -14,24 +15,31 @@ from monarch.runtime.settings import settings
 
 if TYPE_CHECKING:
     from monarch.backends.controller import Controller
+    from monarch.backends.worker_server import WorkerServer
+
+File = str | os.PathLike[str]
+_BY_HOSTNAME: Final = "tcp-hostname"
+_TCP: Final = ("tcp", _BY_HOSTNAME)
+_NO_TLS: Final = "trust_all_connections"
 
 
 class ChannelTransport(enum.Enum):
-    TcpWithHostname = "tcp"
-    TcpWithLocalhost = "tcp"  # noqa: PIE796
+    TcpWithHostname = _BY_HOSTNAME
+    TcpWithLocalhost = "tcp"
     Unix = "ipc"
 
 
 _starting = threading.Lock()
 _controller: "Controller | None" = None
 _transport: str | None = None
+_tls: tuple[str, str] | None = None
 _ambient_controller: weakref.ref[Instance] | None = None  # set if it made the newest mesh
 
 
-def for_meshes() -> Instance:
-    """Whoever is running, which makes this process a real controller if it is nothing yet."""
+def for_meshes(workers: Sequence[str] = (), tls: tuple[str, str] | None = None) -> Instance:
+    """Whoever is running. If that is nothing yet, a real controller that suits those workers."""
     global _ambient_controller
-    running = context.running() or _start_controller()
+    running = context.running() or _start_controller(workers, tls)
     if _is_real_controller(running):
         _ambient_controller = None
     return running
@@ -62,21 +70,76 @@ def _is_real_controller(instance: Instance) -> bool:
     return _controller is not None and instance is _controller.client
 
 
-def enable_transport(transport: str | ChannelTransport) -> None:
-    """Chooses how this job listens: "tcp" (loopback), "ipc", or an address. Call it first."""
-    from monarch.backends import addresses
+def simulating() -> bool:
+    running = context.running()
+    return running is not None and type(running.proc.backend).__module__.startswith("monarch.sim")
 
-    global _transport
+
+def enable_transport(
+    transport: str | ChannelTransport, *, ca: File | None = None, private_key: File | None = None
+) -> None:
+    """Chooses how this job listens: "tcp", "ipc", or an address. Call it first.
+
+    "tcp" is loopback, or the interface that reaches the workers if the job begins by attaching.
+    """
+    global _transport, _tls
     name = transport.value if isinstance(transport, ChannelTransport) else transport
     if not isinstance(name, str):
         raise TypeError(f"a transport is a string or a ChannelTransport, not {name!r}")
-    if name not in ("tcp", "ipc"):
-        for address in addresses.split(name):
-            addresses.parse(address)
+    if name not in (*_TCP, "ipc"):
+        dialled_address(name)
+    files = tls_files(ca, private_key)
     in_use = _transport or ("tcp" if _controller else name)
-    if name != in_use:
+    if name != in_use and not (name in _TCP and in_use in _TCP):
         raise RuntimeError(f"cannot change to transport {name!r}: {in_use!r} is already in use")
-    _transport = name
+    if files and files != _tls and (_controller or _tls):
+        raise RuntimeError("cannot change this job's TLS files: give them before making any mesh")
+    _transport, _tls = in_use if name == "tcp" else name, files or _tls
+
+
+def dialled_address(address: str) -> str:
+    """The advertised part. ValueError unless each part is an address."""
+    from monarch.backends import addresses
+
+    for part in addresses.split(address):
+        addresses.parse(part)
+    return addresses.split(address)[0]
+
+
+def tls_files(ca: File | None, private_key: File | None) -> tuple[str, str] | None:
+    if ca is None or ca == _NO_TLS:
+        if private_key is not None:
+            raise ValueError("private_key is for TLS, which also needs ca, a certificate file")
+        return None
+    if private_key is None:
+        raise ValueError(
+            f"ca={ca!r} asks for TLS, which also needs private_key, a file with a key and its"
+            f" certificate. For no TLS, leave ca out or pass {_NO_TLS!r}"
+        )
+    if isinstance(ca, bytes) or isinstance(private_key, bytes):
+        raise TypeError("ca and private_key are the paths of PEM files, not their contents")
+    from monarch.backends.tls import Contexts
+
+    files = (os.path.abspath(ca), os.path.abspath(private_key))
+    Contexts(files)
+    return files
+
+
+def user_token_text() -> str:
+    from monarch.backends import token
+
+    return token.user_token_text()
+
+
+def start_worker(
+    address: str, tls: tuple[str, str] | None, token_text: str | None, on_ended: Callable[[], None]
+) -> "WorkerServer":
+    from monarch.backends import token
+    from monarch.backends.worker_server import WorkerServer
+
+    if token_text is None:
+        return WorkerServer(address, token.user_token(), tls, on_ended)
+    return WorkerServer(address, token.token_from_text(token_text, "stdin"), tls, on_ended)
 
 
 def shutdown_context() -> Future[None]:
@@ -95,17 +158,27 @@ def shutdown_context() -> Future[None]:
     return controller.shut_down(settings.stop_timeout)
 
 
-def _start_controller() -> Instance:
-    from monarch.backends import addresses
+def _start_controller(workers: Sequence[str] = (), tls: tuple[str, str] | None = None) -> Instance:
     from monarch.backends.controller import Controller
 
     global _controller
     with _starting:
         if _controller is None:
-            named = {"tcp": addresses.LOOPBACK, "ipc": addresses.fresh_ipc()}
-            _controller = Controller(named.get(_transport or "tcp") or str(_transport))
+            tls = _tls or tls
+            _controller = Controller(_where_to_listen(workers), *([tls] if tls else []))
             context.default_roots.insert(0, _controller.client)
         return _controller.client
+
+
+def _where_to_listen(workers: Sequence[str]) -> str:
+    from monarch.backends import addresses
+
+    if _transport == "ipc":
+        return addresses.fresh_ipc()
+    if _transport not in (None, *_TCP):
+        return str(_transport)
+    named = addresses.by_hostname() if _transport == _BY_HOSTNAME else None
+    return named or addresses.facing(workers) or addresses.LOOPBACK
 
 
 def _leave_job() -> None:

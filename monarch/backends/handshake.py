@@ -11,10 +11,13 @@ import hmac
 import os
 from typing import Final
 
+from monarch.backends import handover
+
 MAGIC: Final = b"MONARCH\x01"  # the last byte is the protocol's version
 MAILBOX: Final = 0
 HEARTBEAT: Final = 1
 FAULTS: Final = 2
+WORKER: Final = 3
 _NONCE_BYTES: Final = 16
 _PROOF_BYTES: Final = 32
 
@@ -27,17 +30,26 @@ class Rejected(Exception):
 class Handshake:
     """Feed `step` exactly `wanted` bytes, and send what it returns, until `wanted` is 0."""
 
-    def __init__(self, token: bytes, service: int | None = None) -> None:
-        """The dialler names a service; the listener learns it."""
+    def __init__(self, token: bytes, service: int | None = None, route: str = "") -> None:
+        """The dialler names a service, which the listener learns; and a route, past a worker."""
         self.service = service
         self._token = token
         self._dialling = service is not None
         self._greeting = MAGIC + os.urandom(_NONCE_BYTES)
         self._expected = b""
+        self._route = route
+        self.pad = b""  # at the end, a secret that is this connection's alone
         self.opening = b"" if self._dialling else self._greeting
         self.wanted = len(self._greeting) + (0 if self._dialling else 1 + _PROOF_BYTES)
+        if route:
+            self.wanted = handover.BANNER_BYTES
 
     def step(self, data: bytes) -> bytes:
+        if self._route:
+            if not data.startswith(handover.BANNER):
+                raise Rejected
+            route, self._route, self.wanted = self._route, "", len(self._greeting)
+            return bytes.fromhex(route)
         if self._expected:
             if not hmac.compare_digest(data, self._expected):
                 raise Rejected
@@ -51,6 +63,7 @@ class Handshake:
         assert self.service is not None
         claim = self._greeting + bytes([self.service])
         self._expected = self._proof(b"listener", challenge + claim)
+        self.pad = self._proof(b"pad", challenge + claim)
         self.wanted = _PROOF_BYTES
         return claim + self._proof(b"dialler", challenge + claim)
 
@@ -59,6 +72,7 @@ class Handshake:
         if not hmac.compare_digest(proof, self._proof(b"dialler", self._greeting + claim)):
             raise Rejected(bytes(_PROOF_BYTES))
         self.service, self.wanted = claim[-1], 0
+        self.pad = self._proof(b"pad", self._greeting + claim)
         return self._proof(b"listener", self._greeting + claim)
 
     def _proof(self, role: bytes, transcript: bytes) -> bytes:

@@ -3,11 +3,9 @@
 Both adopt orphans, so whichever outlives the other ends all that is left.
 """
 
-import contextlib
 import gc
 import importlib
 import os
-import resource
 import socket
 import sys
 from collections.abc import Callable
@@ -17,13 +15,16 @@ import msgpack
 
 from monarch.backends import addresses, processes, template, worker_main
 from monarch.backends.connection import SocketConnection
+from monarch.backends.host_process import Tenancy
 from monarch.backends.io_loop import IoLoop
-from monarch.backends.real import Job, RealBackend
+from monarch.backends.job import Job
+from monarch.backends.real import RealBackend
 from monarch.runtime import ids
 from monarch.runtime.agent import HostAgent
 from monarch.runtime.backend import Buffer, Launcher, LaunchSpec, Payload, ProcOptions
 from monarch.runtime.errors import DIED, Cause, exit_cause
 from monarch.runtime.link import new_packer
+from monarch.runtime.mailbox import Mailbox
 
 _WARM_MODULES = ("monarch.actor",)  # every proc will want these
 
@@ -80,29 +81,48 @@ class TemplateLauncher(Launcher):
 
 
 def _run_agent(
-    job: Job, host: str, bind: str, listener: socket.socket, sock: socket.socket
+    job: Job,
+    host: str,
+    bind: str,
+    listener: socket.socket,
+    sock: socket.socket,
+    tenancy: Tenancy | None,
 ) -> None:
     io = IoLoop()
     backend = RealBackend(io, job, bind, listener=(listener, ids.host_address(host)))
     backend.submit_to_faults(host)
-    HostAgent(backend, host, TemplateLauncher(io, sock, job, bind))
+    launcher = TemplateLauncher(io, sock, job, bind)
+    mailbox = HostAgent(backend, host, launcher).mailbox
+    if tenancy is not None:
+        _end_with_owner(mailbox, tenancy, launcher)
     io.loop.run_forever()
+
+
+def _end_with_owner(mailbox: Mailbox, tenancy: Tenancy, launcher: TemplateLauncher) -> None:
+    """The lifeline is the worker's, so the client's end is learned as any other's is."""
+
+    def on_gone(id: str, cause: Cause) -> None:
+        if ids.contains(id, tenancy.owner):
+            launcher.closed()
+
+    with mailbox.lock:
+        mailbox.settings.reset(tenancy.settings)
+        mailbox.on_gone.append(on_gone)
+        mailbox.watch(tenancy.owner)
 
 
 def main(lifeline_descriptor: int) -> None:
     lifeline = socket.socket(fileno=lifeline_descriptor)
-    job, host, bind, listener_descriptor = msgpack.unpackb(lifeline.recv(1 << 16))
+    job, host, bind, listener_descriptor, tenancy = msgpack.unpackb(lifeline.recv(1 << 16))
     listener = socket.socket(fileno=listener_descriptor)
     del sys.argv[1:]
-    with contextlib.suppress(ValueError, OSError):  # a host holds a few descriptors per proc
-        _, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (ceiling, ceiling))
+    processes.allow_many_descriptors()  # a host holds a few for each proc
     ours, agents = socket.socketpair()
     is_agent = os.fork() != 0
     processes.adopt_orphans()
     if is_agent:
         ours.close()
-        _run_agent(Job(*job), host, bind, listener, agents)
+        _run_agent(Job(*job), host, bind, listener, agents, tenancy and Tenancy(*tenancy))
         return
     listener.close()
     agents.close()

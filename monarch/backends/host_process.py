@@ -9,12 +9,13 @@ import subprocess
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Final
+from typing import Any, Final, NamedTuple
 
 import msgpack
 
 from monarch.backends import addresses
 from monarch.backends.io_loop import IoLoop, Timer
+from monarch.backends.job import Job
 from monarch.runtime import ids
 from monarch.runtime.interpreter import python_command
 
@@ -31,17 +32,26 @@ def _drop_lifelines() -> None:
 os.register_at_fork(after_in_child=_drop_lifelines)
 
 
+class Tenancy(NamedTuple):
+    """Of a host on a worker: the id that its client chose, and the proc that it ends with."""
+
+    host: str
+    owner: str
+    settings: dict[str, Any]
+
+
 class HostProcess:
-    def __init__(self, io: IoLoop, job: tuple[object, ...], bind: str) -> None:
+    def __init__(self, io: IoLoop, job: Job, bind: str, tenancy: Tenancy | None = None) -> None:
         self._io = io
-        self._on_ended: Callable[[], None] | None = None
+        self._on_ended: list[Callable[[], None]] = []
         # Binding here makes the address usable at once: early callers wait in the backlog.
         listener, address = addresses.bind(bind)
-        self.id = ids.host_id(f"{socket.gethostname()}-{secrets.token_hex(2)}", address)
+        name = f"{socket.gethostname()}-{secrets.token_hex(2)}"
+        self.id = tenancy.host if tenancy else ids.host_id(name, address)
         self._lifeline, theirs = socket.socketpair()
         _lifelines.add(self._lifeline)
         with listener, theirs:
-            self._lifeline.sendall(msgpack.packb((job, self.id, bind, listener.fileno())))
+            self._lifeline.sendall(msgpack.packb((job, self.id, bind, listener.fileno(), tenancy)))
             self.process = subprocess.Popen(
                 python_command(sys.executable, "monarch.backends.host_main", theirs.fileno()),
                 pass_fds=(listener.fileno(), theirs.fileno()),
@@ -50,9 +60,13 @@ class HostProcess:
             )
         io.call_soon(io.loop.add_reader, self._lifeline.fileno(), self._on_exit)
 
+    @property
+    def running(self) -> bool:
+        return self._lifeline.fileno() >= 0
+
     def end(self, on_ended: Callable[[], None]) -> None:
         """On the I/O thread."""
-        if self._lifeline.fileno() < 0:
+        if not self.running:
             on_ended()
             return
         timer = Timer(self._io, _END_TIMEOUT_S, lambda: self._signal(signal.SIGKILL))
@@ -61,7 +75,7 @@ class HostProcess:
             timer.cancel()
             on_ended()
 
-        self._on_ended = ended
+        self._on_ended.append(ended)
         self._lifeline.shutdown(socket.SHUT_WR)
         self._signal(signal.SIGCONT)
 
@@ -73,5 +87,5 @@ class HostProcess:
         self._io.loop.remove_reader(self._lifeline.fileno())
         self._lifeline.close()
         self.process.wait()
-        if self._on_ended is not None:
-            self._on_ended()
+        for on_ended in self._on_ended:
+            on_ended()

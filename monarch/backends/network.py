@@ -6,10 +6,12 @@ import socket
 from collections.abc import Callable
 from typing import Final
 
-from monarch.backends import addresses
+from monarch.backends import addresses, handover
 from monarch.backends.connection import SocketConnection
 from monarch.backends.handshake import Handshake
 from monarch.backends.io_loop import IoLoop, Timer
+from monarch.backends.tls import Contexts, TlsLayer
+from monarch.runtime import ids
 from monarch.runtime.backend import Buffer, Connection, Receiver
 
 HANDSHAKE_TIMEOUT_S: Final = 10.0
@@ -29,9 +31,10 @@ class _NoConnection:
 
 
 class Network:
-    def __init__(self, io: IoLoop, token: bytes) -> None:
+    def __init__(self, io: IoLoop, token: bytes, tls: Contexts | None = None) -> None:
         self.io = io
         self.token = token
+        self.tls = tls
         self.connections: dict[SocketConnection, str | None] = {}  # with the address dialled
         self.on_dial: Callable[[SocketConnection, str], None] | None = None
         self.closed = False
@@ -46,6 +49,15 @@ class Network:
         self.io.call_soon(self._start_accepting)
 
     def dial(self, address: str, service: int, receiver: Receiver) -> Connection:
+        if self.tls is None:
+            return self._dial(address, service, receiver)
+        layer = TlsLayer(self.tls.client)
+        layer.above = receiver
+        layer.below = self._dial(address, service, layer)
+        layer.start()
+        return layer
+
+    def _dial(self, address: str, service: int, receiver: Receiver) -> Connection:
         def on_close(connection: SocketConnection, refused: bool) -> None:
             self.connections.pop(connection, None)
             if not self.closed:
@@ -60,7 +72,7 @@ class Network:
             logger.warning("cannot open a connection to %s: %s", address, error)
             self.io.call_soon(receiver.closed, False)
             return _NoConnection()
-        handshake = Handshake(self.token, service)
+        handshake = Handshake(self.token, service, ids.split_route(address)[1])
         connection = SocketConnection(self.io, sock, handshake, lambda _: receiver, on_close)
         self.connections[connection] = address
         if self.on_dial is not None:
@@ -94,7 +106,7 @@ class Network:
     def _accept(self) -> None:
         assert self._listener is not None
         try:
-            sock, _ = self._listener.accept()
+            sock = handover.accept(self._listener)
         except (BlockingIOError, ConnectionError):
             return
         except OSError as error:
@@ -120,7 +132,12 @@ class Network:
         self._end_handshake(connection)
         assert connection.handshake is not None and connection.handshake.service is not None
         accept = self._services.get(connection.handshake.service)
-        return accept(connection) if accept else None
+        if accept is None or self.tls is None:
+            return accept(connection) if accept else None
+        layer = TlsLayer(self.tls.server)
+        layer.below = connection
+        layer.above = accept(layer)
+        return layer
 
     def _on_close(self, connection: SocketConnection, refused: bool) -> None:
         self._end_handshake(connection)

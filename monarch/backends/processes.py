@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import resource
 import signal
 import sys
 from pathlib import Path
@@ -21,6 +22,12 @@ def adopt_orphans() -> None:
     """A descendant whose parent exits becomes our child, and so can still be found."""
     if _libc is not None:
         _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def allow_many_descriptors() -> None:
+    with contextlib.suppress(ValueError, OSError):
+        _, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (ceiling, ceiling))
 
 
 def children() -> list[int]:

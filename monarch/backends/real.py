@@ -8,17 +8,21 @@ import secrets
 import socket
 from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import uvloop
 
 from monarch.backends import addresses, handshake, interrupt, shared_memory
+from monarch.backends.attachment import Attachment
 from monarch.backends.heartbeat import Echo, Heartbeat
 from monarch.backends.host_process import HostProcess
 from monarch.backends.in_process import IN_PROCESS_PREFIX, InProcessHost
+from monarch.backends.inspection import ProcessInspector
 from monarch.backends.io_loop import IoLoop, Timer
+from monarch.backends.job import Job as Job
 from monarch.backends.network import Accept, Network
 from monarch.backends.shared_memory import SharedMemory
+from monarch.backends.tls import Contexts
 from monarch.runtime import ids
 from monarch.runtime.backend import Backend, Cancellable, Connection, Receiver
 from monarch.runtime.errors import MeshFailure
@@ -28,18 +32,6 @@ if TYPE_CHECKING:
     from monarch.backends.devices import RealDevices
 
 FAULT_DIRECTOR_VARIABLE = "MONARCH_FAULT_DIRECTOR"  # set by `monarch run --faults`
-
-
-class Job(NamedTuple):
-    """What every node of a job shares."""
-
-    name: str
-    token: bytes
-    controller_pid: int
-
-    @staticmethod
-    def new() -> "Job":
-        return Job(f"real job {secrets.token_hex(4)}", secrets.token_bytes(32), os.getpid())
 
 
 class _FlushingDoorbell(OsDoorbell):
@@ -70,7 +62,8 @@ class RealBackend(Backend):
         self.pid = os.getpid()
         self.random = random.Random()
         self.io = io
-        self.network = Network(io, job.token)
+        self.inspector = ProcessInspector(io)
+        self.network = Network(io, job.token, Contexts(job.tls) if job.tls else None)
         self.remote_memory = (
             SharedMemory(io, job.controller_pid) if shared_memory.is_supported() else None
         )
@@ -79,6 +72,7 @@ class RealBackend(Backend):
         self._on_exit = on_exit
         self._listener, self.address = listener or addresses.bind(bind)
         self._hosts: dict[str, HostProcess | InProcessHost] = {}
+        self._attachments: dict[str, Attachment] = {}
 
     @cached_property
     def devices(self) -> "RealDevices":
@@ -140,7 +134,28 @@ class RealBackend(Backend):
         return host.id
 
     def end_host(self, host: str, on_ended: Callable[[], None]) -> None:
-        self.io.call_soon(self._hosts.pop(host).end, on_ended)
+        ending = self._attachments.pop(host, None) or self._hosts.pop(host)
+        self.io.call_soon(ending.end, on_ended)
+
+    def attach_host(
+        self,
+        worker: str,
+        owner: str,
+        tls: tuple[str, str] | None,
+        on_attached: Callable[[str | None], None],
+    ) -> str:
+        if tls is not None and tls != tuple(self._job.tls or ()):
+            raise RuntimeError(
+                f"this job has started {'with other TLS files' if self._job.tls else 'without TLS'}."
+                " Call attach_to_workers() before making any other mesh, or start with"
+                " enable_transport(..., ca=..., private_key=...)"
+            )
+        attachment = Attachment(self.network, self._job, self.settings, worker, owner, on_attached)
+        self._attachments[attachment.id] = attachment
+        return attachment.id
+
+    def end_worker(self, host: str, on_ended: Callable[[], None]) -> None:
+        self.io.call_soon(self._attachments.pop(host).end_worker, on_ended)
 
     def exit(self, code: int) -> None:
         self._on_exit(code)
@@ -151,5 +166,7 @@ class RealBackend(Backend):
     def close(self) -> None:
         """On the I/O thread, for a node whose process lives on."""
         self.network.close()
+        while self._attachments:
+            self._attachments.popitem()[1].abandon()
         while self._hosts:
             self._hosts.popitem()[1].end(lambda: None)

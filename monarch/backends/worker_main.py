@@ -14,11 +14,12 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import IO, Any, Final, NoReturn
 
-from monarch.backends import binding, processes
+from monarch.backends import binding, inspection, processes
 from monarch.backends.io_loop import IoLoop
-from monarch.backends.real import Job, RealBackend
+from monarch.backends.job import Job
+from monarch.backends.real import RealBackend
 from monarch.backends.template import unnamed_file
-from monarch.runtime import context, worker
+from monarch.runtime import context, ids, worker
 from monarch.runtime.backend import LaunchSpec, ProcOptions
 from monarch.runtime.interpreter import python_command
 from monarch.runtime.link import new_packer, unpack
@@ -68,9 +69,9 @@ class WorkerBackend(RealBackend):
 def start(request: Any, stacks: IO[bytes]) -> NoReturn:
     """In a fresh fork of the template."""
     _, _, proc, spec, options, _ = request
-    environment = spec["env"] | worker.own_variables(proc, spec, options)
+    environment = (spec["env"] or dict(os.environ)) | worker.own_variables(proc, spec, options)
     if "OMP_NUM_THREADS" not in environment:
-        environment["OMP_NUM_THREADS"] = str(_threads_per_proc(spec, options))
+        environment["OMP_NUM_THREADS"] = str(_threads_per_proc(proc, spec, options))
     program = options.get("program", sys.executable)
     if program != sys.executable or _startup_part(environment) != _startup_part(os.environ):
         handover = unnamed_file()
@@ -100,12 +101,14 @@ def main(handover_descriptor: int) -> NoReturn:
 def _run(request: Any, stacks: IO[bytes]) -> NoReturn:
     job, bind, id, spec, options, bootstrap = request
     faulthandler.enable(stacks)
+    inspection.allow_forced_stacks()
     with _reporting_to(stacks):
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError, PermissionError):
             os.chdir(spec["cwd"])
         binding.apply(options.get("bind", {}))
         extra = options.get("env", {}).get("PYTHONPATH", "").split(os.pathsep)
-        sys.path[:] = [*filter(None, extra), *spec["path"]]
+        own = [] if spec["env"] else sys.path  # see runtime/elsewhere.py
+        sys.path[:] = [*filter(None, extra), *spec["path"], *own]
         importlib.invalidate_caches()
         settings.reset(spec["settings"])
         for stream in (sys.stdout, sys.stderr):
@@ -133,11 +136,13 @@ def _reporting_to(stacks: IO[bytes]) -> Any:
         os._exit(1)
 
 
-def _threads_per_proc(spec: LaunchSpec, options: ProcOptions) -> int:
+def _threads_per_proc(proc: str, spec: LaunchSpec, options: ProcOptions) -> int:
     bind = options.get("bind", {})
     if cpus := bind.get("cpus") or bind.get("physcpubind"):
         return len(parse_list(cpus))
-    return max(1, processes.cpu_count() // math.prod(spec["sizes"]))
+    # Local hosts all share one machine, and a worker has its own.
+    sharing = spec["per_host"] if ids.worker_of(proc) else math.prod(spec["sizes"])
+    return max(1, processes.cpu_count() // sharing)
 
 
 def _startup_part(environment: Any) -> dict[str, str]:

@@ -26,15 +26,22 @@ class Directory:
         self._topics: dict[str, _Topic] = {}
         self._by_host: dict[str, dict[str, None]] = {}  # the topics' ids
         self._watching: dict[str, dict[str, None]] = {}  # topics by watcher
-        self._liveness_timeout_s = mailbox.settings.host_liveness_timeout
+        self._heartbeats: dict[str, _Topic] = {}
+        self._heartbeat_timeout_s = 0.0  # what those were started with
         mailbox.subscribe = lambda id: self._watch(mailbox.id, id)
         mailbox.handlers[messages.WATCH] = self._on_watch
         mailbox.handlers[messages.FOUND] = lambda _, m: self.found(m[1], m[2])
+        mailbox.handlers[messages.GAVE_UP] = self._on_gave_up
         mailbox.on_gone.append(self._on_gone)
 
     def use_liveness_timeout(self, timeout_s: float) -> None:
-        """For hosts watched from now on."""
-        self._liveness_timeout_s = timeout_s
+        """The latest that was asked for holds, also for the hosts that are being watched."""
+        settings = self._mailbox.settings
+        if timeout_s != settings.host_liveness_timeout:
+            settings.update({"host_liveness_timeout": timeout_s})
+        if timeout_s != self._heartbeat_timeout_s:
+            for host, topic in self._heartbeats.items():
+                self._listen_for(host, topic)
 
     def expect(self, id: str) -> None:
         """That launch or proc of this host exists, and its end will be reported."""
@@ -55,6 +62,13 @@ class Directory:
         self.use_liveness_timeout(timeout_s)
         self._watch(watcher, id)
 
+    def _on_gave_up(self, _: str, message: Envelope) -> None:
+        _, proc, by, cause = message
+        if (host := ids.host_of(proc)) != self._mailbox.id:
+            self._mailbox.send(host, message)
+        else:
+            self._mailbox.send(proc, (messages.GONE, by, cause))
+
     def _watch(self, watcher: str, id: str) -> None:
         if cause := self._mailbox.fate(id):
             self._mailbox.send(watcher, (messages.GONE, id, cause))
@@ -73,12 +87,11 @@ class Directory:
     def _open(self, id: str) -> _Topic:
         mailbox = self._mailbox
         topic = self._add(id)
-        host, timeout_s = ids.host_of(id), self._liveness_timeout_s
+        host, timeout_s = ids.host_of(id), mailbox.settings.host_liveness_timeout
         if host != mailbox.id:
             if id == host:
-                topic.timer = mailbox.backend.watch_host(
-                    host, timeout_s, lambda: self._on_silent(host, timeout_s)
-                )
+                self._heartbeats[host] = topic
+                self._listen_for(host, topic)
             else:
                 mailbox.send(host, (messages.WATCH, id, timeout_s))
         elif id != host:
@@ -90,6 +103,14 @@ class Directory:
             )
         return topic
 
+    def _listen_for(self, host: str, topic: _Topic) -> None:
+        if topic.timer is not None:
+            topic.timer.cancel()
+        timeout_s = self._heartbeat_timeout_s = self._mailbox.settings.host_liveness_timeout
+        topic.timer = self._mailbox.backend.watch_host(
+            host, timeout_s, lambda: self._on_silent(host, timeout_s)
+        )
+
     def _on_silent(self, host: str, timeout_s: float) -> None:
         summary = f"its host was silent for {timeout_s:g} s (host_liveness_timeout)"
         with self._mailbox.lock:
@@ -98,6 +119,7 @@ class Directory:
     def _on_gone(self, id: str, cause: Cause) -> None:
         message = (messages.GONE, id, cause)
         told: dict[str, None] = {}
+        self._heartbeats.pop(id, None)
         on_host = self._by_host.get(ids.host_of(id), {})
         if ids.is_proc(id):
             ended = [id] if id in self._topics else []

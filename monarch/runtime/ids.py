@@ -4,8 +4,13 @@
     launch  HOST|LAUNCH           the procs that one request started on that host
     proc    HOST|LAUNCH|RANK      one incarnation: a replacement has a new LAUNCH
 
-Ids are never reused, and each begins with the ids of whatever contains it.
+Ids are never reused, and each begins with the ids of whatever contains it. On a worker, an
+ADDRESS is the worker's own, then `?` and a route.
 """
+
+import re
+
+_ROUTED = re.compile(r"(.*)\?([0-9a-f]{16})")
 
 
 def host_id(name: str, address: str) -> str:
@@ -46,6 +51,17 @@ def host_name(id: str) -> str:
 
 def host_address(host: str) -> str:
     return host.partition("@")[2]
+
+
+def split_route(address: str) -> tuple[str, str]:
+    routed = _ROUTED.fullmatch(address)
+    return (routed[1], routed[2]) if routed else (address, "")
+
+
+def worker_of(id: str) -> str:
+    """The address of the worker that it is on. Empty on the controller's machine."""
+    worker, route = split_route(host_address(host_of(id)))
+    return worker if route else ""
 
 
 def contains(outer: str, id: str) -> bool:

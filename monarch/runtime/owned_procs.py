@@ -1,13 +1,13 @@
 """Proc and host meshes as their owner keeps them: launching, replacement and stopping."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
-from monarch.runtime import ids, messages
+from monarch.runtime import elsewhere, ids, messages
 from monarch.runtime.backend import Cancellable, LaunchSpec, Payload, ProcOptions
 from monarch.runtime.errors import BOOTSTRAP, STOPPED, Cause
-from monarch.runtime.future import Promise, all_done, on_done
+from monarch.runtime.future import Future, Promise, all_done, on_done, resolved
 from monarch.runtime.instance import Instance
 from monarch.runtime.ownership import Owned
 from monarch.runtime.ports import Queue
@@ -137,7 +137,11 @@ class OwnedProcs(Owned):
     def _launch(self, host: str, name: str, ranks: list[int]) -> None:
         launch = ids.launch_id(host, name)
         options = [self._options[rank] for rank in ranks]
-        request = (messages.LAUNCH, name, ranks, self._spec, options, self._bootstrap)
+        spec = self._spec
+        if ids.worker_of(host) != ids.worker_of(self.proc.id):
+            spec = elsewhere.spec_for(spec, self.proc.feature(elsewhere.Workspaces).get(host, {}))
+            options = elsewhere.options_for(options)
+        request = (messages.LAUNCH, name, ranks, spec, options, self._bootstrap)
         if self.mailbox.send(host, request, self.roster.launch):
             self.launches[launch] = None
             self.mailbox.watch(launch)
@@ -182,6 +186,7 @@ class OwnedHosts(Owned):
         super().__init__(owner)
         self.hosts: tuple[str, ...] = ()
         self.transient = transient
+        self.shutting_down = False  # by request, rather than with their owner
         self.proc.owned.hosts[self] = None
         for _ in range(count):  # one by one, so that an error leaves none unowned
             self.hosts += (self.proc.backend.start_host(in_process),)
@@ -192,18 +197,25 @@ class OwnedHosts(Owned):
     def users(self) -> list[OwnedProcs]:
         return procs_on(self.owner, self.hosts)
 
+    def readiness(self, hosts: Sequence[str]) -> Future[bool]:
+        # A local host's socket is listening before its mesh exists.
+        return resolved(self.proc.backend, True)
+
     def _stop(self, reason: str, budget_s: float) -> None:
         def end_hosts() -> None:
             ends: list[Promise[None]] = [Promise(backend, host) for host in self.hosts]
             for host, end in zip(self.hosts, ends, strict=True):
                 self.mailbox.mark_gone(host, Cause(STOPPED, reason, host=ids.host_name(host)))
-                backend.end_host(host, partial(self._resolve, end))
+                self._end_host(host, partial(self._resolve, end))
             on_done(all_done(backend, self, list(ends)), self._stopped)
 
         backend = self.proc.backend
         self.proc.owned.hosts.pop(self, None)
         stops = [procs.stop(reason, budget_s) for procs in self.users()]
         on_done(all_done(backend, self, stops), end_hosts)
+
+    def _end_host(self, host: str, on_ended: Callable[[], None]) -> None:
+        self.proc.backend.end_host(host, on_ended)
 
     def _resolve(self, promise: Promise[None]) -> None:
         with self.mailbox.lock:

@@ -7,7 +7,7 @@ they have two links, and each sends on one only.
 from functools import partial
 from typing import TYPE_CHECKING, Final
 
-from monarch.runtime import ids, wire
+from monarch.runtime import ids, messages, wire
 from monarch.runtime.backend import Connection
 from monarch.runtime.errors import DIED, LOST, Cause
 from monarch.runtime.link import Link
@@ -32,6 +32,8 @@ class Peer:
         self._dialled: Link | None = None
         self._accepted: Link | None = None
         self._awaits_address = False
+        # A host on a worker has its id before it listens, so at first a refusal proves nothing.
+        self._has_listened = not ids.worker_of(id)
         self._our_attempt = 0
         self._their_attempt = 0
         self._redialling_for_s = 0.0
@@ -61,6 +63,7 @@ class Peer:
         if attempt <= self._their_attempt:
             raise wire.ProtocolError("a connection that its dialler has given up")
         self._their_attempt = attempt
+        self._has_listened = True
         self._awaits_address = False  # this connection will do
         if self._accepted is None:
             self._accepted = self._new_link() if self.link is self._dialled else self.link
@@ -70,17 +73,19 @@ class Peer:
         return self._accepted
 
     def greeted(self) -> None:
+        self._has_listened = True
         self._redialling_for_s = 0.0
 
     def disconnected(self, link: Link, refused: bool) -> None:
         link.connection = None
         if link is not self._dialled:
             self.mailbox.call_later(REDIAL_DELAY_MAX_S, self._check_on_dialler)
-        elif refused and ids.is_host(self.id):
+        elif refused and ids.is_host(self.id) and self._has_listened:
             self.give_up("its host's agent has exited")
         elif self._redialling_for_s > self.mailbox.settings.message_delivery_timeout:
             # A dead proc is reported by its agent, with the cause, long before this.
             self.give_up(f"{self.address} could not be reached within message_delivery_timeout")
+            self._tell_by_agents()
         else:
             delay_s = min(max(self._redialling_for_s, 0.001), REDIAL_DELAY_MAX_S)
             self._redialling_for_s += delay_s
@@ -101,6 +106,14 @@ class Peer:
             if link is not None and link.connection is not None:
                 link.connection.close()
                 link.connection = None
+
+    def _tell_by_agents(self) -> None:
+        """It may have reached us by relay alone, and would wait for our answer for ever."""
+        us = self.mailbox
+        if ids.is_proc(self.id) and ids.is_proc(us.id):
+            why = f"it could not reach us at {self.address} within message_delivery_timeout"
+            cause = Cause(DIED, why, host=ids.host_name(us.id), pid=us.backend.pid)
+            us.send(us.host, (messages.GAVE_UP, self.id, us.id, cause))
 
     def _new_link(self) -> Link:
         return Link(

@@ -1,0 +1,155 @@
+"""Workers, which lend their machines as hosts, and attaching to them. See docs/clusters.md."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from typing import Any, NoReturn
+
+from monarch.actor import _jobs
+from monarch.actor._host_mesh import HostMesh
+from monarch.actor._jobs import File
+from monarch.actor._mesh import Deed
+from monarch.runtime import context
+from monarch.runtime.attached_hosts import AttachedHosts
+from monarch.runtime.future import Future, Promise
+from monarch.runtime.owned_procs import OwnedHosts
+from monarch.shape import Shape
+
+__all__ = [
+    "attach_to_workers",
+    "run_worker_loop_forever",
+    "run_worker_loop_until_shutdown",
+    "start_worker_loop_forever",
+]
+
+
+class Worker:
+    """It is serving once it has been made."""
+
+    def __init__(
+        self, address: str, ca: File | None, private_key: File | None, token_text: str | None = None
+    ) -> None:
+        if not isinstance(address, str):
+            raise TypeError(f"address must be a string like tcp://host:port, not {address!r}")
+        if _jobs.simulating():
+            raise RuntimeError(
+                "a worker cannot run inside a Simulation, and none is needed: there,"
+                " attach_to_workers() gives simulated hosts"
+            )
+        tls = _jobs.tls_files(ca, private_key)
+        self.ended: Promise[None] = Promise(context.threads(), f"the worker at {address} to end")
+        self._server = _jobs.start_worker(address, tls, token_text, self.ended.resolve)
+        self.address = self._server.address
+
+    def wait(self) -> None:
+        """Until a client shuts it down. If this is interrupted, its procs end first."""
+        try:
+            self.ended.get()
+        except BaseException:
+            self._server.end()
+            self.ended.get()
+            raise
+
+
+def run_worker_loop_forever(
+    *, address: str, ca: File | None = None, private_key: File | None = None
+) -> NoReturn:
+    """Serves this machine as a host, to any number of clients. A shutdown ends the process."""
+    Worker(address, ca, private_key).wait()
+    if threading.current_thread() is not threading.main_thread():
+        sys.stdout.flush()
+        os._exit(0)
+    sys.exit(0)
+
+
+def run_worker_loop_until_shutdown(
+    *, address: str, ca: File | None = None, private_key: File | None = None
+) -> None:
+    """Like `run_worker_loop_forever`, but a shutdown makes it return."""
+    Worker(address, ca, private_key).wait()
+
+
+def start_worker_loop_forever(
+    *, address: str, ca: File | None = None, private_key: File | None = None
+) -> Future[None]:
+    """Serves in the background. The Future resolves when a client shuts the worker down."""
+    return Worker(address, ca, private_key).ended
+
+
+def attach_to_workers(
+    *,
+    workers: Iterable[str | Future[str]],
+    ca: File | None = None,
+    name: str | None = None,
+    private_key: File | None = None,
+) -> HostMesh:
+    """A host on each worker. It returns at once, and `initialized` raises what went wrong."""
+    if isinstance(workers, str | bytes) or not isinstance(workers, Iterable):
+        raise TypeError(f"workers must be a list of addresses, not {workers!r}")
+    given = [worker if isinstance(worker, Future) else _address(worker) for worker in workers]
+    if not given:
+        raise ValueError("workers is empty: give the address of at least one")
+    tls = _jobs.tls_files(ca, private_key)
+    known = [worker for worker in given if isinstance(worker, str)]
+    if len(known) == len(given):
+        return _attach(known, tls, name)
+    return _AwaitedHosts(given, lambda addresses: _attach(addresses, tls, name))
+
+
+def _address(worker: object) -> str:
+    if not isinstance(worker, str):
+        raise TypeError(f"a worker is an address like tcp://host:port, not {worker!r}")
+    return _jobs.dialled_address(worker)
+
+
+def _attach(workers: Sequence[str], tls: tuple[str, str] | None, name: str | None) -> HostMesh:
+    owner = _jobs.for_meshes(workers, tls)
+    with owner.proc.mailbox.lock:
+        owned = AttachedHosts(owner, name)
+    deed: Deed[OwnedHosts] = Deed(owned)
+    try:
+        for worker in workers:
+            owned.attach(worker, tls)
+    except BaseException:
+        deed.stop("attaching failed")
+        raise
+    return HostMesh(owner.proc, owned.hosts, Shape.from_sizes({"hosts": len(workers)}), deed)
+
+
+class _AwaitedHosts(HostMesh):
+    """Hosts whose addresses are still to come. Whatever first needs those waits for them."""
+
+    def __init__(
+        self, workers: Sequence[str | Future[str]], attach: Callable[[list[str]], HostMesh]
+    ) -> None:
+        async def attach_when_known() -> HostMesh:
+            return attach([_address(w if isinstance(w, str) else await w) for w in workers])
+
+        self._shape = Shape.from_sizes({"hosts": len(workers)})
+        self._sliced = False
+        self._attached = Future(attach_when_known)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("_home", "_deed", "_hosts", "_all_hosts"):
+            raise AttributeError(f"'HostMesh' object has no attribute {name!r}")
+        return getattr(self._attached.get(), name)
+
+    @cached_property
+    def _initialized(self) -> Future[bool]:
+        async def ready() -> bool:
+            return bool(await (await self._attached).initialized)
+
+        return Future(ready)
+
+    def get(self, timeout: float | None = None) -> Any:
+        self._initialized.get(timeout)
+        return self
+
+    def __await__(self) -> Any:
+        yield from self._initialized.__await__()
+        return self
+
+    def _with_shape(self, shape: Shape) -> Any:
+        return self._attached.get()._with_shape(shape)

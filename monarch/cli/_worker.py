@@ -1,0 +1,39 @@
+"""`monarch worker`."""
+
+import signal
+import sys
+
+import click
+
+_FILE = click.Path(exists=True, dir_okay=False)
+
+
+@click.command()
+@click.option(
+    "--listen",
+    required=True,
+    metavar="ADDRESS",
+    help="tcp://HOST:PORT, ipc://PATH or ADVERTISED@BOUND. Port 0 takes a free one.",
+)
+@click.option("--ca", type=_FILE, help="Use TLS, and trust the certificates that this one signed.")
+@click.option("--private-key", type=_FILE, help="For TLS: this machine's key and certificate.")
+@click.option("--token-stdin", is_flag=True, help="Take the token from the first line of stdin.")
+def worker(listen: str, ca: str | None, private_key: str | None, token_stdin: bool) -> None:
+    """Serves this machine as a host, until a client shuts it down.
+
+    Clients need the same token: MONARCH_TOKEN, or else ~/.monarch/token.
+    """
+    from monarch.actor._workers import Worker
+
+    try:
+        running = Worker(listen, ca, private_key, sys.stdin.readline() if token_stdin else None)
+    except (ValueError, OSError) as error:
+        raise click.ClickException(
+            " ".join([str(error), *getattr(error, "__notes__", ())])
+        ) from None
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    click.echo(f"monarch worker listening at {running.address}")
+    running.wait()
+
+
+COMMANDS: list[click.Command] = [worker]
