@@ -145,8 +145,9 @@ class RealBackend(Backend):
         on_attached: Callable[[str | None], None],
     ) -> str:
         if tls is not None and tls != tuple(self._job.tls or ()):
+            how = "with other TLS files" if self._job.tls else "without TLS"
             raise RuntimeError(
-                f"this job has started {'with other TLS files' if self._job.tls else 'without TLS'}."
+                f"this job has started {how}."
                 " Call attach_to_workers() before making any other mesh, or start with"
                 " enable_transport(..., ca=..., private_key=...)"
             )

@@ -59,7 +59,8 @@ class Directory:
 
     def _on_watch(self, watcher: str, message: Envelope) -> None:
         _, id, timeout_s = message
-        self.use_liveness_timeout(timeout_s)
+        if not ids.is_host(watcher):  # an agent may not have heard the job's settings yet
+            self.use_liveness_timeout(timeout_s)
         self._watch(watcher, id)
 
     def _on_gave_up(self, _: str, message: Envelope) -> None:

@@ -16,7 +16,7 @@ def own_token(monkeypatch, tmp_path_factory):
 
 @pytest.fixture
 def start_worker():
-    """Takes what `Worker` does. Ask for it after a backend, which checks that no process is left."""
+    """Takes what `Worker` does. Ask for it after a backend, which looks for stray processes."""
     started = []
 
     def start(*options, **keywords):
