@@ -5,7 +5,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -110,9 +110,11 @@ def _placement(function: Callable[..., None]) -> Callable[..., None]:
     return function
 
 
-def _hosts(every_mesh: bool, mesh: str | None, point: dict[str, int] | None) -> "dict[str, Any]":
+def _hosts(
+    every_mesh: bool, mesh: str | None, point: dict[str, int] | None
+) -> "dict[str, HostMesh]":
     """Single hosts, by label."""
-    meshes = _current_job().state()._hosts
+    meshes = _current_job()._attach()._hosts
     if mesh is not None and mesh not in meshes:
         raise click.UsageError(f"the job has no mesh {mesh!r}; it has: {', '.join(meshes)}")
     chosen: dict[str, HostMesh] = {}

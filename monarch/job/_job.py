@@ -145,6 +145,10 @@ class JobTrait(ABC):
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if not key.startswith("_JobTrait_")}
 
+    def _attach(self) -> JobState:
+        """Like `state()`, but if it can, also when some of the hosts are lost."""
+        return self.state()
+
     def _describe(self) -> str:
         return type(self).__name__
 

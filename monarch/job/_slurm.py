@@ -1,5 +1,7 @@
 """Workers on the nodes of a Slurm allocation."""
 
+import atexit
+import contextlib
 import dataclasses
 import os
 import re
@@ -137,10 +139,8 @@ class SlurmJob(WorkerJob):
         self._allocation = _Allocation(
             job=job, cluster=cluster, submitted=None, log=f"{folder}/slurm-{job}.out", hosts=None
         )
-        try:
+        with contextlib.suppress(JobError):  # it has been submitted, and must be remembered
             self._status()
-        except JobError:
-            pass  # it has been submitted, and must be remembered
 
     def _restore(self, allocation: Any) -> None:
         if not isinstance(allocation, dict):
@@ -149,14 +149,23 @@ class SlurmJob(WorkerJob):
             raise ValueError(f"{allocation['job']!r} is not the number of a Slurm job")
         self._allocation = {key: allocation[key] for key in _Allocation.__annotations__}
 
-    def _state(self) -> JobState:
+    def _attach(self) -> JobState:
         try:
             if self._allocation["hosts"] is not None:
                 self._require_alive(self._status())
-            return super()._state()
+            state = super()._attach()
         except _Useless as error:
             self.kill()
             raise JobError(str(error)) from None
+        atexit.unregister(self._explain_loss)
+        atexit.register(self._explain_loss)
+        return state
+
+    def _explain_loss(self) -> None:
+        """All that the script itself has heard is that its hosts are gone."""
+        with contextlib.suppress(JobError):
+            if self._has_lost_hosts() and (ending := self._ending(self._status())):
+                say(f"{self._describe()} {ending}")
 
     def _addresses(self) -> list[str]:
         if self._allocation["hosts"] is None:

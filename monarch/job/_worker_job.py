@@ -57,6 +57,19 @@ class WorkerJob(JobTrait):
         return self
 
     def _state(self) -> JobState:
+        state = self._attach()
+        try:
+            for hosts in state._hosts.values():
+                hosts.initialized.get()
+        except ConnectionError:
+            self._attached = None
+            for hosts in state._hosts.values():
+                assert hosts._deed is not None
+                hosts._deed.stop("another host of its job could not be attached")
+            raise
+        return state
+
+    def _attach(self) -> JobState:
         state = self._attached_state()
         if state is None:
             addresses = iter(self._addresses())
@@ -66,12 +79,6 @@ class WorkerJob(JobTrait):
             }
             state = JobState(meshes)
             self._attached = (_jobs.for_meshes(), state)
-            try:
-                for hosts in meshes.values():
-                    hosts.initialized.get()
-            except BaseException:
-                self._attached = None
-                raise
         return state
 
     def _kill(self) -> None:
@@ -94,6 +101,12 @@ class WorkerJob(JobTrait):
         if self._attached is None or self._attached[0].ending is not None:
             return None
         return self._attached[1]
+
+    def _has_lost_hosts(self) -> bool:
+        state = self._attached_state()
+        meshes = state._hosts.values() if state else ()
+        kept = [hosts for hosts in meshes if hosts._deed and hosts._deed.owned.stopping is None]
+        return any(hosts._home.mailbox.fate(host) for hosts in kept for host in hosts._hosts)
 
     def _arguments(self) -> dict[str, Any]:
         names = [field.name for field in dataclasses.fields(self)]  # type: ignore[arg-type]
