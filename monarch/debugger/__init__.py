@@ -1,0 +1,6 @@
+"""`breakpoint()` on any rank, and the console that drives those ranks. See docs/debugger.md."""
+
+from monarch.debugger._client import DebugClient, init_debugging
+from monarch.debugger._desk import ParkedRank
+
+__all__ = ["DebugClient", "ParkedRank", "init_debugging"]
