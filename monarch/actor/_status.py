@@ -5,6 +5,7 @@ own actors.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Final
 
@@ -32,6 +33,7 @@ __all__ = ["MeshStatus", "Survey"]
 TIMEOUT_S: Final = 2.0
 HOST_SLACK_S: Final = 3.0  # for an agent to force out stacks, and to be heard
 
+_WAIT: Final = "status()"
 _CONTROLLER: Final = ("controller", (), ())
 _EXPLANATIONS: Final = {
     "frozen": "stopped by a signal or a debugger",
@@ -48,7 +50,7 @@ class Survey:
         self._proc = proc = context.speaker(home).proc
         self._mailbox = proc.mailbox
         self._options = (bool(stacks), timeout_s)
-        self._done: Promise[MeshStatus] = Promise(proc.backend, "status()")
+        self._done: Promise[MeshStatus] = Promise(proc.backend, _WAIT)
         self._all_procs = self._follows_owners = self._all_actors = False
         self._hosts: dict[str, dict[str, ProcRoster]] = {}  # with the procs that should be there
         self._actors: dict[str, dict[str, Roster]] = {}  # that should be there: by proc and key
@@ -145,8 +147,10 @@ class Survey:
     # The rest runs on a waiter's thread.
 
     def _build(self) -> MeshStatus:
-        self._stacks = {}
         hosts = tuple(map(self._host, self._hosts))
+        whole = MeshStatus(hosts, ())
+        sizes = Counter(("actor", actor.name) for actor in whole.actors)
+        sizes.update(("proc", proc.name) for proc in whole.procs)
         groups = [
             StackGroup(
                 kind,
@@ -157,8 +161,10 @@ class Survey:
                 tuple(map(StackFrame._make, stack.frames)),
             )
             for (kind, name, stack), ranks in self._stacks.items()
+            if stack.waits_for != _WAIT
         ]
-        return MeshStatus(hosts, tuple(sorted(groups, key=lambda group: len(group.ranks))))
+        groups.sort(key=lambda group: len(group.ranks) / sizes[group.kind, group.name])
+        return MeshStatus(hosts, tuple(groups))
 
     def _host(self, host: str) -> HostStatus:
         state, detail = "up", ""

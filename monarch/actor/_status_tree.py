@@ -107,7 +107,7 @@ class MeshStatus:
     """Print it, or look through its `hosts`, `procs`, `actors` and `stacks`."""
 
     hosts: tuple[HostStatus, ...]
-    stacks: tuple[StackGroup, ...]  # the groups of fewest ranks first
+    stacks: tuple[StackGroup, ...]  # those that hold the least of their mesh first
 
     @property
     def procs(self) -> tuple[ProcStatus, ...]:

@@ -1,8 +1,8 @@
 """An agent's part in forwarding output: it reads its procs' pipes, and sends lines to the client.
 
 The agent reads, not the proc, so that output gets out while the GIL is held and after a crash.
-It never makes a proc wait. One batch is in flight at a time, and what is over a proc's allowance
-meanwhile is counted and dropped, all but its last lines.
+A slow client makes no proc wait. One batch is in flight at a time, and what is over a proc's
+allowance meanwhile is counted and dropped, all but its last lines.
 """
 
 import re
@@ -27,7 +27,7 @@ PERIOD_BYTES_MAX: Final = 256 << 10
 LAST_LINES: Final = 50
 LINE_BYTES_MAX: Final = 8 << 10  # a longer one is split
 _LAST_LINES_WAIT_S: Final = 0.5
-_LINE_END: Final = re.compile(rb"\r*\n|(?<=[^\r\n])\r+")
+_LINE_END: Final = re.compile(rb"(?<!\r)\r*\n|(?<=[^\r\n])\r+")
 
 
 class Line(NamedTuple):

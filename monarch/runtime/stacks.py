@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType
@@ -19,7 +18,7 @@ FRAMES_MAX: Final = 40
 STACKS_MAX: Final = 200
 
 _PACKAGE: Final = os.path.dirname(os.path.dirname(__file__))
-_STANDARD_LIBRARY: Final = sysconfig.get_path("stdlib") + "/"
+_STANDARD_LIBRARY: Final = os.path.dirname(traceback.__file__) + "/"
 _COMMAND_LINE: Final = f"{_PACKAGE}/cli/"
 _PLUMBING: Final = (
     *(f"{_PACKAGE}/{name}/" for name in ("runtime", "backends", "sim", "faults")),
