@@ -26,12 +26,14 @@ from monarch.runtime.settings import Settings
 from monarch.sim._carriers import Carrier, here
 from monarch.sim._errors import UnhandledFailure
 from monarch.sim._event_loop import SimLoop
+from monarch.sim._inspection import SimInspector
 from monarch.sim._network import SilenceWatch, SimConnection
 from monarch.sim._process_state import REAL, ProcessState
 from monarch.sim._scheduler import NS_PER_S, Event, Node, nanoseconds
 
 if TYPE_CHECKING:
     from monarch.sim._devices import SimDevices
+    from monarch.sim._torch.cuda import Gpus
     from monarch.sim._world import World
 
 FIRST_PID: Final = 5_000_000  # Linux stops at 4,194,304
@@ -98,6 +100,8 @@ class SimProc(Node, Backend):
         self.is_controller = False
         self.state = REAL
         self.on_greenlets = False
+        self.procs_per_host = 1
+        self.gpus: Gpus | None = None  # until it asks about them
         self.runtime: Proc | None = None
         self.connections: dict[SimConnection, None] = {}
         self.signal_handlers: dict[int, Any] = {}
@@ -110,6 +114,10 @@ class SimProc(Node, Backend):
     @cached_property
     def random(self) -> Random:  # type: ignore[override]
         return self.world.choices.stream(f"choose {self.name}")
+
+    @cached_property
+    def inspector(self) -> SimInspector:  # type: ignore[override]
+        return SimInspector(self)
 
     @cached_property
     def entropy(self) -> Random:
@@ -277,6 +285,7 @@ class SimHost(Launcher):
         seed = world.choices.number(f"user {node.name}")
         node.state = ProcessState(seed, spec["env"], worker.own_variables(proc, spec, options))
         node.settings = Settings(spec["settings"])
+        node.procs_per_host = spec["per_host"]
         node.on_greenlets = world.wants_greenlets(spec)
 
         def exited(returncode: int) -> None:

@@ -53,6 +53,7 @@ class Carrier(ABC):
         self.waiting_for = None
         if self._halts:
             raise ProcHalted
+        self._show_gpus()
 
     def unwind(self) -> None:
         self._halts = 1
@@ -63,12 +64,17 @@ class Carrier(ABC):
         body, self._body = self._body, None
         try:
             assert body is not None
+            self._show_gpus()
             body()
         except ProcHalted:
             pass
         except BaseException as error:
             self.crash = error
         self.finished = True
+
+    def _show_gpus(self) -> None:
+        if (gpus := self.proc.gpus) is not None and gpus.in_use:
+            gpus.use()
 
     @abstractmethod
     def resume(self) -> None:
@@ -165,17 +171,24 @@ class GreenletCarrier(Carrier):
 
     def _leave(self) -> None:
         torch = _torch() if "torch" in sys.modules else None
-        if (
-            torch is not None
-            and not self.proc.dead
-            and _is_unswappable(torch, self._outer_backward)
-        ):
-            raise RuntimeError(
-                f"{self.name} tried to wait inside backward(), autocast, inference mode or a torch"
-                " function or dispatch mode, which would leak into the other actors on this thread."
-                ' Use Simulation(carrier="thread").'
-            )
-        self._greenlet.parent.switch()
+        gpus = self.proc.gpus
+        had_mode = gpus is not None and gpus.remove_mode()
+        try:
+            if torch and not self.proc.dead and _is_unswappable(torch, self._outer_backward):
+                raise RuntimeError(
+                    f"{self.name} tried to wait inside backward(), autocast, inference mode or a"
+                    " torch function or dispatch mode, which would leak into the other actors on"
+                    ' this thread. Use Simulation(carrier="thread").'
+                )
+            self._greenlet.parent.switch()
+        finally:
+            if gpus is not None and had_mode:
+                gpus.push_mode()
+
+    def _run(self) -> None:
+        super()._run()
+        if self.proc.gpus is not None:
+            self.proc.gpus.remove_mode()
 
 
 def _on_ctrl_c(number: int, frame: FrameType | None) -> None:

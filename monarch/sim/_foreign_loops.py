@@ -54,7 +54,7 @@ class ForeignLoops:
             return woken or next(events) > _EVENTS_PER_TURN_MAX
 
         try:
-            moving = world.run_some(enough, loop)
+            moving = world.run_some(enough, loop) or world.rescued()
             if not moving and not self._could_be_woken(loop):
                 raise self._world.deadlock(loop)
         except (Exception, UnhandledFailure) as error:

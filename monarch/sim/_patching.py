@@ -1,13 +1,15 @@
 """Puts the stand-ins in place while any simulation is open, and the originals back after."""
 
+import contextlib
 import ctypes
 import datetime
 import gc
 import sys
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from monarch.sim import _generators, _process_state
+from monarch.sim import _generators, _process_state, _torch
 from monarch.sim._stand_ins import clock, disk
 from monarch.sim._stand_ins.registry import STAND_INS, StandIn, open_worlds
 from monarch.sim._waits import is_users
@@ -16,25 +18,33 @@ if TYPE_CHECKING:
     from monarch.sim._world import World
 
 _in_place: list[tuple[StandIn, Any]] = []  # with what each one displaced
+_INHERITED = object()
 _library_modules: set[str] = set()
 
 
 def _on_new_library(name: str) -> None:
     _process_state.on_new_library(name)
     if name == "torch":
-        disk.register_torch(sys.modules[name])
+        _register_torch()
         if _in_place:
             _install()
 
 
-_import_watcher = _generators.ImportWatcher(_on_new_library)
+_finders: list[Any] = [_generators.ImportWatcher(_on_new_library)]
+
+
+def _register_torch() -> None:
+    from monarch.sim._torch.stand_ins import PlainImports
+
+    disk.register_torch(sys.modules["torch"])
+    _finders.append(PlainImports(partial(_without_stand_ins, len(STAND_INS))))
+    _torch.register_stand_ins()
 
 
 def open_world(world: "World") -> None:
     _generators.notice_libraries(_on_new_library)
     open_worlds.append(world)
     if len(open_worlds) == 1:
-        sys.meta_path.insert(0, _import_watcher)
         _install()
         _set_datetime_methods(clock.VIRTUAL_DATETIME_METHODS)
     _rebind_in_user_modules({id(s.original): s.replacement for s in STAND_INS})
@@ -43,19 +53,36 @@ def open_world(world: "World") -> None:
 def close_world(world: "World") -> None:
     open_worlds.remove(world)
     if not open_worlds:
-        if _import_watcher in sys.meta_path:
-            sys.meta_path.remove(_import_watcher)
-        while _in_place:
-            stand_in, displaced = _in_place.pop()
-            setattr(stand_in.owner, stand_in.name, displaced)
+        sys.meta_path[:] = [finder for finder in sys.meta_path if finder not in _finders]
+        _uninstall(0)
         _set_datetime_methods(clock.REAL_DATETIME_METHODS)
         _rebind_in_user_modules({id(s.replacement): s.original for s in STAND_INS})
 
 
 def _install() -> None:
+    sys.meta_path[:0] = [finder for finder in _finders if finder not in sys.meta_path]
     for stand_in in STAND_INS[len(_in_place) :]:
-        _in_place.append((stand_in, getattr(stand_in.owner, stand_in.name)))
+        _in_place.append((stand_in, vars(stand_in.owner).get(stand_in.name, _INHERITED)))
         setattr(stand_in.owner, stand_in.name, stand_in.replacement)
+
+
+def _uninstall(kept: int) -> None:
+    while len(_in_place) > kept:
+        stand_in, displaced = _in_place.pop()
+        if displaced is _INHERITED:
+            delattr(stand_in.owner, stand_in.name)
+        else:
+            setattr(stand_in.owner, stand_in.name, displaced)
+
+
+@contextlib.contextmanager
+def _without_stand_ins(kept: int) -> Iterator[None]:
+    _uninstall(kept)
+    try:
+        yield
+    finally:
+        if open_worlds:
+            _install()
 
 
 def _set_datetime_methods(methods: dict[str, Any]) -> None:

@@ -3,7 +3,7 @@
 import os
 from collections import UserDict
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol, TypeVar, cast
 
 from monarch.sim import _generators
 
@@ -23,12 +23,23 @@ class _Variables(UserDict[bytes, bytes]):
         return {os.fsencode(k): os.fsencode(v) for layer in self._layers for k, v in layer.items()}
 
 
+class Overlay(Protocol):
+    """Globals that few procs change, and that only those need to swap."""
+
+    def swap(self) -> None:
+        """Trades those in place with those that it holds."""
+
+
+AnyOverlay = TypeVar("AnyOverlay", bound=Overlay)
+
+
 class ProcessState:
     def __init__(self, seed: int, *environment: dict[str, str]) -> None:
         """The environment comes in layers. With none, it shares the real one."""
         self._seed = seed
         self._variables = _Variables(*environment) if environment else _real_variables
         self.generators: dict[str, Any] = {}
+        self.overlays: dict[type, Overlay] = {}
 
     def take_over_from(self, previous: "ProcessState") -> None:
         theirs, ours = previous.generators, self.generators
@@ -39,6 +50,22 @@ class ProcessState:
             else:
                 seed(self._seed)
         _environ._data = _environb._data = self._variables
+        if previous.overlays or self.overlays:
+            for overlay in (*previous.overlays.values(), *self.overlays.values()):
+                overlay.swap()
+
+    def overlay(self, kind: type[AnyOverlay]) -> AnyOverlay:
+        """Only while this state is the active one."""
+        if kind not in self.overlays:
+            self.overlays[kind] = kind()
+            self.overlays[kind].swap()
+        return cast(AnyOverlay, self.overlays[kind])
+
+    def drop_overlays(self) -> None:
+        while self.overlays:
+            _, overlay = self.overlays.popitem()
+            if self is _active:
+                overlay.swap()
 
     def adopt(self, library: str) -> None:
         _generators.loaded[library].seed(self._seed)
@@ -60,6 +87,11 @@ def activate(state: ProcessState) -> ProcessState:
 
 def has_own_environment() -> bool:
     return _environ._data is not _real_variables
+
+
+def real_variable(name: str) -> str | None:
+    value = _real_variables.get(os.fsencode(name))
+    return None if value is None else os.fsdecode(value)
 
 
 def on_new_library(name: str) -> None:

@@ -7,7 +7,6 @@ import inspect
 import math
 import re
 import sys
-import traceback
 import warnings
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -31,7 +30,7 @@ from monarch.sim._network import Network
 from monarch.sim._observer import DEFAULT_CALL_TIME_S, CallTime
 from monarch.sim._process_state import ProcessState
 from monarch.sim._scheduler import NS_PER_S, nanoseconds
-from monarch.sim._waits import is_users
+from monarch.sim._waits import users_stack_level
 from monarch.sim._world import World
 
 T = TypeVar("T")
@@ -216,7 +215,7 @@ class Simulation(ByHand):
             for fault, why, fits_no_mesh in misses:
                 if fits_no_mesh:
                     raise ValueError(f"{fault} cannot strike: {why}")
-                warnings.warn(f"{fault} never fired: {why}", stacklevel=_users_stack_level())
+                warnings.warn(f"{fault} never fired: {why}", stacklevel=users_stack_level())
 
 
 def require_outside() -> None:
@@ -245,11 +244,6 @@ def close_ambient(error: BaseException | None = None) -> Simulation | None:
     if ambient is not None:
         ambient._close(error)
     return ambient
-
-
-def _users_stack_level() -> int:
-    frames = traceback.walk_stack(sys._getframe(1))
-    return next((n for n, (f, _) in enumerate(frames, 1) if is_users(f.f_code.co_filename)), 1)
 
 
 def _leave() -> None:

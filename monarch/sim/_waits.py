@@ -4,6 +4,7 @@ import asyncio
 import linecache
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
@@ -23,6 +24,18 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + "/"
 def is_users(path: str) -> bool:
     standard = path.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages/" not in path
     return not standard and not path.startswith(_OURS)
+
+
+def users_stack_level() -> int:
+    """For a warning by the caller."""
+    paths = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1))]
+    return paths.index(path) + 1 if (path := _first_of_users(paths)) else 1
+
+
+def _first_of_users(paths: list[str]) -> str | None:
+    """torch's own lines say little about where a program is."""
+    users = [path for path in paths if is_users(path)]
+    return next((path for path in users if "-packages/torch/" not in path), next(iter(users), None))
 
 
 def describe(world: "World", controller_reason: object) -> str:
@@ -59,8 +72,9 @@ def _waits(who: str, frame: FrameType | None, reason: object) -> Iterator[str]:
 
 def _line(who: str, reason: object, innermost_first: list[FrameType]) -> str:
     text = f"{who} waits for {reason._reason if isinstance(reason, Future) else reason}"
+    wanted = _first_of_users([frame.f_code.co_filename for frame in innermost_first])
     for frame in innermost_first:
         path, number = frame.f_code.co_filename, frame.f_lineno
-        if is_users(path):
+        if path == wanted:
             return f"{text}, at {path}:{number}: {linecache.getline(path, number).strip()}"
     return text

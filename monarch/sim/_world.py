@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Final, NoReturn
 
 from monarch.faults.injector import Injector
 from monarch.runtime.backend import LaunchSpec
+from monarch.runtime.future import Future
 from monarch.sim import _generators, _process_state, _waits
 from monarch.sim._backend import FIRST_PID, SimDoorbell, SimHost, SimProc
 from monarch.sim._carriers import (
@@ -31,6 +32,7 @@ from monarch.sim._scheduler import NS_PER_S, Scheduler
 
 if TYPE_CHECKING:
     from monarch.sim._torch.meeting import Meeting
+    from monarch.sim._torch.stores import Servers
 
 THREAD_CARRIER_PROCS_MAX: Final = 256
 _DEAD_ENDS_MAX: Final = 100  # a controller that swallows more is in a retry loop
@@ -67,6 +69,9 @@ class World:
         # Seconds for a collective: so many bytes through each link, in so many steps.
         self.link_time: Callable[[float, int, bool], float] = self.fabric.link_time
         self.forming_groups: dict[str, Meeting] = {}
+        self.stores: Servers | None = None
+        self.has_read_fake_data = False
+        self.on_close: list[Callable[[], object]] = []
         self.folder = Folder()
         self.effects = SimEffects(self)
         self.serials = itertools.count()
@@ -172,8 +177,13 @@ class World:
                     if scheduler.events_run >= self.events_max:
                         self._give_up(f"ran {scheduler.events_run} events without an end", reason)
                     if scheduler.backstops and timeout_ns is None and self._is_plainly_stuck():
+                        if self.rescued():
+                            continue
                         self._dead_end(self.deadlock(reason))
                     if not scheduler.run_next(horizon_ns):
+                        would_fail = deadline_ns > self.max_time_ns or timeout_ns is None
+                        if (would_fail or isinstance(reason, Future)) and self.rescued():
+                            continue
                         self._run_out(scheduler.next_time_ns(), deadline_ns, reason)
                         break
             finally:
@@ -199,6 +209,10 @@ class World:
             finally:
                 _process_state.activate(state)
             raise self.interrupts.pop(0)
+
+    def rescued(self) -> bool:
+        """Whether the controller's last resort, before a wait fails, set something going."""
+        return bool((ask := self.controller.last_resort) and ask())
 
     def deadlock(self, reason: object) -> Deadlock:
         now_s = self.scheduler.now_ns / NS_PER_S
@@ -228,6 +242,8 @@ class World:
                 carrier.unwind()
         finally:
             _process_state.activate(state)
+            while self.on_close:
+                self.on_close.pop()()
         self.scheduler.clear()
 
     def _is_plainly_stuck(self) -> bool:

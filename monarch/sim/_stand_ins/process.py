@@ -7,14 +7,51 @@ import os
 import random
 import signal
 import socket
-from typing import Any, Final
+import sys
+from typing import TYPE_CHECKING, Any, Final
 
+from monarch.runtime import script
 from monarch.sim import _process_state
-from monarch.sim._backend import FIRST_PID, SimProc
+from monarch.sim._backend import FIRST_PID, SimHost, SimProc
 from monarch.sim._carriers import here
 from monarch.sim._stand_ins.registry import open_worlds, register, virtualize
 
+if TYPE_CHECKING:
+    from monarch.sim._world import World
+
+_real_lookup, _real_run_as_main = socket.gethostbyname, script.run_as_main
 _HARMLESS_SIGNALS: Final = (0, signal.SIGCHLD, signal.SIGURG, signal.SIGWINCH)
+
+
+def host_named(world: "World", name: str) -> SimHost | None:
+    """By its name or its IP address."""
+    if name in world.hosts or not name.startswith("127.1."):
+        return world.hosts.get(name)
+    return next((host for host in world.hosts.values() if _ip_address(host) == name), None)
+
+
+def _ip_address(host: SimHost) -> str:
+    """On loopback, so that a real socket that is given one goes nowhere else."""
+    return "127.1.{}.{}".format(*divmod(int(host.name.removeprefix("host")) + 1, 256))
+
+
+def _look_up(proc: SimProc, name: str) -> str:
+    host = proc.world.hosts.get(name)
+    return _real_lookup(name) if host is None else _ip_address(host)
+
+
+class _OwnScript:
+    def __init__(self) -> None:
+        self._held = list(sys.argv), list(sys.path), sys.modules["__main__"]
+
+    def swap(self) -> None:
+        incoming, self._held = self._held, (sys.argv, sys.path, sys.modules["__main__"])
+        sys.argv, sys.path, sys.modules["__main__"] = incoming
+
+
+def _run_as_main(proc: SimProc, argv: list[str]) -> None:
+    _process_state.active().overlay(_OwnScript)
+    _real_run_as_main(argv)
 
 
 def _halt(proc: SimProc, returncode: int) -> None:
@@ -83,7 +120,9 @@ def _register_environment_writer(name: str) -> None:
 virtualize(os, "urandom", lambda proc, size: proc.entropy.randbytes(size))
 virtualize(random, "_urandom", lambda proc, size: proc.entropy.randbytes(size))
 virtualize(socket, "gethostname", lambda proc: proc.host.name)
+virtualize(socket, "gethostbyname", _look_up)
 virtualize(os, "getpid", lambda proc: proc.pid, workers_only=True)
+virtualize(script, "run_as_main", _run_as_main, workers_only=True)
 virtualize(os, "getppid", lambda proc: proc.host.agent.pid, workers_only=True)
 virtualize(os, "getpgrp", lambda proc: proc.pid, workers_only=True)
 virtualize(os, "_exit", _halt, workers_only=True)

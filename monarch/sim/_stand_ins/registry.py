@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 from monarch.runtime import serialization
@@ -54,6 +54,13 @@ def is_importing() -> bool:
     return frame is not None
 
 
+def is_importing_library() -> bool:
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    return frame is not None and "-packages/" in frame.f_code.co_filename and is_importing()
+
+
 _OURS: Final = ("monarch.sim._stand_ins", "monarch.faults")
 
 
@@ -61,7 +68,7 @@ def register(owner: Any, name: str, original: Any, function: Callable[..., Any])
     replacement: Any = function
     if isinstance(owner, ModuleType):
         # A builtin does not bind when a class keeps it as an attribute, so neither may this.
-        replacement = staticmethod(function)
+        replacement = staticmethod(function) if isinstance(function, FunctionType) else function
         # Whichever of them a pickled function refers to, its copy gets what is in place there.
         for form in (original, function, replacement):
             serialization.displaced.setdefault(id(form), (getattr, (owner, name)))

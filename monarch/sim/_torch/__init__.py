@@ -1,1 +1,14 @@
 """torch inside the simulator. Nothing here is imported before the program itself imports torch."""
+
+
+def register_stand_ins() -> None:
+    import torch.distributed
+
+    from monarch.sim._torch import cuda_api, cuda_entries
+
+    cuda_entries.install()
+    cuda_api.install()
+    if torch.distributed.is_available():
+        from monarch.sim._torch import distributed
+
+        distributed.install()

@@ -99,6 +99,10 @@ class SimGroup(dist.ProcessGroup):
     def barrier(self, opts: Any = None) -> SimWork:
         return self._post(Part("barrier"))
 
+    def connect(self, what: str) -> None:
+        """Waits for all the members."""
+        self._post(Part(what)).wait()
+
     def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
         self.barrier().wait(timeout)
 

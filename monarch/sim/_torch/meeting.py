@@ -22,6 +22,7 @@ from monarch.sim._torch.collectives import Part
 from monarch.sim._torch.work import SimWork, Waiters
 
 _RANKS_SHOWN_MAX: Final = 8
+_serials = itertools.count()
 
 
 class Member:
@@ -79,6 +80,7 @@ class Exchange:
 class Meeting:
     def __init__(self, proc: SimProc, label: str, size: int) -> None:
         self.label = label
+        self.serial = str(next(_serials))
         self.size = size
         self.members: dict[int, Member] = {}
         self._world = proc.world
@@ -86,7 +88,7 @@ class Meeting:
         self._gathering: dict[int, Exchange] = {}  # by number
         self._unmatched: dict[tuple[str, int, int], list[Exchange]] = {}  # by kind, receiver, tag
         self._lane_free_ns: dict[object, int] = {}
-        self._lost: list[Member] = []
+        self.lost: list[Member] = []
 
     def collective(self, member: Member, part: Part) -> SimWork:
         number = next(member.numbers)
@@ -133,7 +135,7 @@ class Meeting:
         return work
 
     def lose(self, member: Member) -> None:
-        self._lost.append(member)
+        self.lost.append(member)
         self._review_soon()
 
     def in_touch(self, one: Member, other: Member) -> bool:
@@ -161,7 +163,7 @@ class Meeting:
         work.exchange = exchange
         exchange.works.append(work)
         member.unfinished[work] = self._open[exchange] = self._world.fabric.watches[self] = None
-        if self._lost:
+        if self.lost:
             self._review_soon()
         return work
 
@@ -192,10 +194,10 @@ class Meeting:
 
     def _settle(self, exchange: Exchange) -> None:
         from_anyone = len(exchange.ranks) == 1 < self.size
-        if lost := [m for m in self._lost if m.rank in exchange.ranks]:
+        if lost := [m for m in self.lost if m.rank in exchange.ranks]:
             self._fail(exchange, lost)
-        elif from_anyone and len(self._lost) == self.size - 1:
-            self._fail(exchange, self._lost)
+        elif from_anyone and len(self.lost) == self.size - 1:
+            self._fail(exchange, self.lost)
         elif exchange.due and self._all_reachable(work.member for work in exchange.works):
             try:
                 with thread_state.bare():
@@ -238,13 +240,18 @@ class Meeting:
             self._world.fabric.watches.pop(self, None)
 
 
-def join(proc: SimProc, name: str, rank: int, size: int, label: str) -> Member:
-    """A name is free again once its group is whole, or when one of its ranks is claimed anew."""
+def join(
+    proc: SimProc, name: str, rank: int, size: int, label: str, *, whole: bool = False
+) -> Member:
+    """A name is free again once its group is complete, or when one of its ranks is claimed anew.
+
+    With `whole`, it is also free once the group has lost a member.
+    """
     if not 0 <= rank < size:
         raise ValueError(f"{label} has {size} rank(s), so it has no rank {rank}")
     forming = proc.world.forming_groups
     meeting = forming.get(name)
-    if meeting is None or rank in meeting.members:
+    if meeting is None or rank in meeting.members or (whole and meeting.lost):
         meeting = forming[name] = Meeting(proc, label, size)
     if meeting.size != size:
         raise ValueError(f"rank {rank} gives {label} {size} rank(s), but others {meeting.size}")
@@ -254,9 +261,10 @@ def join(proc: SimProc, name: str, rank: int, size: int, label: str) -> Member:
     return member
 
 
-def _list(ranks: list[int]) -> str:
-    if len(ranks) == 1:
-        return f"rank {ranks[0]} is"
+def abridge(ranks: Sequence[int]) -> str:
     more = len(ranks) - _RANKS_SHOWN_MAX
-    shown = ", ".join(map(str, ranks[:_RANKS_SHOWN_MAX]))
-    return f"ranks {shown}{f' and {more} more' if more > 0 else ''} are"
+    return ", ".join(map(str, ranks[:_RANKS_SHOWN_MAX])) + (f" and {more} more" if more > 0 else "")
+
+
+def _list(ranks: list[int]) -> str:
+    return f"rank {ranks[0]} is" if len(ranks) == 1 else f"ranks {abridge(ranks)} are"

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from monarch.sim._torch.meeting import Exchange, Member
 
 NCCL_TIMEOUT: Final = timedelta(minutes=10)
-_DEFAULT_TIMEOUTS: Final = (constants.default_pg_timeout, NCCL_TIMEOUT)
+STORE_TIMEOUT: Final = timedelta(minutes=5)
+_DEFAULT_TIMEOUTS: Final = (constants.default_pg_timeout, NCCL_TIMEOUT, STORE_TIMEOUT)
 _POLL_S: Final = 1e-4
 
 

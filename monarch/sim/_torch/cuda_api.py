@@ -1,0 +1,189 @@
+"""`torch.cuda` and `torch.accelerator`, as a simulated proc sees them."""
+
+import contextlib
+import struct
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any, Final
+
+import torch
+import torch.cuda.nccl
+from torch.nn.parallel import _functions
+
+from monarch.sim._backend import SimProc
+from monarch.sim._stand_ins.registry import is_importing_library
+from monarch.sim._torch import cuda_streams
+from monarch.sim._torch.cuda import Gpus, gpus_of
+from monarch.sim._torch.stand_ins import replace, replace_class
+
+_NAME: Final = "Simulated GPU"
+_MEMORY_BYTES: Final = 80 * 2**30
+_CAPABILITY: Final = (9, 0)
+_RNG_STATE: Final = struct.Struct("QQ")
+# The rest of torch would go on to call into CUDA itself, so it is told about the real machine.
+_ALWAYS_TOLD: Final = ("torch.amp", "torch.cuda", "torch.distributed.distributed_c10d")
+_TOLD_ONCE_IN_USE: Final = (
+    "torch._utils",
+    "torch.distributed",
+    "torch.nn.parallel",
+    "torch.random",
+    "torch.utils.checkpoint",
+)
+
+
+def _is_told(gpus: Gpus) -> bool:
+    """Whether the code that asks about GPUs should hear of the simulated ones."""
+    frame: Any = sys._getframe(1)
+    while (module := frame.f_globals.get("__name__") or "").startswith(_GO_BETWEENS):
+        frame = frame.f_back
+    if module.partition(".")[0] == "torch":
+        told = _ALWAYS_TOLD + _TOLD_ONCE_IN_USE if gpus.in_use else _ALWAYS_TOLD
+        if not module.startswith(told):
+            return False
+    return not is_importing_library()  # what a library learns then, it keeps
+
+
+_GO_BETWEENS: Final = ("monarch.sim._torch", "torch.accelerator")
+
+
+def _query(answer: Callable[..., Any]) -> Callable[..., Any]:
+    def virtual(proc: SimProc, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        gpus = gpus_of(proc)
+        return answer(gpus, *args, **kwargs) if _is_told(gpus) else original(*args, **kwargs)
+
+    return virtual
+
+
+def _action(act: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda proc, original, /, *args, **kwargs: act(gpus_of(proc), *args, **kwargs)
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def _index(gpus: Gpus, device: Any = None) -> int:
+    index = gpus.current if device is None else gpus.index_for(device)
+    if index is None:
+        raise ValueError(f"Expected a cuda device, but got: {device}")
+    return index
+
+
+def _set_device(gpus: Gpus, device: Any) -> None:
+    if (index := _index(gpus.use(), device)) >= 0:
+        gpus.current, gpus.has_chosen = index, True
+
+
+@contextlib.contextmanager
+def _on_device(gpus: Gpus, device: Any) -> Iterator[None]:
+    previous = gpus.current
+    _set_device(gpus, device)
+    try:
+        yield
+    finally:
+        gpus.current = previous
+
+
+def _properties(gpus: Gpus, device: Any = None) -> SimpleNamespace:
+    major, minor = _CAPABILITY
+    return SimpleNamespace(
+        name=_NAME, major=major, minor=minor, total_memory=_MEMORY_BYTES, multi_processor_count=132
+    )
+
+
+def _held(gpus: Gpus, device: Any = None) -> int:
+    return gpus.ledger.held[_index(gpus, device)]
+
+
+def _peak(gpus: Gpus, device: Any = None) -> int:
+    return gpus.ledger.peak[_index(gpus, device)]
+
+
+def _reset_peak(gpus: Gpus, device: Any = None) -> None:
+    gpus.ledger.peak[_index(gpus, device)] = _held(gpus, device)
+
+
+def _memory_stats(gpus: Gpus, device: Any = None) -> dict[str, int]:
+    stats: dict[str, int] = defaultdict(int)
+    for kind in ("allocated", "reserved", "active", "requested"):
+        stats[f"{kind}_bytes.all.current"] = _held(gpus, device)
+        stats[f"{kind}_bytes.all.peak"] = _peak(gpus, device)
+    return stats
+
+
+def _memory_summary(gpus: Gpus, device: Any = None, abbreviated: bool = False) -> str:
+    return f"{_NAME}: {_held(gpus, device)} bytes allocated, at most {_peak(gpus, device)}"
+
+
+def _free_and_total(gpus: Gpus, device: Any = None) -> tuple[int, int]:
+    return max(0, _MEMORY_BYTES - _held(gpus, device)), _MEMORY_BYTES
+
+
+def _get_rng_state(gpus: Gpus, device: Any = None) -> torch.Tensor:
+    state = _RNG_STATE.pack(gpus.generator.seed, gpus.generator.offset)
+    return torch.tensor(list(state), dtype=torch.uint8, device="cpu")
+
+
+def _set_rng_state(gpus: Gpus, new_state: torch.Tensor, device: Any = None) -> None:
+    gpus.generator.set(*_RNG_STATE.unpack(bytes(new_state.tolist())))
+
+
+def _seed(gpus: Gpus, seed: int | None = None) -> None:
+    gpus.generator.set(gpus.proc.entropy.getrandbits(64) if seed is None else int(seed))
+
+
+_QUERIES: Final[dict[str, Callable[..., Any]]] = {
+    "is_available": lambda gpus: gpus.count > 0,
+    "device_count": lambda gpus: gpus.count,
+    "is_initialized": lambda gpus: gpus.has_chosen or bool(gpus.ledger.peak),
+    "is_bf16_supported": lambda gpus, including_emulation=True: True,
+    "is_current_stream_capturing": lambda gpus: False,
+    "current_accelerator": lambda gpus, check_available=False: torch.device("cuda"),
+}
+_ACTIONS: Final[dict[str, Callable[..., Any]]] = {
+    "init": lambda gpus: _set_device(gpus, None),
+    "current_device current_device_index current_device_idx": _index,
+    "set_device set_device_index set_device_idx": _set_device,
+    "get_device_name": lambda gpus, device=None: _NAME,
+    "get_device_capability": lambda gpus, device=None: _CAPABILITY,
+    "get_device_properties": _properties,
+    "synchronize": cuda_streams.synchronize,
+    "current_stream": cuda_streams.current_stream,
+    "default_stream": cuda_streams.default_stream,
+    "set_stream": cuda_streams.set_stream,
+    "stream": cuda_streams.on_stream,
+    "manual_seed manual_seed_all seed seed_all": _seed,
+    "initial_seed": lambda gpus: gpus.generator.seed,
+    "get_rng_state": _get_rng_state,
+    "set_rng_state": _set_rng_state,
+    "get_rng_state_all": lambda gpus: [_get_rng_state(gpus) for _ in range(gpus.count)],
+    "set_rng_state_all": lambda gpus, states: _set_rng_state(gpus, list(states)[gpus.current]),
+    "memory_allocated memory_reserved": _held,
+    "max_memory_allocated max_memory_reserved": _peak,
+    "reset_peak_memory_stats reset_max_memory_allocated reset_max_memory_cached": _reset_peak,
+    "memory_stats": _memory_stats,
+    "memory_summary": _memory_summary,
+    "mem_get_info get_memory_info": _free_and_total,
+    "empty_cache ipc_collect reset_accumulated_memory_stats": _nothing,
+    "set_per_process_memory_fraction set_sync_debug_mode": _nothing,
+}
+
+
+def install() -> None:
+    for module in (torch.cuda, torch.accelerator):
+        for name, answer in _QUERIES.items():
+            replace(module, name, _query(answer))
+        for names, act in _ACTIONS.items():
+            for name in names.split():
+                replace(module, name, _action(act))
+    replace_class(torch.cuda, "device", _action(_on_device))
+    replace_class(torch.cuda, "Stream", _action(cuda_streams.Stream), cuda_streams.Stream)
+    replace_class(torch.cuda, "Event", _action(cuda_streams.Event), cuda_streams.Event)
+    if hasattr(torch.accelerator, "device_index"):
+        replace_class(torch.accelerator, "device_index", _action(_on_device))
+    replace(_functions, "_get_stream", _action(cuda_streams.Stream))
+    replace(torch.cuda.nccl, "version", _action(lambda gpus: (2, 27, 0)))
+    for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
+        replace(torch.cuda.nvtx, name, _nothing)

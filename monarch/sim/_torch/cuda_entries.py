@@ -1,0 +1,179 @@
+"""The ways in which a tensor first gets to "cuda": factories, moves and loading.
+
+These work where `CudaMode` does not see the call, and they put it in place.
+"""
+
+import functools
+from typing import Any, Final
+
+import torch
+from torch import Tensor
+from torch.jit import _builtins
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils import _device, checkpoint
+
+from monarch.sim._backend import SimProc
+from monarch.sim._carriers import here
+from monarch.sim._stand_ins.registry import register
+from monarch.sim._torch import labels
+from monarch.sim._torch.cuda import gpus_of
+from monarch.sim._torch.stand_ins import replace, replace_class
+
+_FACTORIES: Final = """arange as_tensor asarray bartlett_window blackman_window empty empty_like
+    empty_permuted empty_strided eye full full_like hamming_window hann_window kaiser_window
+    linspace logspace normal ones ones_like rand rand_like randint randint_like randn randn_like
+    randperm scalar_tensor sparse_coo_tensor tensor tril_indices triu_indices zeros zeros_like"""
+_METHODS: Final = "new_empty new_empty_strided new_full new_ones new_tensor new_zeros"
+
+
+def _is_cuda(device: object) -> bool:
+    if isinstance(device, str):
+        return device.startswith("cuda")
+    return device.type == "cuda" if isinstance(device, torch.device) else type(device) is int
+
+
+def _on_gpu(proc: SimProc, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    mode = gpus_of(proc).use().mode
+    if torch._C._is_torch_function_mode_enabled() and mode in _get_current_function_mode_stack():  # type: ignore[no-untyped-call]
+        return original(*args, **kwargs)
+    return mode.call(original, args, kwargs)
+
+
+def _factory(proc: SimProc, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if kwargs and (_is_cuda(kwargs.get("device")) or kwargs.get("pin_memory")):
+        return _on_gpu(proc, original, *args, **kwargs)
+    return original(*args, **kwargs)
+
+
+def _to(proc: SimProc, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if len(args) > 1 and _is_cuda(args[1]):
+        return _on_gpu(proc, original, *args, **kwargs)
+    return _factory(proc, original, *args, **kwargs)
+
+
+def _parse_to(proc: SimProc, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """For `module.to(0)`."""
+    if args and type(args[0]) is int:
+        args = (f"cuda:{args[0]}", *args[1:])
+    if type(kwargs.get("device")) is int:
+        kwargs["device"] = f"cuda:{kwargs['device']}"
+    return original(*args, **kwargs)
+
+
+def _start_checkpoint(proc: SimProc, original: Any, frame: Any, *args: Any, **kwargs: Any) -> None:
+    """It compares the devices of saved tensors, some of which only C++ has seen."""
+    original(frame, *args, **kwargs)
+    if (describe := frame.metadata_fn) is not None and proc.gpus is not None and proc.gpus.in_use:
+
+        def describe_underneath(tensor: Tensor) -> Any:
+            with torch._C.DisableTorchFunction():
+                return describe(tensor)
+
+        frame.metadata_fn = describe_underneath
+
+
+def _enter_default_device(proc: SimProc, original: Any, context: Any) -> Any:
+    if _is_cuda(context.device):
+        gpus_of(proc).use()
+    return original(context)
+
+
+def _apply_default_device(
+    proc: SimProc,
+    original: Any,
+    context: Any,
+    func: Any,
+    types: Any,
+    args: Any = (),
+    kwargs: Any = None,
+) -> Any:
+    kwargs = kwargs or {}
+    is_factory = func in _device._device_constructors()
+    if is_factory and _is_cuda(context.device) and kwargs.get("device") is None:
+        return gpus_of(proc).mode.call(func, args, {**kwargs, "device": context.device})
+    return original(context, func, types, args, kwargs)
+
+
+def _generator(proc: SimProc, original: Any, device: Any = "cpu") -> Any:
+    return original("cpu" if _is_cuda(device) else device)
+
+
+def _run_backward(proc: SimProc, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The mode is off while it handles `backward()`, but hooks and recomputation need it."""
+    gpus = proc.gpus
+    if gpus is None or not gpus.in_use or gpus.mode in _get_current_function_mode_stack():  # type: ignore[no-untyped-call]
+        return original(*args, **kwargs)
+    gpus.push_mode()
+    try:
+        return original(*args, **kwargs)
+    finally:
+        gpus.remove_mode()
+
+
+def _location_tag(proc: SimProc, original: Any, storage: Any) -> Any:
+    index = labels.index_of(getattr(storage, "_untyped_storage", storage))
+    return original(storage) if index is None else f"cuda:{index}"
+
+
+def _reduce(proc: SimProc, original: Any, tensor: Tensor, protocol: int) -> Any:
+    """A fake tensor pickles as its metadata, in a form that `torch.load` accepts."""
+    index = labels.index_of(labels.memory_of(tensor))
+    with torch._C.DisableTorchFunction():
+        if index is None or not tensor.is_meta or type(tensor) is not Tensor:
+            return original(tensor, protocol)
+        shape = torch.empty_strided(
+            tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"
+        )
+        args = (shape, tensor.dtype, f"cuda:{index}", tensor.requires_grad)
+    return torch._utils._rebuild_device_tensor_from_cpu_tensor, args
+
+
+def _restore_fake(original: Any, device: Any) -> Any:
+    """Says where `_reduce`'s tensor goes. Outside the simulation, it stays a `meta` tensor."""
+    wanted, proc = original(device), here.proc
+    if proc is None:
+        return "meta" if _is_cuda(wanted) and not torch.cuda.is_available() else wanted
+    if _is_cuda(device):
+        gpus_of(proc).use()
+    return wanted
+
+
+def _restore_storage(original: Any, storage: Any, location: str) -> Any:
+    """Outside the simulation, as in the caller of `sim_proc_mesh`, it stays on the CPU."""
+    if not _is_cuda(location) or (here.proc is None and torch.cuda.is_available()):
+        return original(storage, location)
+    if here.proc is not None:
+        gpus = gpus_of(here.proc).use()
+        if gpus.fake:
+            storage = torch.UntypedStorage(storage.nbytes(), device="meta")  # type: ignore[no-untyped-call]
+        labels.attach(storage, gpus.index_for(location) or 0, gpus.ledger)
+    return storage
+
+
+def install() -> None:
+    _device._device_constructors()  # a table that must hold the originals
+    owners = [(torch, _FACTORIES), (torch.fft, "fftfreq rfftfreq"), (Tensor, _METHODS)]
+    for owner, names in owners:
+        for name in names.split():
+            builtin = _builtins._find_builtin(getattr(owner, name))  # type: ignore[no-untyped-call]
+            stand_in = replace(owner, name, _factory)
+            if builtin is not None:
+                _builtins._register_builtin(stand_in, builtin)  # type: ignore[no-untyped-call]
+    replace(Tensor, "to", _to)
+    replace(torch._C._nn, "_parse_to", _parse_to)
+    replace(checkpoint._CheckpointFrame, "__init__", _start_checkpoint)
+    replace(Tensor, "cuda", _on_gpu)
+    replace(Tensor, "pin_memory", lambda proc, original, tensor, device=None: tensor.clone())
+    replace(Tensor, "record_stream", lambda proc, original, tensor, stream: None)
+    replace(Tensor, "_reduce_ex_internal", _reduce)
+    replace(_device.DeviceContext, "__enter__", _enter_default_device)
+    replace(_device.DeviceContext, "__torch_function__", _apply_default_device)
+    replace(torch.autograd, "_engine_run_backward", _run_backward)
+    replace(torch.serialization, "location_tag", _location_tag)
+    replace_class(torch, "Generator", _generator)
+    for module, name, restore in (
+        (torch.serialization, "default_restore_location", _restore_storage),
+        (torch._utils, "_get_restore_location", _restore_fake),
+    ):
+        original = getattr(module, name)
+        register(module, name, original, functools.partial(restore, original))

@@ -1,0 +1,203 @@
+"""Makes labelled tensors behave as CUDA tensors. A result is on the device that was asked for, or
+else on that of its inputs."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+from typing import TYPE_CHECKING, Any, Final
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from monarch.sim._torch import autocast, fake, labels
+
+if TYPE_CHECKING:
+    from monarch.sim._torch.cuda import Gpus
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+_CPU: Final = torch.device("cpu")
+_GETTERS: Final[dict[str, Callable[[int], Any]]] = {
+    "device": lambda index: torch.device("cuda", index),
+    "is_cuda": lambda index: True,
+    "is_cpu": lambda index: False,
+    "is_meta": lambda index: False,
+}
+_MAKE_NO_TENSOR: Final = frozenset({"device", "_parse_to", "size", "dim", "numel", "__len__"})
+_DRAW: Final = frozenset(
+    """rand randn randint randperm rand_like randn_like randint_like normal bernoulli binomial
+    multinomial poisson uniform_ normal_ bernoulli_ random_ cauchy_ exponential_ geometric_
+    log_normal_ kaiming_uniform_ dropout dropout_ dropout1d dropout2d dropout3d alpha_dropout
+    feature_alpha_dropout native_dropout rrelu gumbel_softmax scaled_dot_product_attention
+    multi_head_attention_forward lstm gru rnn_tanh rnn_relu _standard_gamma _sample_dirichlet
+    """.split()  # noqa: SIM905
+)
+
+
+class CudaMode(TorchFunctionMode):
+    def __init__(self, gpus: "Gpus") -> None:
+        self._gpus = gpus
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        return self.call(func, args, kwargs or {})
+
+    def call(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        """The mode must be off the stack."""
+        name = getattr(func, "__name__", "")
+        if name == "__get__":
+            return self._get(func, args[0])
+        if name == "device" and len(args) == 1 and type(args[0]) is int:
+            args = ("cuda", *args)
+        if name in _MAKE_NO_TENSOR:
+            return func(*args, **kwargs)
+        tensors = list(_tensors_in((*args, *kwargs.values()) if kwargs else args))
+        if any(_is_foreign(type(tensor)) for tensor in tensors):
+            return func(*args, **kwargs)
+        memories = [labels.memory_of(tensor) for tensor in tensors]
+        indices = [labels.index_of(memory) for memory in memories]
+        index = next((index for index in indices if index is not None), None)
+        if kwargs.get("pin_memory"):
+            kwargs = {**kwargs, "pin_memory": False}
+        if indices and indices[0] is not None and (special := _SPECIAL.get(name)):
+            result = special(self._gpus, func, indices[0], *args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        if name == "__set__" and self._gpus.fake and fake.set_data(func, *args):
+            return None
+        if name == "_has_compatible_shallow_copy_type" and index is not None:
+            return func(*args) or all(type(tensor) in labels.PLAIN for tensor in tensors)
+        if name in _MOVES and tensors:
+            func, args, kwargs = _as_move(name, *args, **kwargs)
+        device = kwargs.get("device")
+        if device is None and index is None:
+            return func(*args, **kwargs)
+        if device is not None and (target := self._gpus.index_for(device)) is not None:
+            kwargs = {**kwargs, "device": self._gpus.backing}
+        else:
+            target = index if device is None else None
+        if target is None and index is None and not self._gpus.fake:
+            return func(*args, **kwargs)
+        if torch.is_autocast_enabled("cuda") and device is None:
+            args, kwargs = autocast.cast(name, args, kwargs)
+        with self._running(func, name if target is not None else ""):
+            result = func(*args, **kwargs)
+        if device is not None and isinstance(result, Tensor):
+            memory = labels.memory_of(result)
+            if labels.index_of(memory) != target and _is_borrowed(memory, memories, name):
+                result = result.clone()
+        if target is not None:
+            self._label(result, target, memories)
+        return result
+
+    def _running(self, func: Any, name: str) -> contextlib.AbstractContextManager[None]:
+        gpus = self._gpus
+        if gpus.fake and getattr(func, "__module__", "") != "torch.distributed.distributed_c10d":
+            return fake.reading_zeros(gpus.proc.world)
+        return gpus.generator.drawing() if name in _DRAW else _AS_IT_IS
+
+    def _get(self, getter: Any, tensor: Tensor) -> Any:
+        name = getattr(getter.__self__, "__name__", "")
+        value = getter(tensor)
+        if (name in _GETTERS or isinstance(value, Tensor)) and not _is_foreign(type(tensor)):
+            index = labels.index_of(labels.memory_of(tensor))
+            if index is not None and name in _GETTERS:
+                return _GETTERS[name](index)
+            if index is not None:  # such as `.grad`, which autograd made out of our sight
+                self._label(value, index, [])
+        return value
+
+    def _label(self, result: Any, index: int, inputs: list[Any]) -> None:
+        for tensor in _tensors_in((result,)):
+            memory = labels.memory_of(tensor)
+            if not any(memory is other for other in inputs) and not _is_foreign(type(tensor)):
+                labels.attach(memory, index, self._gpus.ledger)
+
+
+_AS_IT_IS: Final = contextlib.nullcontext()
+_MOVES: Final = frozenset({"to", "cuda", "cpu", "type_as"})
+
+
+def _as_move(name: str, tensor: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Args, Kwargs]:
+    """The same call as `Tensor.to`, with keywords."""
+    if name == "cpu":
+        kwargs = dict(zip(("memory_format",), args, strict=False), device=_CPU, **kwargs)
+    elif name == "cuda":
+        kwargs |= zip(("device", "non_blocking", "memory_format"), args, strict=False)
+        kwargs["device"] = "cuda" if kwargs.get("device") is None else kwargs["device"]
+    else:
+        first, *rest = args or (kwargs.pop("other", kwargs.pop("tensor", None)),)
+        if isinstance(first, Tensor):
+            index = labels.index_of(labels.memory_of(first))
+            rest = [first.device if index is None else index, first.dtype, *rest]
+        elif isinstance(first, torch.dtype):
+            rest = [kwargs.pop("device", None), first, *rest]
+        elif args:
+            rest = [first, *rest]
+        kwargs |= zip(("device", "dtype", "non_blocking", "copy"), rest, strict=False)
+    return torch._C.TensorBase.to, (tensor,), kwargs
+
+
+def _is_borrowed(memory: Any, inputs: list[Any], name: str) -> bool:
+    """Whether a result shares memory with something that is to stay where it is."""
+    from_numpy = name in ("as_tensor", "asarray") and not memory.resizable()
+    return from_numpy or (name != "_make_wrapper_subclass" and any(memory is m for m in inputs))
+
+
+def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, tuple | list) and value and not isinstance(value[0], int | float):
+            yield from _tensors_in(value)
+
+
+@cache
+def _is_foreign(kind: type[Tensor]) -> bool:
+    """Whether it has a `__torch_function__` of its own."""
+    function = getattr(kind.__torch_function__, "__func__", kind.__torch_function__)
+    return function not in (
+        Tensor.__torch_function__.__func__,  # type: ignore[attr-defined]
+        torch._C._disabled_torch_function_impl,
+    )
+
+
+def _refuse_numpy(gpus: "Gpus", func: Any, index: int, tensor: Tensor, *_: Any, **how: Any) -> Any:
+    if how.get("force"):
+        return gpus.mode.call(Tensor.cpu, (tensor,), {}).numpy(force=True)
+    raise TypeError(
+        f"can't convert cuda:{index} device type tensor to numpy. Use Tensor.cpu() to copy the"
+        " tensor to host memory first."
+    )
+
+
+def _repr(gpus: "Gpus", func: Any, index: int, tensor: Tensor, **options: Any) -> str:
+    if gpus.fake:
+        return str(func(tensor, **options)).replace("device='meta'", f"device='cuda:{index}'")
+    with gpus.mode:
+        return str(torch._tensor_str._str(tensor, **options))  # type: ignore[no-untyped-call]
+
+
+def _format(gpus: "Gpus", func: Any, index: int, tensor: Tensor, spec: str) -> Any:
+    if tensor.dim() == 0:
+        return format(gpus.mode.call(Tensor.item, (tensor,), {}), spec)
+    return NotImplemented if spec else _repr(gpus, Tensor.__repr__, index, tensor)
+
+
+def _type(gpus: "Gpus", func: Any, index: int, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if args or kwargs:
+        return NotImplemented
+    return "torch.cuda." + func(tensor).rpartition(".")[2]
+
+
+_SPECIAL: Final[dict[str, Callable[..., Any]]] = {
+    "get_device": lambda gpus, func, index, tensor: index,
+    "numpy": _refuse_numpy,
+    "__array__": _refuse_numpy,
+    "__repr__": _repr,
+    "__format__": _format,
+    "type": _type,
+}

@@ -1,0 +1,207 @@
+"""Stock `torch.distributed`: every backend is the simulated one, and its globals are per proc."""
+
+import importlib
+import sys
+from datetime import timedelta
+from typing import Any, Final
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+from torch.distributed.device_mesh import DeviceMesh
+
+from monarch.sim import _process_state
+from monarch.sim._backend import SimProc
+from monarch.sim._carriers import here
+from monarch.sim._stand_ins.registry import register
+from monarch.sim._torch import meeting
+from monarch.sim._torch.cuda import gpus_of
+from monarch.sim._torch.groups import SimGroup
+from monarch.sim._torch.stand_ins import replace, replace_class
+from monarch.sim._torch.stores import SimStore
+from monarch.sim._torch.work import NCCL_TIMEOUT
+
+c10d: Any = distributed_c10d
+_TABLES: Final = (
+    "_pg_map",
+    "_pg_names",
+    "_pg_group_ranks",
+    "_pg_backend_config",
+    "_tags_to_pg",
+    "_pg_to_tag",
+)
+
+
+class OwnGlobals:
+    """One proc's values of the globals that `torch.distributed` sets."""
+
+    def __init__(self) -> None:
+        self.job = ""  # names the latest default group, the same on all its ranks
+        self.stores: list[SimStore] = []  # C++ does not keep their Python halves alive
+        self._excepthook = sys.excepthook
+        self._values: dict[str, Any] = {name: {} for name in _TABLES}
+        self._values.update(
+            _world=c10d._World(), _group_count=0, _backend=None, _default_pg_init_method=None
+        )
+
+    def swap(self) -> None:
+        """Trades them with those in place."""
+        namespace = vars(c10d)
+        incoming, self._values = self._values, {name: namespace[name] for name in self._values}
+        namespace.update(incoming)
+        sys.excepthook, self._excepthook = self._excepthook, sys.excepthook
+        # Functional collectives find groups by name, in C++.
+        for name in self._values["_pg_names"].values():
+            c10d._unregister_process_group(name)
+        for group, name in c10d._pg_names.items():
+            c10d._register_process_group(name, group)
+
+
+def _own_globals(proc: SimProc) -> OwnGlobals:
+    state = _process_state.active()
+    if OwnGlobals not in state.overlays:
+        proc.world.on_close.append(state.drop_overlays)
+    return state.overlay(OwnGlobals)
+
+
+def _name_group(proc: SimProc, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _own_globals(proc)  # this is the first step that changes any
+    return original(*args, **kwargs)
+
+
+def _default_timeout(proc: SimProc, original: Any, backend: str) -> Any:
+    return NCCL_TIMEOUT if backend == "nccl" else original(backend)
+
+
+def _new_store(proc: SimProc, original: Any, /, *args: Any, **kwargs: Any) -> SimStore:
+    stores = _own_globals(proc).stores
+    stores.append(SimStore(proc, *args, **kwargs))
+    return stores[-1]
+
+
+class _StockGroup(SimGroup):
+    served: tuple[SimStore, ...] = ()
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        self._release()
+
+    def abort(self) -> None:
+        super().abort()
+        self._release()
+
+    def _release(self) -> None:
+        gpus_of(self.member.proc).nccl_members.pop(self.member, None)
+        for store in self.served:
+            store.server.in_use = False
+
+
+def _new_group(
+    proc: SimProc,
+    original: Any,
+    size: int,
+    rank: int,
+    ranks: list[int],
+    backend: str,
+    store: dist.Store,
+    name: str,
+    backend_options: Any = None,
+    timeout: timedelta | None = None,
+    pg_tag: str | None = None,
+    device_id: torch.device | None = None,
+    group_desc: str | None = None,
+) -> tuple[Any, dist.Store | None]:
+    if backend == "fake":
+        return original(size, rank, ranks, backend, store, name, backend_options, timeout, pg_tag)  # type: ignore[no-any-return]
+    config = "cpu:gloo,cuda:nccl" if backend == "undefined" else _config(backend)
+    own = _own_globals(proc)
+    if pg_tag and (existing := c10d._find_pg_by_ranks_and_tag(pg_tag, ranks)):
+        return existing, c10d._world.pg_map[existing][1]
+    if ranks and dist.get_rank() not in ranks:
+        return dist.GroupMember.NON_GROUP_MEMBER, None
+    if ranks:
+        label = f"group {name} (global ranks {meeting.abridge(ranks)})"
+        member = meeting.join(proc, f"{own.job}/{name}/{ranks}", rank, size, label)
+    else:
+        # Any store can say who shares it, without a wait that would block the simulation.
+        token = store.compare_set("monarch/job", "", str(proc.pid)).decode()
+        member = meeting.join(proc, f"job {token}", rank, size, "the default group", whole=True)
+        own.job = member.meeting.serial
+    group = _StockGroup(member, name, backend if backend in ("nccl", "gloo") else "undefined")
+    group.setGroupDesc(group_desc or "undefined")
+    group.member.timeout = timeout
+    if not ranks:
+        group.served = tuple(s for s in own.stores[-1:] if s.is_for_init and s.server.proc is proc)
+    if not ranks or "gloo" in config:  # NCCL connects at its first collective
+        group.connect("new_group" if ranks else "init_process_group")
+    if backend == "nccl" or device_id is not None:
+        gpus_of(proc).use()
+    if "nccl" in config:
+        gpus_of(proc).nccl_members[member] = None
+    prefixed = dist.PrefixStore(f"{name}/", store)
+    _record(group, name, backend, config, prefixed, pg_tag)
+    return group, prefixed
+
+
+def _config(backend: str) -> str:
+    config = c10d.BackendConfig(backend)
+    if unknown := set(config.get_device_backend_map().values()) - {*dist.Backend.backend_list}:
+        raise ValueError(f"Unknown backend type {unknown.pop()}")
+    return str(config)
+
+
+def _record(
+    group: SimGroup, name: str, backend: str, config: str, store: dist.Store, tag: str | None
+) -> None:
+    world = c10d._world
+    world.pg_map[group] = (backend, store)
+    world.pg_names[group] = name
+    world.pg_backend_config[group] = config
+    c10d._register_process_group(name, group)
+    if not tag:
+        world.tags_to_pg.setdefault("", []).append(group)
+    world.pg_to_tag[group] = f"user:{tag}" if tag else f"ptd:{name}"
+    world.tags_to_pg.setdefault(world.pg_to_tag[group], []).append(group)
+
+
+def _verify_params(proc: SimProc, original: Any, group: Any, params: Any, logger: Any) -> None:
+    """DDP would send the shapes in a cuda tensor, and a fake one holds nothing."""
+    if proc.world.tensors == "fake":
+        params = [torch.empty((), dtype=p.dtype, device="cpu").expand(p.shape) for p in params]
+    original(group, params, logger)
+
+
+def _rebuild_buckets(proc: SimProc, original: Any, reducer: Any) -> bool:
+    """Likewise, for their new order."""
+    is_fake = proc.gpus is not None and proc.gpus.fake and proc.gpus.in_use
+    return False if is_fake else bool(original(reducer))
+
+
+def _mesh_owner(mesh: DeviceMesh) -> object:
+    """Part of a mesh's hash, which keeps ranks out of each other's entries in DTensor's caches."""
+    proc = here.proc
+    return vars(mesh).get("_thread_id") if proc is None else hash((proc.job, proc.pid))
+
+
+def _set_mesh_owner(mesh: DeviceMesh, value: object) -> None:
+    vars(mesh)["_thread_id"] = value
+
+
+def _new_init_store(proc: SimProc, original: Any, /, *args: Any, **kwargs: Any) -> SimStore:
+    store = _new_store(proc, original, *args, **kwargs)
+    store.is_for_init = True
+    return store
+
+
+def install() -> None:
+    replace(c10d, "_process_group_name", _name_group)
+    replace(c10d, "_get_default_timeout", _default_timeout)
+    replace(c10d, "_new_process_group_helper", _new_group)
+    replace(dist, "is_nccl_available", lambda proc, original: True)
+    replace_class(dist, "TCPStore", _new_store, SimStore)
+    rendezvous = importlib.import_module("torch.distributed.rendezvous")
+    replace_class(rendezvous, "TCPStore", _new_init_store, SimStore)
+    replace(dist, "_verify_params_across_processes", _verify_params)
+    replace(dist.Reducer, "_rebuild_buckets", _rebuild_buckets)
+    owner: Any = property(_mesh_owner, _set_mesh_owner)
+    register(DeviceMesh, "_thread_id", object(), owner)

@@ -1,0 +1,90 @@
+"""The actor that gives its proc torchrun's environment, and can run a script in it."""
+
+import os
+import random
+import socket
+from collections.abc import Sequence
+from typing import Final
+
+from monarch.actor import Actor, current_rank, endpoint
+from monarch.runtime import script
+
+# Below the range from which outgoing connections draw, so that none takes ours meanwhile.
+_PORTS: Final = range(20_000, 32_000)
+_PORTS_TRIED_MAX: Final = 200
+
+
+class SPMDActor(Actor):
+    """Its rank and the world's size are those of the mesh that it was spawned on."""
+
+    def __init__(self) -> None:
+        point = current_rank()
+        sizes = list(point.extent.values()) or [1]
+        self.rank = point.rank
+        self.world_size = point.extent.nelements
+        self.local_world_size = sizes[-1]
+        self.group_rank, self.local_rank = divmod(self.rank, self.local_world_size)
+        self.group_world_size = self.world_size // self.local_world_size
+
+    @endpoint
+    def get_host_port(self, use_ipaddr: object = None) -> tuple[str, int]:
+        """This host's name, or with `use_ipaddr` its IP address, and a port that is free on it."""
+        name = socket.gethostname()
+        try:
+            if "ipv6" in str(use_ipaddr).lower():
+                address = str(socket.getaddrinfo(name, None, socket.AF_INET6)[0][4][0])
+            else:
+                address = socket.gethostbyname(name)
+        except OSError as error:
+            if use_ipaddr:
+                raise OSError(f"{name} has no IP address ({error}); pass master_addr") from None
+            name = "127.0.0.1"  # a mesh on one machine must not need DNS
+        return address if use_ipaddr else name, _free_port()
+
+    @endpoint
+    def setup_env(self, master_addr: str, master_port: int) -> None:
+        self._set_environment(master_addr, master_port)
+
+    @endpoint
+    def main(self, master_addr: str, master_port: int, script_args: Sequence[str]) -> bool:
+        """Runs `[path, *arguments]` or `["-m", module, *arguments]` as `__main__`."""
+        argv = [] if isinstance(script_args, str) else list(map(os.fspath, script_args))
+        if argv in ([], ["-m"]):
+            raise ValueError(
+                f'main takes a list like ["train.py", ...] or ["-m", "train", ...]: {script_args!r}'
+            )
+        self._set_environment(master_addr, master_port)
+        try:
+            script.run_as_main(argv)
+        except SystemExit as exit:
+            if exit.code:
+                raise RuntimeError(f"{' '.join(argv)} exited with {exit.code!r}") from exit
+        return True
+
+    def _set_environment(self, master_addr: str, master_port: int) -> None:
+        variables = {
+            "MASTER_ADDR": master_addr,
+            "MASTER_PORT": master_port,
+            "RANK": self.rank,
+            "WORLD_SIZE": self.world_size,
+            "LOCAL_RANK": self.local_rank,
+            "LOCAL_WORLD_SIZE": self.local_world_size,
+            "GROUP_RANK": self.group_rank,
+            "GROUP_WORLD_SIZE": self.group_world_size,
+            "ROLE_NAME": "rank",
+            "ROLE_RANK": self.rank,
+            "ROLE_WORLD_SIZE": self.world_size,
+        }
+        os.environ.update({name: str(value) for name, value in variables.items()})
+
+
+def _free_port() -> int:
+    for _ in range(_PORTS_TRIED_MAX):
+        port = random.SystemRandom().choice(_PORTS)
+        with socket.socket() as probe:
+            try:
+                probe.bind(("", port))  # it never listens
+            except OSError:
+                continue
+        return port
+    raise OSError(f"found no free port from {_PORTS[0]} to {_PORTS[-1]}; pass master_port")

@@ -1,0 +1,52 @@
+"""Sets torchrun's variables on every proc of a mesh."""
+
+from typing import Any
+
+from monarch.actor import ProcMesh
+from monarch.spmd._actor import SPMDActor
+
+
+def setup_torch_elastic_env(
+    procs: ProcMesh,
+    master_addr: str | None = None,
+    master_port: int | None = None,
+    use_ipaddr: object = None,
+) -> None:
+    """By default the master is rank 0's host, on a port that is free there."""
+    master, actors = _begin(procs, master_addr, master_port)
+    try:
+        master = master or actors.slice(**_origin(procs)).get_host_port.call_one(use_ipaddr).get()
+        actors.setup_env.call(*master).get()
+    finally:
+        stopped = actors.stop()
+    stopped.get()
+
+
+async def setup_torch_elastic_env_async(
+    procs: ProcMesh,
+    master_addr: str | None = None,
+    master_port: int | None = None,
+    use_ipaddr: object = None,
+) -> None:
+    """The same, for a coroutine."""
+    master, actors = _begin(procs, master_addr, master_port)
+    try:
+        master = master or await actors.slice(**_origin(procs)).get_host_port.call_one(use_ipaddr)
+        await actors.setup_env.call(*master)
+    finally:
+        stopped = actors.stop()
+    await stopped
+
+
+def _begin(procs: ProcMesh, addr: str | None, port: int | None) -> tuple[Any, Any]:
+    if not isinstance(procs, ProcMesh):
+        raise TypeError(f"the environment is set up on a ProcMesh, not on {procs!r}")
+    if (addr is None) != (port is None):
+        raise AssertionError("give both master_addr and master_port, or neither")
+    if port is not None and not (str(port).isdigit() and 0 < int(port) < 2**16):
+        raise ValueError(f"master_port must be from 1 to 65535, not {port!r}")
+    return None if addr is None else (addr, port), procs.spawn("elastic_env", SPMDActor)
+
+
+def _origin(procs: ProcMesh) -> dict[str, int]:
+    return dict.fromkeys(procs.extent, 0)
