@@ -10,6 +10,17 @@ from typing import Any
 _ACTOR = "monarch.actor"
 _BINDINGS = "monarch._rust_bindings.monarch_hyperactor"
 
+_ENGINE = "monarch.tensor_engine"
+_ERRORS = {f"{_ENGINE}._errors": "DeviceException RemoteException"}
+_FETCH = {f"{_ENGINE}._remote": "fetch_shard inspect show"}
+_FUTURE = {f"{_ENGINE}._fetch": "Future"}
+_MESH = {f"{_ENGINE}._mesh": "DeviceMesh RemoteProcessGroup get_active_mesh no_mesh"}
+_OPAQUE_REF = {f"{_ENGINE}._opaque": "OpaqueRef"}
+_STREAM = {f"{_ENGINE}._stream": "Stream get_active_stream"}
+_TENSOR = {f"{_ENGINE}._tensor": "Tensor"}
+_COMMUNICATION = {f"{_ENGINE}._communication": "reduce reduce_ slice_mesh to_mesh"}
+_SPAWN = {f"{_ENGINE}._actors": "spawn_tensor_engine"}
+
 # Import path: {real module: names}
 ALIASES: dict[str, dict[str, str]] = {
     "monarch": {
@@ -18,6 +29,13 @@ ALIASES: dict[str, dict[str, str]] = {
             "clear_runtime_config configure configured get_global_config get_runtime_config"
         ),
         "monarch.shape": "Extent NDSlice Shape",
+        "monarch.gradient": "grad_function grad_generator",
+        f"{_ENGINE}._recording": "coalescing",
+        f"{_ENGINE}._compile": "compile",
+        f"{_ENGINE}._remote": (
+            "call_on_shard_and_fetch fetch_shard function_resolvers inspect remote show"
+        ),
+        **_ERRORS | _FUTURE | _MESH | _OPAQUE_REF | _STREAM | _TENSOR | _COMMUNICATION | _SPAWN,
     },
     "monarch.actor_mesh": {
         _ACTOR: (
@@ -27,6 +45,27 @@ ALIASES: dict[str, dict[str, str]] = {
         )
     },
     "monarch.common.shape": {"monarch.shape": "NDSlice Shape"},
+    "monarch.common._coalescing": {
+        f"{_ENGINE}._recording": "coalescing",
+        f"{_ENGINE}._compile": "compile",
+    },
+    "monarch.common.device_mesh": _MESH | {f"{_ENGINE}._communication": "slice_mesh to_mesh"},
+    "monarch.common.future": _FUTURE,
+    "monarch.common.invocation": _ERRORS,
+    "monarch.common.opaque_ref": _OPAQUE_REF,
+    "monarch.common.remote": {
+        f"{_ENGINE}._remote": "Remote call_on_shard_and_fetch remote remote_identity"
+    },
+    "monarch.common.stream": _STREAM,
+    "monarch.common.tensor": _TENSOR | _COMMUNICATION,
+    "monarch.common.tree": {f"{_ENGINE}._trees": "flatten"},
+    "monarch.fetch": _FETCH,
+    "monarch.gradient_generator": {
+        "monarch.gradient": "GradGenerator grad_function grad_generator gradient_execution_order"
+    },
+    "monarch.mesh_controller": _SPAWN | {f"{_ENGINE}._errors": "RemoteException"},
+    "monarch.utils": {"monarch.spmd": "setup_env_for_distributed"},
+    "monarch._testing": {f"{_ENGINE}._mock": "mock_mesh"},
     "monarch.future": {_ACTOR: "ActorFuture"},
     "monarch.proc_mesh": {_ACTOR: "ProcMesh local_proc_mesh proc_mesh sim_proc_mesh"},
     "monarch.tensor_engine": {

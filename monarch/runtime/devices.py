@@ -1,6 +1,7 @@
 """The part of the seam that the tensor engine needs: accelerators and process groups."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 
@@ -19,7 +20,13 @@ class DeviceQueue(Protocol):
         """That cuda tensor is about to be given to a user's code."""
 
     def settle(self) -> None:
-        """Lets the time pass that the ops so far have cost. Call it before meeting anyone."""
+        """Lets the time pass that the ops so far have cost, before another thread can tell."""
+
+    def meeting(self, name: str) -> AbstractContextManager[None]:
+        """Surrounds a collective or a user's code."""
+
+    def keeping_generators(self) -> AbstractContextManager[None]:
+        """Puts torch's random generators back afterwards."""
 
     def record_event(self) -> object: ...
 
@@ -28,8 +35,13 @@ class DeviceQueue(Protocol):
     def synchronize(self) -> None:
         """Waits for all work on the device."""
 
-    def group(self, name: str, rank: int, size: int, cuda: bool, store: Callable[[], str]) -> Any:
-        """Joins a torch process group. `store()` gives what one proc's `open_store` returned."""
+    def group(
+        self, name: str, rank: int, size: int, cuda: bool | None, store: Callable[[], str]
+    ) -> Any:
+        """Joins a torch process group for cuda tensors, for CPU ones or, with None, for both.
+
+        `store()` gives what one proc's `open_store` returned.
+        """
 
 
 class Devices(Protocol):

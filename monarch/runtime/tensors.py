@@ -1,4 +1,4 @@
-"""Pickles a plain CPU tensor as its own elements, out of band, and not as its whole storage."""
+"""What the runtime knows of torch: how to pickle a CPU tensor, and how to wrap a backend."""
 
 import pickle
 from typing import Any
@@ -8,12 +8,14 @@ from monarch.runtime.memory import view_of
 
 
 def reduce_tensor(tensor: Any) -> Any:
+    """As its own elements, out of band, and not as its whole storage."""
     import torch
 
     plain = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
     if not plain or not tensor.is_cpu:
         return NotImplemented
-    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    with torch._C._DisableTorchDispatch():  # an active mesh would take these for remote ops
+        dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
     memory = view_of(dense.data_ptr(), dense.nbytes, dense) if dense.nbytes else bytearray()
     dtype = str(tensor.dtype).removeprefix("torch.")
     args = (pickle.PickleBuffer(memory), dtype, tuple(tensor.shape), tensor.requires_grad)
@@ -39,3 +41,14 @@ def _rebuild(memory: Buffer, dtype: str, shape: tuple[int, ...], requires_grad: 
         if len(memory):
             view_of(tensor.data_ptr(), len(memory), tensor)[:] = memory
     return tensor.requires_grad_(requires_grad)
+
+
+def process_group_of(store: Any, rank: int, size: int, backends: dict[str, tuple[Any, Any]]) -> Any:
+    """`backends` has a kind and a backend for each type of device."""
+    import torch
+
+    group = torch.distributed.ProcessGroup(store, rank, size)
+    for device, (kind, backend) in backends.items():
+        group._register_backend(torch.device(device), kind, backend)
+        group._set_default_backend(kind)
+    return group

@@ -1,0 +1,140 @@
+"""Lending a Tensor's memory to another stream, and dropping it."""
+
+import warnings
+from typing import Any, Self
+
+from monarch.tensor_engine import _misuse, _stacks, _tensor
+from monarch.tensor_engine._commands import FREE, GIVE, TAKE
+from monarch.tensor_engine._handles import Handle, OnWorkers, Storage, collector
+from monarch.tensor_engine._state import state
+from monarch.tensor_engine._stream import Stream
+
+
+class Loan:
+    """The borrower's stream waits only at its first use, and the lender's only at the end."""
+
+    def __init__(self, lent: Handle, stream: Stream, mutable: bool) -> None:
+        self.mutable = mutable
+        self.stack = _stacks.capture()
+        self.recording = state.recording
+        self.ended = False
+        self.abandoned = False
+        self._lent = lent
+        self._lender = lent.storage.lane
+        self._borrower = self._lender.mesh._lane(stream)
+        self.engine = self._lender.engine
+        self._taken = False
+        self.handle = Handle(self._borrower, lent.layout)
+        # Numbers of their own for the two queues, as a stream may borrow from itself.
+        self._outward, self._back = next(self.engine.numbers), next(self.engine.numbers)
+        self._issue(self._lender, GIVE, [lent], self._outward, [self.handle])
+        self._sink.cross(self._lender, self._borrower, by_every_rank=True)
+        self.handle.storage.origin = self
+        lent.storage.loans += (self,)
+        lent.storage.constant &= not mutable
+        for storage in (self.handle.storage, lent.storage):
+            storage.review()
+        if self.recording is not None:
+            self.recording.loans.append(self)
+
+    def before_use(self) -> None:
+        if not self._taken:
+            self._taken = True
+            seq, ref = next(self.engine.numbers), self.handle.ref
+            self._sink.submit(self._borrower, (TAKE, seq, [self._outward], [ref], False))
+
+    def end(self) -> None:
+        if self.ended:
+            return
+        if self.recording is not state.recording:
+            raise RuntimeError(
+                "a borrow must begin and end inside the same coalescing block or compiled"
+                " function, or else both outside"
+            )
+        for inner in self.handle.storage.loans:
+            inner.end()
+        self.before_use()
+        self._issue(self._borrower, GIVE, [self.handle], self._back, [])
+        _free(self.handle.storage, self._sink)
+        reads, writes = [self._lent, self.handle], [self._lent] * self.mutable
+        command = (TAKE, next(self.engine.numbers), [self._lent.ref, self._back], [], self.mutable)
+        self._sink.issue(self._lender, command, reads, [], writes)
+        if self.mutable:
+            self._sink.cross(self._borrower, self._lender, by_every_rank=True)
+        self.cancel()
+
+    def cancel(self) -> None:
+        self.ended = True
+        lent, borrowed = self._lent.storage, self.handle.storage
+        lent.loans = tuple(loan for loan in lent.loans if loan is not self)
+        borrowed.origin, borrowed.dropped = None, borrowed.dropped or _stacks.capture()
+        for storage in (lent, borrowed):
+            storage.review()
+        del self._lent, self.handle
+
+    @property
+    def _sink(self) -> Any:
+        return self.recording or self.engine
+
+    def _issue(self, lane: Any, kind: int, reads: list[Handle], queue: int, makes: Any) -> None:
+        command = (kind, next(self.engine.numbers), [reads[0].ref, queue], [])
+        self._sink.issue(lane, command, reads, makes, ())
+
+
+class Borrow:
+    def __init__(self, loan: Loan) -> None:
+        self._loan = loan
+
+    def drop(self) -> None:
+        """Drops the borrowed Tensor and its views. The lender waits for their last use."""
+        self._loan.end()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.drop()
+
+    def __del__(self) -> None:
+        loan = self._loan
+        if not loan.ended and not loan.engine.exited:
+            where = _stacks.describe(loan.stack)
+            warnings.warn(f"this borrow was never dropped, so it is now:\n{where}", stacklevel=2)
+            loan.abandoned = True
+            if not collector.running and loan.recording is state.recording:
+                loan.end()  # or else the next use will, at a point that is safe
+
+
+def lend(tensor: Any, stream: Stream, mutable: bool) -> tuple[Any, Borrow]:
+    if not isinstance(tensor, _tensor.Tensor):
+        if hasattr(tensor, "shape"):
+            _misuse.check("borrow", [tensor], None)
+        raise TypeError(f"borrow takes a monarch.Tensor, not {tensor!r}")
+    storage = tensor._handle.storage
+    storage.end_abandoned_loans()
+    for loan in storage.loans:
+        if mutable or loan.mutable:
+            raise RuntimeError(
+                f"cannot borrow this {'mutably' if mutable else 'to read'}: it is still lent"
+                f" by the borrow made at\n{_stacks.describe(loan.stack)}"
+            )
+    _misuse.check("borrow", [tensor], None, mutated=[0] * mutable)
+    loan = Loan(tensor._handle, stream, mutable)
+    return _tensor.wrap(loan.handle), Borrow(loan)
+
+
+def drop(value: OnWorkers) -> None:
+    storage = value._handle.storage
+    if storage.origin is not None:
+        storage.origin.end()
+    elif storage.dropped is None:
+        for loan in storage.loans:
+            loan.end()
+        if not storage.lane.engine.exited:
+            _free(storage, state.recording or storage.lane.engine)
+        storage.dropped = _stacks.capture()
+        storage.review()
+
+
+def _free(storage: Storage, sink: Any) -> None:
+    sink.submit(storage.lane, (FREE, 0, (storage.ref, *(storage.views or ()))))

@@ -1,0 +1,48 @@
+"""The arguments of a user's code, pickled, and what in them must be found on the workers."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from monarch.runtime.backend import Payload
+from monarch.tensor_engine import _misuse
+from monarch.tensor_engine._commands import Predicted, Task
+from monarch.tensor_engine._handles import Handle, Lane, OnWorkers
+from monarch.tensor_engine._mesh import DeviceMesh, RemoteProcessGroup
+from monarch.tensor_engine._state import state
+
+
+class Cargo:
+    def __init__(self, name: str, pickle: Callable[[], Payload]) -> None:
+        self.name = name
+        self.values: list[OnWorkers] = []
+        self.groups: list[RemoteProcessGroup] = []
+        outer, state.cargo = state.cargo, self
+        try:
+            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                self.payload = pickle()
+        finally:
+            state.cargo = outer
+        self.handles: list[Handle] = [value._handle for value in self.values]
+
+    def add(self, value: OnWorkers) -> int:
+        self.values.append(value)
+        return len(self.values) - 1
+
+    def add_group(self, group: RemoteProcessGroup) -> tuple[int]:
+        self.groups.append(group)
+        return (len(self.groups) - 1,)
+
+    def check(self, lane: Lane, ranks: DeviceMesh, mutated: Sequence[int] = ()) -> None:
+        """The values belong on `lane`, and the code runs on `ranks`."""
+        _misuse.check(self.name, self.values, lane, mutated)
+        for group in self.groups:
+            if group.dropped:
+                raise TypeError(f"{self.name} was given {group}, which is DROPPED")
+            if not group.device_mesh._includes(ranks):
+                raise TypeError(f"{self.name} runs on {ranks}, the WRONG_MESH for {group}")
+
+    def task(self, outputs: Sequence[Predicted] = (), mutated: Sequence[int] = ()) -> Task:
+        layouts = tuple(handle.layout for handle in self.handles)
+        groups = tuple(group._spec for group in self.groups)
+        return Task(self.name, layouts, groups, tuple(outputs), tuple(mutated))

@@ -1,0 +1,61 @@
+"""Tiny CPU Tensors made only from Python constants, whose values the controller keeps as well.
+
+Optimizers count their steps in such tensors, and read them with `item()`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from monarch.tensor_engine._handles import Handle, OnWorkers
+from monarch.tensor_engine._kernel import Kernel, flat_results
+from monarch.tensor_engine._layout import CPU
+from monarch.tensor_engine._plans import TINY_ELEMENTS_MAX, value_unknown
+from monarch.tensor_engine._state import state
+
+
+def remember(handle: Handle, local: Any) -> None:
+    assert handle.layout is not None
+    if not handle.layout.cuda and handle.layout.numel <= TINY_ELEMENTS_MAX:
+        handle.value, handle.storage.constant = local.clone(), True
+
+
+def fold(
+    kernel: Kernel, scalars: Sequence[Any], inputs: Sequence[Handle], outputs: Sequence[Handle]
+) -> None:
+    results = None
+    if all(map(_is_known, inputs)):
+        try:
+            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                results = flat_results(kernel.run([h.value for h in inputs], scalars, lambda: CPU))
+        except Exception:
+            pass  # the workers will raise it too
+    if results is None:
+        for index in kernel.mutated:
+            inputs[index].storage.constant = False
+        return
+    for handle, position in zip(outputs, kernel.positions or (0,), strict=False):
+        handle.value, handle.storage.constant = results[position], True
+
+
+def value_of(what: object, tensor: OnWorkers) -> Any:
+    if _is_known(tensor._handle):
+        return tensor._handle.value
+    error = value_unknown(what)
+    if tensor._handle.storage.constant:
+        error.add_note("Inside compile, that goes for constants too, as a replay would reuse them.")
+    raise error
+
+
+def evaluate(op: Any, tensors: Sequence[Any], args: Any, kwargs: Any) -> Any:
+    args, kwargs = tree_map_only(OnWorkers, lambda t: value_of(op, t), (args, kwargs))
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        return op(*args, **kwargs)
+
+
+def _is_known(handle: Handle) -> bool:
+    if handle.value is None or not handle.storage.constant:
+        return False
+    return state.recording is None or state.recording.may_rely_on(handle.storage)

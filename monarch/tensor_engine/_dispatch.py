@@ -1,0 +1,231 @@
+"""The way of one aten op: find its plan, check its arguments, name its results, and issue it."""
+
+from collections.abc import Sequence
+from typing import Any, Final
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from monarch.runtime import context
+from monarch.runtime.memory import view_of
+from monarch.tensor_engine import _constants, _misuse, _tensor
+from monarch.tensor_engine._commands import ALIAS, DATA, OP, Predicted
+from monarch.tensor_engine._handles import Handle, Lane, OnWorkers, Storage
+from monarch.tensor_engine._kernel import Slot
+from monarch.tensor_engine._layout import dense
+from monarch.tensor_engine._plans import Plan, Traits, aten, traits_of
+from monarch.tensor_engine._state import state
+
+_PLANS_MAX: Final = 16384
+_PLAIN: Final = frozenset({int, bool, str, type(None), torch.dtype, torch.device, torch.layout})
+_DETACH: Final = aten.detach.default
+_FROM_DATA: Final = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
+_default_dtype = torch.get_default_dtype
+
+_traits: dict[int, tuple[Traits, Any]] = {}  # by id, as an op's own hash is slow; holds the op
+_plans: dict[tuple[Any, ...], Plan] = {}
+
+
+class DispatchMode(TorchDispatchMode):  # type: ignore[misc]
+    """Catches the ops that have no Tensor to announce them."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first op would import the compiler
+
+    def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        return dispatch(op, args, kwargs or {})
+
+
+MODE: Final = DispatchMode()
+
+
+def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if op is _DETACH and isinstance(args[0], OnWorkers):
+        return _tensor.wrap(args[0]._handle)
+    traits, _ = _traits.get(id(op)) or _traits.setdefault(id(op), (traits_of(op), op))
+    key: list[Any] = [id(op), _default_dtype()]
+    tensors: list[Any] = []
+    scalars: list[Any] = []
+    all_remote = _scan(args, traits, key, tensors, scalars)
+    if kwargs:
+        key += kwargs
+        all_remote &= _scan(kwargs.values(), traits, key, tensors, scalars)
+    if all_remote and tensors:
+        lane = tensors[0]._handle.storage.lane
+        if lane.stream is not state.stream:
+            lane = lane.mesh._lane(state.stream)
+    else:
+        mesh = state.placing or state.mesh
+        if _stays_local(op, traits, tensors, mesh):
+            return op(*args, **kwargs)
+        if op in _FROM_DATA:
+            return from_data(args[0], cuda=False)
+        if tensors:
+            _misuse.check(op, tensors, None)
+        assert mesh is not None
+        lane = mesh._lane(state.stream)
+    plan = _plans.get(tuple(key))
+    if plan is None:
+        _misuse.check(op, tensors, lane)
+        if torch.Tag.data_dependent_output in op.tags:
+            return _constants.evaluate(op, tensors, args, kwargs)
+        plan = _make_plan(op, traits, args, kwargs, tuple(key), tensors, scalars)
+    return _issue(op, plan, lane, tensors, scalars)
+
+
+def _scan(
+    values: Any, traits: Traits, key: list[Any], tensors: list[Any], scalars: list[Any]
+) -> bool:
+    """Adds to the three lists. False if a tensor is local."""
+    all_remote = True
+    for value in values:
+        kind = type(value)
+        if kind is _tensor.Tensor:
+            tensors.append(value)
+            key.append(value._handle.layout)
+        elif kind in traits.slotted:
+            scalars.append(value)
+            key.append(kind if traits.loose else (kind, value))
+        elif kind in _PLAIN:
+            key += (kind, value)
+        elif kind is list or kind is tuple:
+            key += (list, len(value))
+            all_remote &= _scan(value, traits, key, tensors, scalars)
+        elif isinstance(value, torch.Tensor):
+            tensors.append(value)
+            all_remote = False
+        else:
+            key.append(value if kind is torch.memory_format else kind)
+    return all_remote
+
+
+def _stays_local(op: Any, traits: Traits, tensors: list[Any], mesh: object) -> bool:
+    if any(isinstance(tensor, OnWorkers) for tensor in tensors):
+        return False
+    if mesh is None or not traits.makes_tensors or context.unpickling_var.get() is not None:
+        return True
+    with torch._C.DisableTorchFunction():
+        return op is _DETACH or bool(tensors and all(tensor.is_meta for tensor in tensors))
+
+
+def _make_plan(
+    op: Any,
+    traits: Traits,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    key: tuple[Any, ...],
+    tensors: list[Any],
+    scalars: list[Any],
+) -> Plan:
+    counts = {"tensors": 0, "scalars": 0}
+
+    def template(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return [template(part) for part in value]
+        if isinstance(value, OnWorkers) or type(value) in traits.slotted:
+            of = "tensors" if isinstance(value, OnWorkers) else "scalars"
+            counts[of] += 1
+            return Slot(of, counts[of] - 1)
+        if type(value) not in _PLAIN and type(value) is not torch.memory_format:
+            raise NotImplementedError(
+                f"{op} was given a {type(value).__name__}, which cannot be sent to the workers."
+                " Make it there, in a remote function."
+            )
+        return value
+
+    templates = template(args), {name: template(value) for name, value in kwargs.items()}
+    if len(_plans) >= _PLANS_MAX:
+        _plans.clear()
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        plan = _plans[key] = Plan(op, *templates, [t._handle.layout for t in tensors], scalars)
+    return plan
+
+
+def _issue(op: Any, plan: Plan, lane: Lane, tensors: list[Any], scalars: list[Any]) -> Any:
+    kernel = plan.kernel
+    inputs = [tensor._handle for tensor in tensors]
+    for handle in inputs:
+        if handle.storage.lane is not lane or handle.storage.restricted:
+            _misuse.check(op, tensors, lane, kernel.mutated)
+            break
+    if plan.is_query:
+        return plan.result
+    for index, now in plan.reshaped:
+        inputs[index] = _reshape(tensors[index], now, inputs)
+    outputs = make_handles(lane, kernel.outputs, inputs)
+    mutated = [inputs[index] for index in kernel.mutated] if kernel.mutated else ()
+    if plan.foldable:
+        _constants.fold(kernel, scalars, inputs, outputs)
+    else:
+        for handle in mutated:
+            handle.storage.constant = False
+    issue(lane, OP, inputs, outputs, mutated, kernel, scalars)
+    if kernel.positions is None:
+        return _tensor.wrap(outputs[0])
+    return plan.fill(tensors, [*map(_tensor.wrap, outputs)])
+
+
+def issue(
+    lane: Lane,
+    kind: int,
+    inputs: Sequence[Handle],
+    outputs: Sequence[Handle],
+    mutated: Sequence[Handle],
+    *details: object,
+) -> None:
+    engine = lane.engine
+    refs = [handle.ref for handle in inputs], [handle.ref for handle in outputs]
+    command = (kind, next(engine.numbers), *refs, *details)
+    (state.recording or engine).issue(lane, command, inputs, outputs, mutated)
+
+
+def make_handles(
+    lane: Lane,
+    predictions: Sequence[Predicted],
+    inputs: Sequence[Handle],
+    fresh: dict[int, Storage] | None = None,
+) -> list[Handle]:
+    handles = []
+    fresh = {} if fresh is None else fresh
+    for layout, source, number in predictions:
+        handle = Handle(lane, layout, inputs[source].storage if source >= 0 else fresh.get(number))
+        fresh[number] = handle.storage
+        handles.append(handle)
+    return handles
+
+
+def _reshape(tensor: Any, now: Predicted, inputs: Sequence[Handle]) -> Handle:
+    """Gives the Tensor a ref of its own for the op to change, as others may share its old one."""
+    old, layout = tensor._handle, now.layout
+    assert layout is not None
+    (new,) = make_handles(old.storage.lane, [now], inputs)
+    issue(old.storage.lane, ALIAS, [old], [new], ())
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        memory = tensor.untyped_storage()
+        with torch._C._PreserveDispatchKeyGuard():
+            torch._C._set_meta_in_tls_dispatch_include(True)
+            set_ = aten.set_.source_Storage_storage_offset
+            set_(tensor, memory, layout.offset, layout.shape, layout.strides)
+    rebind(tensor, new)
+    return new
+
+
+def rebind(tensor: Any, handle: Handle) -> None:
+    tensor._handle.generation += 1
+    tensor._handle = handle
+
+
+def from_data(local: Any, cuda: bool) -> Any:
+    """The same data on every rank."""
+    mesh = state.placing or state.mesh
+    assert mesh is not None
+    lane = mesh._lane(state.stream)
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        local = local.detach().contiguous()
+        handle = Handle(lane, dense(local.shape, local.dtype, cuda))
+        data = bytes(view_of(local.data_ptr(), local.nbytes, local)) if local.nbytes else b""
+        _constants.remember(handle, local)
+    lane.engine.weigh(len(data))
+    issue(lane, DATA, (), [handle], (), handle.layout, data)
+    return _tensor.wrap(handle)

@@ -1,0 +1,215 @@
+"""One proc mesh's engine: batches commands, keeps within reach of the workers, and fences."""
+
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Final
+
+from monarch.runtime.future import Future
+from monarch.tensor_engine import _stacks
+from monarch.tensor_engine._commands import ACK, FENCE, MARK, SEQ, Command, Run
+from monarch.tensor_engine._handles import Bin, Handle, Lane
+from monarch.tensor_engine._history import Entry, Fate, History
+from monarch.tensor_engine._link import Link, Replies, Reply, block_on
+
+if TYPE_CHECKING:
+    from monarch.shape import Shape
+    from monarch.tensor_engine._mesh import DeviceMesh
+    from monarch.tensor_engine._stream import Stream
+
+BATCH_OPS: Final = 48
+WINDOW_OPS: Final = 1024
+WINDOWS_AHEAD_MAX: Final = 8
+_BYTES_PER_OP: Final = 16 << 10  # data in a command counts as ops at this rate
+_FLUSH_DELAY_S: Final = 1e-3
+
+
+def entry(
+    seq: int, inputs: Sequence[Handle], outputs: Sequence[Handle], mutated: Sequence[Handle]
+) -> Entry:
+    writes: list[Fate] = [handle.fates[0] for handle in outputs]
+    if mutated:
+        writes += [handle.storage for handle in mutated]
+    return seq, _stacks.capture(), [handle.fates for handle in inputs], writes
+
+
+class _LiveBin(Bin):
+    def __init__(self, noticed: Callable[[], None]) -> None:
+        self.noticed = noticed  # type: ignore[method-assign]
+
+
+class Engine:
+    is_mock = False
+
+    def __init__(self, connect: Callable[["Engine"], Link]) -> None:
+        self.numbers = itertools.count(1)  # refs, seqs and ids
+        self.bin: Bin = _LiveBin(self.flush_soon)
+        self.history = History()
+        self.predictions: dict[object, Any] = {}  # of remote functions
+        self.exited = False
+        self._lanes: dict[tuple[Shape, Stream], Lane] = {}
+        self._streams: dict[Stream, str] = {}
+        # For each stream, the marks on others that a failure may have come from.
+        self._upstream: dict[str, dict[str, int]] = {}
+        self._runs: list[Run] = []
+        self._lane: Lane | None = None  # of the last run
+        self._unsent_ops = 0
+        self._window_ops = 0
+        self._acks: deque[Replies] = deque()
+        self._retired = 0
+        self._flush_due = False
+        self._retiring = threading.Lock()
+        self.link = connect(self)
+        self.lock = self.link.lock
+
+    def lane(self, mesh: "DeviceMesh", stream: "Stream") -> Lane:
+        key = (mesh._shape, stream)
+        with self.lock:
+            if key not in self._lanes:
+                name = stream.name
+                if stream not in self._streams and name in self._streams.values():
+                    name = f"{name}#{len(self._streams)}"
+                self._lanes[key] = Lane(mesh, stream, self._streams.setdefault(stream, name))
+            return self._lanes[key]
+
+    def issue(
+        self,
+        lane: Lane,
+        command: Command,
+        inputs: Sequence[Handle],
+        outputs: Sequence[Handle],
+        mutated: Sequence[Handle],
+    ) -> None:
+        self.submit(lane, command, entry(command[SEQ], inputs, outputs, mutated))
+        if self._unsent_ops >= BATCH_OPS:
+            self.keep_pace()
+
+    def submit(self, lane: Lane | None, command: Command, its_entry: Entry | None = None) -> None:
+        """With no lane, it is for each worker itself."""
+        if self.exited:
+            raise RuntimeError("this mesh's tensor engine has exited")
+        with self.lock:
+            if self.bin:
+                self._empty_bin()
+            if its_entry is not None:
+                self.history.newest.append(its_entry)
+            self._put(lane, command)
+            self._unsent_ops += 1
+        if not self._flush_due:
+            self.flush_soon()
+
+    def weigh(self, size_bytes: int) -> None:
+        self.count(size_bytes // _BYTES_PER_OP)
+
+    def count(self, ops: int) -> None:
+        self._unsent_ops += ops
+
+    def cross(self, source: Lane, target: Lane, by_every_rank: bool) -> None:
+        """Data went from one stream to another, so a fence on the second answers for the first."""
+        if source.name != target.name:
+            with self.lock:
+                upstream = self._upstream.setdefault(target.name, {})
+                for name, mark in self._upstream.get(source.name, {}).items():
+                    upstream[name] = max(mark, upstream.get(name, 0))
+                if not by_every_rank:
+                    mark = upstream[source.name] = next(self.numbers)
+                    self._put_everywhere(source.name, (MARK, mark, (), ()))
+                upstream.pop(target.name, None)
+
+    def fence(self, lane: Lane, ref: int | None, fails_fast: bool = False) -> Replies:
+        """Every rank replies once it has come this far, with the value of `ref` if it has one."""
+        with self.lock:
+            return self.link.ask(self._take_batch(self._fence_run(lane, ref, fails_fast)))
+
+    def fence_each(self, lane: Lane, ref: int) -> Sequence[Future[Reply]]:
+        """Only the lane's own ranks reply, each to a Future of its own, in order of arrival."""
+        with self.lock:
+            self.flush()
+            batch = ([self._fence_run(lane, ref, False)], self._retired)
+            return self.link.ask(batch, lane.mesh._shape, arrivals=True).arrivals
+
+    def _fence_run(self, lane: Lane, ref: int | None, fails_fast: bool) -> Run:
+        marks = dict(self._upstream.get(lane.name, {}))
+        return lane.name, None, [(FENCE, next(self.numbers), (ref,), (), marks, fails_fast)]
+
+    def flush_soon(self) -> None:
+        if not self._flush_due:
+            self._flush_due = True
+            self.link.call_later(_FLUSH_DELAY_S, self._flush_on_time)
+
+    def flush(self) -> None:
+        with self.lock:
+            if self._runs or self.bin:
+                self.link.tell(self._take_batch())
+
+    def keep_pace(self) -> None:
+        """Sends the batch, and waits if the workers are too far behind."""
+        if self._window_ops + self._unsent_ops < WINDOW_OPS:
+            self.flush()
+            return
+        self.close_window()
+        self.retire()
+        while len(self._acks) > WINDOWS_AHEAD_MAX:
+            block_on(self._acks[0])
+            self.retire()
+
+    def close_window(self) -> Future[Any]:
+        with self.lock:
+            ack = self.link.ask(self._take_batch((None, None, [(ACK, next(self.numbers), (), ())])))
+            self._acks.append(ack)
+            self._window_ops = 0
+            self.history.close_window()
+            return ack
+
+    def retire(self) -> None:
+        with self._retiring:
+            while self._acks and self._acks[0]._ready():
+                replies = self._acks[0].get()
+                with self.lock:
+                    for reports, _ in replies.values():
+                        self.history.learn(reports)
+                    self.history.retire_window()
+                    self._acks.popleft()
+                    self._retired += 1
+
+    def exit(self) -> None:
+        if self.exited:
+            return
+        try:
+            block_on(self.close_window())
+            self.retire()
+        finally:
+            self.exited = True
+            block_on(self.link.stop())
+        if unseen := [failure for failure in self.history.unseen if not failure.seen]:
+            raise unseen[0].exception(self.link.serializer)
+
+    def _flush_on_time(self) -> None:
+        self._flush_due = False
+        self.flush()
+
+    def _put(self, lane: Lane | None, command: Command) -> None:
+        if lane is None:
+            self._put_everywhere(None, command)
+        elif lane is self._lane:
+            self._runs[-1][2].append(command)
+        else:
+            self._runs.append((lane.name, lane.mesh._shape, [command]))
+            self._lane = lane
+
+    def _put_everywhere(self, stream: str | None, command: Command) -> None:
+        self._lane = None
+        self._runs.append((stream, None, [command]))
+
+    def _empty_bin(self) -> None:
+        bin = self.bin
+        while bin:
+            self._put(*bin.popleft())
+
+    def _take_batch(self, *last: Run) -> tuple[list[Run], int]:
+        self._empty_bin()
+        runs, self._runs, self._lane = self._runs, [], None
+        self._window_ops += self._unsent_ops
+        self._unsent_ops = 0
+        return [*runs, *last], self._retired

@@ -1,0 +1,17 @@
+"""Runs an autograd node where its forward ran."""
+
+import contextlib
+from collections.abc import Iterator
+
+from monarch.tensor_engine import _tensor  # noqa: F401  (completes the state)
+from monarch.tensor_engine._state import Activation, active_at, state
+
+
+@contextlib.contextmanager
+def restore(sequence_nr: int) -> Iterator[None]:
+    mesh, stream = active_at(sequence_nr)
+    if mesh is state.mesh and stream is state.stream:
+        yield
+    else:
+        with Activation("mesh", mesh), Activation("stream", stream):
+            yield

@@ -1,0 +1,123 @@
+"""The controller's record of each value on the workers."""
+
+import gc
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+from monarch.runtime import gates
+from monarch.tensor_engine._commands import FREE, Command
+from monarch.tensor_engine._history import Fate
+from monarch.tensor_engine._layout import Layout
+from monarch.tensor_engine._stacks import Stack
+from monarch.tensor_engine._state import state
+
+if TYPE_CHECKING:
+    from monarch.tensor_engine._borrows import Loan
+    from monarch.tensor_engine._engine import Engine
+    from monarch.tensor_engine._mesh import DeviceMesh
+    from monarch.tensor_engine._stream import Stream
+
+
+class Lane:
+    """A stream on a mesh. There is one of each, so they compare by identity."""
+
+    def __init__(self, mesh: "DeviceMesh", stream: "Stream", name: str) -> None:
+        self.engine: Engine = mesh._engine
+        self.mesh = mesh
+        self.stream = stream
+        self.name = name  # the stream's, on the workers
+
+
+class Storage(Fate):
+    """What all aliases share."""
+
+    restricted = False  # some attribute below needs a look before it is used
+    dropped: Stack | None = None
+    loans: tuple["Loan", ...] = ()  # that it has given
+    origin: "Loan | None" = None  # that it came from
+    constant = False  # its handles' `value`s are up to date
+    views: dict[int, None] | None = None  # live refs besides the first
+
+    def __init__(self, lane: Lane, ref: int) -> None:
+        self.lane = lane
+        self.ref = ref
+
+    def end_abandoned_loans(self) -> None:
+        for loan in (*self.loans, self.origin):
+            if loan is not None and loan.abandoned and loan.recording is state.recording:
+                loan.end()
+
+    def review(self) -> None:
+        self.restricted = bool(self.dropped is not None or self.loans or self.origin)
+
+
+class Bin(deque[tuple[Lane | None, Command]]):
+    """Commands that free something. They may be added from any thread, at any moment."""
+
+    def noticed(self) -> None:
+        """One was added at a point that the program itself chose, and not the collector."""
+
+
+NOWHERE = Bin(maxlen=0)
+
+
+class Handle:
+    """A ref. When the last Tensor that shares it is collected, the workers free its value."""
+
+    bin = NOWHERE
+    value: Any = None  # the controller's own copy, of a tiny constant
+    generation = 0  # counts the Tensors that have left it for another
+
+    def __init__(self, lane: Lane, layout: Layout | None, storage: Storage | None = None) -> None:
+        engine = lane.engine
+        self.ref = ref = next(engine.numbers)
+        self.layout = layout
+        if storage is None:
+            self.storage = Storage(lane, ref)
+            self.fates: tuple[Fate, ...] = (self.storage,)
+        else:
+            self.storage = storage
+            self.fates = (Fate(), storage)  # making a view can fail without harm to the rest
+            if storage.views is None:
+                storage.views = {}
+            storage.views[ref] = None
+        recording = state.recording
+        self.bin = engine.bin if recording is None else recording.adopt(self)
+
+    def __del__(self) -> None:
+        storage = self.storage
+        if storage.views:
+            storage.views.pop(self.ref, None)
+        self.bin.append((storage.lane, (FREE, 0, (self.ref,))))
+        if not collector.running:
+            self.bin.noticed()
+
+
+class _Collector:
+    running = False
+
+    def __call__(self, phase: str, _: object) -> None:
+        self.running = phase == "start"
+
+
+collector = _Collector()
+gc.callbacks.append(collector)
+
+
+class OnWorkers:
+    """A Tensor or an opaque value."""
+
+    _handle: Handle
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return gates.supplied, (carry(self).add(self),)
+
+
+def carry(value: object) -> Any:
+    """The cargo of the call that is being pickled."""
+    if state.cargo is None:
+        raise gates.NeedsGate(
+            f"a {type(value).__name__} lives on the workers, and can be given only to a remote"
+            " function or an actor there. For a copy of its data, use fetch_shard or inspect."
+        )
+    return state.cargo

@@ -1,0 +1,75 @@
+"""All that the controller knows of a tensor's form. Equal layouts are one object."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Final
+from weakref import WeakValueDictionary
+
+import torch
+
+from monarch.shape.ndslice import row_major_strides
+
+CPU: Final = torch.device("cpu")
+# To torch's C++ on the controller, a cuda Tensor is on the meta device, which needs no GPU.
+CUDA_STAND_IN: Final = torch.device("meta")
+
+_interned: WeakValueDictionary[tuple[Any, ...], "Layout"] = WeakValueDictionary()
+
+
+class Layout:
+    __slots__ = ("__weakref__", "cuda", "device", "dtype", "offset", "shape", "strides")
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    dtype: Any
+    cuda: bool
+    device: Any
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def span(self) -> int:
+        """How many elements its storage must have."""
+        last = sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
+        return self.offset + last + 1 if self.numel else 0
+
+    def zeros(self, device: Any) -> Any:
+        return self.over(torch.zeros(self.span, dtype=self.dtype, device=device))
+
+    def over(self, tensor: Any) -> Any:
+        """A tensor of this layout on the storage of another."""
+        if tensor.dtype is self.dtype:
+            return tensor.as_strided(self.shape, self.strides, self.offset)
+        view = torch.empty(0, dtype=self.dtype, device=tensor.device)
+        return view.set_(tensor.untyped_storage(), self.offset, self.shape, self.strides)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return layout, (self.shape, self.strides, self.offset, self.dtype, self.cuda)
+
+    def __repr__(self) -> str:
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f"{dtype}{list(self.shape)} on {'cuda' if self.cuda else 'cpu'}"
+
+
+def layout(*fields: Any) -> Layout:
+    found = _interned.get(fields)
+    if found is None:
+        found = Layout()
+        found.shape, found.strides, found.offset, found.dtype, found.cuda = fields
+        found.device = CUDA_STAND_IN if found.cuda else CPU
+        found = _interned.setdefault(fields, found)
+    return found
+
+
+def layout_of(tensor: Any, cuda: bool) -> Layout:
+    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
+        raise NotImplementedError("a Tensor on a mesh cannot be sparse, quantized or nested")
+    return layout(tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype, cuda)
+
+
+def dense(shape: Sequence[int], dtype: Any, cuda: bool) -> Layout:
+    strides = row_major_strides([max(size, 1) for size in shape])
+    return layout(tuple(shape), tuple(strides), 0, dtype, cuda)

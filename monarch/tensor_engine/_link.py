@@ -1,0 +1,199 @@
+"""The controller's line to an engine's workers, which are ordinary actors."""
+
+import asyncio
+import pickle
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, Final, NoReturn
+
+from monarch.debugger import relay
+from monarch.runtime import messages
+from monarch.runtime.backend import Payload
+from monarch.runtime.calls import Call, call_error
+from monarch.runtime.errors import Cause, MeshFailure
+from monarch.runtime.future import Future, Mapped, Promise, on_done
+from monarch.runtime.instance import Instance, report
+from monarch.runtime.owned_actors import OwnedActors
+from monarch.runtime.roster import ProcRoster, Roster, Target
+from monarch.shape import Shape
+from monarch.tensor_engine._commands import Report, Run
+from monarch.tensor_engine._errors import DeviceException
+from monarch.tensor_engine._worker.actor import TensorWorker
+
+if TYPE_CHECKING:
+    from monarch.tensor_engine._engine import Engine
+
+Batch = tuple[list[Run], int]  # and how many acknowledgements the controller has taken in
+Reply = tuple[list[Report], list[Any]]  # a rank's failures, and the value if it has one
+
+_NAME: Final = "tensor_engine"
+_METHOD: Final = TensorWorker._monarch_run._method.__name__
+
+
+def block_on(future: Future[Any]) -> Any:
+    """A torch op cannot be awaited, so its waits block, even in async code."""
+    loop = asyncio.events._get_running_loop()
+    asyncio.events._set_running_loop(None)
+    try:
+        wait_for(future, None)
+        return future.get()
+    finally:
+        asyncio.events._set_running_loop(loop)
+
+
+def wait_for(future: Future[Any], timeout: float | None) -> None:
+    """Meanwhile it relays the terminal of any stream that is at a breakpoint."""
+    if not future._ready():
+        relay.wait(Mapped(future, lambda _: None), timeout)
+
+
+class Replies(Call[dict[int, Reply]]):
+    """By rank. A reply that is marked as an exception ends the wait for the rest."""
+
+    def __init__(self, link: "Link", target: Target) -> None:
+        super().__init__(link.proc, target, _METHOD)
+        self.arrivals: list[Promise[Reply]] = []  # filled in order, if anyone adds them
+        self._link = link
+        self._payloads: dict[int, Payload] = {}
+
+    @property
+    def _reason(self) -> object:  # type: ignore[override]
+        return "the tensor engine's workers"
+
+    def awaits(self, position: int) -> bool:
+        return position not in self._payloads
+
+    def answer(self, position: int, status: int, payload: Payload) -> bool:
+        loads = self._proc.serializer.loads
+        if self.arrivals:
+            self.arrivals[len(self._payloads)].resolve(partial(loads, payload))
+        payloads = self._payloads
+        payloads[self.target.ranks[position]] = payload
+        if status == messages.VALUE and len(payloads) < self.target.count:
+            return False
+        self._payloads = {}
+        self._resolve(lambda: {rank: loads(payloads[rank]) for rank in sorted(payloads)})
+        return True
+
+    def lose(self, position: int, cause: Cause) -> bool:
+        self._link.lost(self.target, position, cause)
+        self.fail()
+        return True
+
+    def fail(self) -> None:
+        for future in (self, *self.arrivals):
+            future._resolve(self._link.raise_loss)
+
+
+class _Workers(OwnedActors):
+    link: "Link"
+
+    def _tell_owner(self, rank: int, failure: MeshFailure, escalate: bool, seen: bool) -> None:
+        """DeviceException tells it instead."""
+        if hasattr(self, "link"):
+            self.link.lost(self.link.everyone, self.roster.point(rank).rank, self.ended[rank])
+
+    def _stop(self, reason: str, budget_s: float) -> None:
+        """What was issued gets half of the time to run."""
+        stop = super()._stop
+        due = [lambda: stop(reason, budget_s / 2)]
+
+        def proceed() -> None:
+            timer.cancel()
+            if due:
+                due.pop()()
+
+        timer = self.mailbox.call_later(budget_s / 2, proceed)
+        self.link.drain(proceed)
+
+
+class Link:
+    def __init__(self, owner: Instance, procs: ProcRoster, engine: "Engine") -> None:
+        self.proc = proc = owner.proc
+        self.lock: Any = proc.mailbox.lock
+        self.serializer = proc.serializer
+        self.random = proc.backend.random
+        self.procs = procs
+        self.key = f"{_NAME}-{proc.backend.unique_name()}"
+        self.loss: tuple[BaseException, str] | None = None
+        self._owner = owner
+        self._engine = engine
+        self._roster = Roster(
+            procs, procs.shape, _NAME, self.key, "TensorWorker", owner.as_creator()
+        )
+        self.everyone = Target(self._roster, procs.shape)
+        payload = self.serializer.dumps((TensorWorker, (), {}))
+        with self.lock:
+            self._workers = _Workers(owner, self._roster, False, False, payload)
+            self._workers.link = self
+
+    @property
+    def is_over(self) -> bool:
+        return self.loss is None and self._workers.stopping is not None
+
+    def require_workers(self) -> None:
+        if self.loss is not None:
+            self.raise_loss()
+
+    def call_later(self, delay_s: float, callback: Callable[[], None]) -> None:
+        self.proc.mailbox.call_later(delay_s, callback)
+
+    def tell(self, batch: Batch) -> None:
+        """Hold the lock."""
+        if self.loss is None and self._workers.stopping is None:
+            try:
+                self._send(self.everyone, batch, None)
+            except RuntimeError:
+                pass  # a worker has ended, which the next wait will say
+
+    def ask(self, batch: Batch, shape: Shape | None = None, arrivals: bool = False) -> Replies:
+        """Hold the lock."""
+        replies = Replies(self, self.everyone if shape is None else Target(self._roster, shape))
+        if arrivals:
+            count = replies.target.count
+            replies.arrivals = [Promise(self.proc.backend, replies._reason) for _ in range(count)]
+        if self.loss is None:
+            self._send(replies.target, batch, replies)
+        else:
+            replies.fail()
+        return replies
+
+    def lost(self, target: Target, position: int, cause: Cause) -> None:
+        if self.loss is None:
+            error = call_error(target, position, "run", cause)
+            self.loss = (error, f"{self.key}[{target.ranks[position]}]")
+            self.call_later(0, self.stop)  # type: ignore[arg-type]
+
+    def raise_loss(self) -> NoReturn:
+        assert self.loss is not None
+        error, actor = self.loss
+        message = f"Worker {actor} has ended, and its tensor engine with it."
+        raise DeviceException(error, [], actor, message)
+
+    def stop(self) -> Future[None]:
+        with self.lock:
+            return self._workers.stop("its engine has ended", self.proc.settings.stop_timeout)
+
+    def drain(self, then: Callable[[], None]) -> None:
+        if self.loss is not None or self._engine.exited:
+            then()
+            return
+
+        def report_unseen() -> None:
+            try:
+                self._engine.retire()
+                for failure in self._engine.history.unseen[:1]:
+                    if not failure.seen:
+                        report(f"Nobody fetched this:\n{failure.exception(self.serializer)}")
+            except DeviceException:
+                pass
+            with self.lock:
+                then()
+
+        # On a thread, since the report unpickles a user's exception.
+        start = partial(self.proc.backend.start_thread, _NAME, report_unseen)
+        on_done(self._engine.close_window(), start)
+
+    def _send(self, target: Target, batch: Batch, call: Replies | None) -> None:
+        payload = self.serializer.dumps_arguments((pickle.dumps(batch, 5),), {})
+        self.proc.calls.invoke(self._owner, target, _METHOD, payload, call, True, waits=False)

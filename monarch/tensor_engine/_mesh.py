@@ -1,0 +1,154 @@
+"""Meshes that tensors live on, and process groups along their dimensions."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+
+from monarch.runtime import gates
+from monarch.shape import MeshTrait, Shape
+from monarch.tensor_engine import _tensor
+from monarch.tensor_engine._commands import DROP_GROUP, RANK, GroupSpec
+from monarch.tensor_engine._dispatch import issue
+from monarch.tensor_engine._engine import Engine
+from monarch.tensor_engine._handles import Handle, Lane, carry
+from monarch.tensor_engine._layout import dense
+from monarch.tensor_engine._state import Activation, state
+from monarch.tensor_engine._stream import Stream
+
+Dims = str | Sequence[str]
+
+
+class DeviceMesh(MeshTrait):
+    """Equal to any mesh with the same engine, ranks and names."""
+
+    def __init__(self, engine: Engine, shape: Shape) -> None:
+        self._engine = engine
+        self._shape = shape
+        self._lanes: dict[Stream, Lane] = {}
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self._shape.labels)
+
+    def activate(self) -> Activation:
+        """Makes torch ops remote. It takes effect at once, even without `with`."""
+        return Activation("mesh", self)
+
+    def deactivate(self) -> None:
+        Activation.newest("mesh", self).deactivate()
+
+    def rank(self, dims: Dims) -> Any:
+        """A Tensor on the active mesh that holds each rank's coordinate in this one."""
+        dims = self._dims(dims)
+        active = get_active_mesh()
+        if not self._includes(active):
+            raise ValueError(f"the active mesh, {active}, has ranks that are not in {self}")
+        lane = active._lane(state.stream)
+        handle = Handle(lane, dense((), torch.int64, cuda=False))
+        issue(lane, RANK, (), [handle], (), self._shape, dims)
+        return _tensor.wrap(handle)
+
+    @property
+    def ranks(self) -> dict[str, Any]:
+        return {dim: self.rank(dim) for dim in self.names}
+
+    def process_group(self, dims: Dims) -> "RemoteProcessGroup":
+        """In a remote function, a torch process group of the ranks that differ only in `dims`."""
+        return RemoteProcessGroup(self, self._dims(dims))
+
+    def exit(self) -> None:
+        """Finishes the work and stops the engine. Raises a failure that nobody has fetched."""
+        self._engine.exit()
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, DeviceMesh):
+            return NotImplemented
+        return self._engine is other._engine and self._shape == other._shape
+
+    def __hash__(self) -> int:
+        return hash(self._shape)
+
+    def __repr__(self) -> str:
+        ranks = self._shape.ndslice
+        return (
+            f"<DeviceMesh {self._shape.extent}{f' from rank {ranks.offset}' * bool(ranks.offset)}>"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        carry(self)
+        return gates.supplied, (self._shape,)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def _new_with_shape(self, shape: Shape) -> Self:
+        return type(self)(self._engine, shape)
+
+    def _lane(self, stream: Stream) -> Lane:
+        lane = self._lanes.get(stream)
+        return lane or self._lanes.setdefault(stream, self._engine.lane(self, stream))
+
+    def _includes(self, other: "DeviceMesh") -> bool:
+        return self._engine is other._engine and includes(self._shape, other._shape)
+
+    def _dims(self, dims: Dims) -> tuple[str, ...]:
+        dims = (dims,) if isinstance(dims, str) else tuple(dims)
+        for dim in dims:
+            if dim not in self._shape.extent:
+                raise KeyError(f"{self} has no dimension {dim!r}")
+        if len(set(dims)) < len(dims):
+            raise ValueError(f"a dimension is repeated in {dims}")
+        return dims
+
+
+def includes(outer: Shape, inner: Shape) -> bool:
+    return outer.ndslice == inner.ndslice or all(rank in outer.ndslice for rank in inner.ndslice)
+
+
+class _NoMesh:
+    def activate(self) -> Activation:
+        """Makes ops on ordinary tensors local again."""
+        return Activation("mesh", None)
+
+    def deactivate(self) -> None:
+        Activation.newest("mesh", None).deactivate()
+
+    def __reduce__(self) -> str:
+        return "no_mesh"
+
+
+no_mesh = _NoMesh()
+
+
+def get_active_mesh() -> DeviceMesh:
+    if state.mesh is None:
+        raise ValueError("no mesh is active; call activate() on one")
+    return state.mesh
+
+
+class RemoteProcessGroup:
+    def __init__(self, mesh: DeviceMesh, dims: tuple[str, ...]) -> None:
+        self.device_mesh = mesh
+        self.dims = dims
+        self.dropped = False
+        self._spec = GroupSpec(next(mesh._engine.numbers), mesh._shape, dims)
+
+    def size(self) -> int:
+        return math.prod(self.device_mesh._shape.extent[dim] for dim in self.dims)
+
+    def drop(self) -> None:
+        if not self.dropped:
+            self.dropped = True
+            if state.recording is None:
+                self.__del__()
+
+    def __del__(self) -> None:
+        self.device_mesh._engine.bin.append((None, (DROP_GROUP, 0, (), (), self._spec.id)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return gates.supplied, (carry(self).add_group(self),)
+
+    def __repr__(self) -> str:
+        return f"<RemoteProcessGroup {self.dims} of {self.device_mesh}>"

@@ -1,0 +1,78 @@
+"""The checks that each use of a value passes before anything is sent."""
+
+from collections.abc import Container, Sequence
+from typing import Any
+
+import torch
+
+from monarch.tensor_engine import _stacks
+from monarch.tensor_engine._handles import Lane, OnWorkers, Storage
+from monarch.tensor_engine._state import state
+
+
+def check(
+    what: object,
+    values: Sequence[Any],
+    lane: Lane | None,
+    mutated: Container[int] = (),
+    differentiable: bool = True,
+) -> None:
+    """`values` are the call's tensors, local ones too, and `mutated` has positions among them."""
+    problems = [
+        _problems(value, lane, index in mutated, differentiable)
+        for index, value in enumerate(values)
+    ]
+    if any(problems):
+        shown = [" ".join([_show(v), *tags]) for v, tags in zip(values, problems, strict=True)]
+        notes = dict.fromkeys(f"{tag}: {why}" for tags in problems for tag, why in tags.items())
+        state.misuse = TypeError(
+            f"Mismatched arguments to a distributed tensor operation:\n\n"
+            f"  {what}({', '.join(shown)})\n\n" + "\n".join(notes)
+        )
+        raise state.misuse
+    for value in values:
+        if origin := value._handle.storage.origin:
+            origin.before_use()
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, OnWorkers):
+        return f"<{value._handle.layout or 'opaque'}>"
+    return f"<local {list(value.shape)}>"
+
+
+def _problems(value: Any, lane: Lane | None, writes: bool, differentiable: bool) -> dict[str, str]:
+    if not isinstance(value, OnWorkers):
+        return {
+            "LOCAL_TENSOR": "an ordinary tensor cannot be part of a remote op. Make it while the"
+            " mesh is active, or work on it under no_mesh.activate()."
+        }
+    storage = value._handle.storage
+    if storage.restricted:
+        storage.end_abandoned_loans()
+    problems = access_problems(storage, writes)
+    if lane is not None and storage.lane.mesh != lane.mesh:
+        problems["WRONG_MESH"] = (
+            f"it is on {storage.lane.mesh}, and the op runs on {lane.mesh}. Copy it with to_mesh."
+        )
+    if lane is not None and storage.lane.stream is not lane.stream:
+        problems["WRONG_STREAM"] = (
+            f"it is on {storage.lane.stream}, and the op runs on {lane.stream}."
+            " Activate its stream, or borrow it."
+        )
+    if not differentiable and torch.is_grad_enabled() and getattr(value, "requires_grad", False):
+        problems["REQUIRES_GRAD"] = "no gradient flows through this. Detach it, or use no_grad."
+    return problems
+
+
+def access_problems(storage: Storage, writes: bool) -> dict[str, str]:
+    if storage.dropped is not None:
+        return {"DROPPED": f"it was dropped at\n{_stacks.describe(storage.dropped)}"}
+    for loan in storage.loans:
+        if loan.mutable:
+            return {"BORROWED": f"it was lent, mutably, at\n{_stacks.describe(loan.stack)}"}
+    for loan in (*storage.loans, *filter(None, [storage.origin])):
+        if writes and not loan.mutable:
+            where = _stacks.describe(loan.stack)
+            return {"MUTATING_BORROW": f"nobody may write it during the borrow made at\n{where}"}
+    return {}

@@ -1,0 +1,45 @@
+"""A mesh with no workers, on which every check of the controller's still applies."""
+
+import random
+import threading
+from types import SimpleNamespace
+from typing import Any
+
+import cloudpickle
+
+from monarch.runtime.future import resolved
+from monarch.runtime.threads import Threads
+from monarch.shape import Shape
+from monarch.tensor_engine._engine import Engine
+from monarch.tensor_engine._mesh import DeviceMesh
+
+
+class _NoWorkers:
+    def __init__(self, shape: Shape) -> None:
+        self.lock = threading.RLock()
+        self.serializer = cloudpickle
+        self.random = random.Random(0)
+        self.procs = SimpleNamespace(shape=shape)
+
+    def call_later(self, delay_s: float, callback: object) -> None:
+        pass
+
+    def tell(self, batch: object) -> None:
+        pass
+
+    def ask(self, batch: object, shape: Shape | None = None, arrivals: bool = False) -> Any:
+        replies: Any = resolved(Threads(), {})
+        replies.arrivals = [resolved(Threads(), ([], [None])) for _ in range(len(shape or ()))]
+        return replies
+
+    def stop(self) -> Any:
+        return resolved(Threads(), None)
+
+
+def mock_mesh(hosts: int, gpus: int) -> DeviceMesh:
+    """Its dimensions are `host` and `gpu`. Fetched Tensors are zeros, and functions give None."""
+    shape = Shape.from_sizes({"host": hosts, "gpu": gpus})
+    link: Any = _NoWorkers(shape)
+    engine = Engine(lambda _: link)
+    engine.is_mock = True
+    return DeviceMesh(engine, shape)

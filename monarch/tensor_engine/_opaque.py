@@ -1,0 +1,66 @@
+"""A reference to any Python value on the workers."""
+
+from typing import TYPE_CHECKING, Any
+
+from monarch.runtime import context
+from monarch.tensor_engine._handles import Handle, OnWorkers
+from monarch.tensor_engine._state import state
+
+if TYPE_CHECKING:
+    from monarch.tensor_engine._mesh import DeviceMesh
+    from monarch.tensor_engine._stream import Stream
+
+
+class OpaqueRef(OnWorkers):
+    """Make it in a remote function and return it; make an empty one in that one's propagator."""
+
+    def __init__(self, value: object = None) -> None:
+        running = context.instance_var.get()
+        if state.recording is not None and state.recording.is_dry and state.mesh is not None:
+            self._handle = Handle(state.mesh._lane(state.stream), None)
+        elif running is not None and running.creator is not None:
+            self._value = value
+        else:
+            raise RuntimeError("an OpaqueRef is made in a remote function, or in its propagator")
+
+    @property
+    def value(self) -> Any:
+        self._require_worker()
+        return self._value
+
+    @value.setter
+    def value(self, value: object) -> None:
+        self._require_worker()
+        self._value = value
+
+    @property
+    def mesh(self) -> "DeviceMesh":
+        return self._handle.storage.lane.mesh
+
+    @property
+    def stream(self) -> "Stream":
+        return self._handle.storage.lane.stream
+
+    @property
+    def dropped(self) -> bool:
+        return self._handle.storage.dropped is not None
+
+    def drop(self) -> None:
+        from monarch.tensor_engine._borrows import drop
+
+        drop(self)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        if "_handle" not in vars(self):
+            raise TypeError("an OpaqueRef stays on its worker; send its .value instead")
+        return super().__reduce_ex__(protocol)
+
+    def _require_worker(self) -> None:
+        if "_handle" in vars(self):
+            raise RuntimeError("an OpaqueRef's value is on the workers; use a remote function")
+
+
+def wrap_opaque(handle: Handle) -> OpaqueRef:
+    ref = OpaqueRef.__new__(OpaqueRef)
+    ref._handle = handle
+    return ref

@@ -1,0 +1,107 @@
+"""How the controller learns what a user's code will return, without waiting for it."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any, Final, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from monarch.tensor_engine import _fetch, _tensor
+from monarch.tensor_engine._cargo import Cargo
+from monarch.tensor_engine._commands import Predicted
+from monarch.tensor_engine._dispatch import make_handles
+from monarch.tensor_engine._handles import Handle, Lane, OnWorkers, Storage
+from monarch.tensor_engine._layout import layout_of
+from monarch.tensor_engine._opaque import wrap_opaque
+from monarch.tensor_engine._recording import DryRun
+from monarch.tensor_engine._state import Activation
+from monarch.tensor_engine._trees import Described, describe, in_order
+
+_PREDICTIONS_KEPT_MAX: Final = 4096
+MODES: Final = (None, "cached", "inspect", "mocked")
+
+
+class Prediction(NamedTuple):
+    result: Any = None  # a tree with Described leaves
+    mutated: Sequence[int] = ()  # among the cargo's values
+
+    @property
+    def outputs(self) -> list[Predicted]:
+        return [leaf.predicted for leaf in in_order(self.result, (Described,))]
+
+    def realize(self, lane: Lane, cargo: Cargo) -> tuple[list[Handle], Any]:
+        """Handles for the outputs, and the result made of them."""
+        leaves = in_order(self.result, (Described,))
+        handles = make_handles(lane, [leaf.predicted for leaf in leaves], cargo.handles)
+        made = dict(zip(leaves, handles, strict=True))
+        return handles, tree_map_only(Described, lambda leaf: wrap_any(made[leaf]), self.result)
+
+    def written(self, cargo: Cargo) -> list[Handle]:
+        for index in self.mutated:
+            cargo.handles[index].storage.constant = False
+            if isinstance(value := cargo.values[index], torch.Tensor):
+                torch.autograd.graph.increment_version(value)
+        return [cargo.handles[index] for index in self.mutated]
+
+
+def wrap_any(handle: Handle) -> Any:
+    return wrap_opaque(handle) if handle.layout is None else _tensor.wrap(handle)
+
+
+def check_mode(propagate: object) -> None:
+    if not callable(propagate) and propagate not in MODES:
+        raise ValueError(f"propagate must be a function or one of {MODES}, not {propagate!r}")
+
+
+def by_propagator(
+    propagator: Callable[..., Any], lane: Lane, cargo: Cargo, args: Any, kwargs: Any
+) -> Prediction:
+    """Runs it on aliases of the real Tensors, with nothing sent."""
+    run = DryRun()
+    storages = [handle.storage for handle in cargo.handles]
+    fresh: dict[Storage | int, int] = {}
+
+    def predict(value: Any) -> Predicted:
+        if not isinstance(value, OnWorkers):
+            layout = layout_of(value, cuda=not value.is_cpu)
+            return Predicted(layout, -1, fresh.setdefault(id(value), len(fresh)))
+        handle = value._handle
+        if handle.storage in storages:
+            return Predicted(handle.layout, storages.index(handle.storage), -1)
+        return Predicted(handle.layout, -1, fresh.setdefault(handle.storage, len(fresh)))
+
+    args, kwargs = tree_map_only(_tensor.Tensor, lambda t: _tensor.wrap(t._handle), (args, kwargs))
+    try:
+        with run.in_force(), Activation("mesh", lane.mesh):
+            result = describe(propagator(*args, **kwargs), (OnWorkers, torch.Tensor), predict)
+    except Exception as error:
+        error.add_note(f"in the propagator of {cargo.name}, on the controller")
+        raise
+    run.disown()
+    return Prediction(result, [n for n, storage in enumerate(storages) if storage in run.written])
+
+
+def by_trial(lane: Lane, cargo: Cargo) -> Prediction:
+    """Runs it once on one rank, for each form of its arguments."""
+    digest = hashlib.blake2b(digest_size=16)
+    for part in [cargo.payload] if isinstance(cargo.payload, bytes) else cargo.payload:
+        digest.update(part)
+    storages = [handle.storage for handle in cargo.handles]
+    key = (
+        digest.digest(),
+        lane.mesh._shape,
+        *(handle.layout for handle in cargo.handles),
+        *map(storages.index, storages),
+        *(getattr(value, "requires_grad", False) for value in cargo.values),
+        *(group.size() for group in cargo.groups),
+    )
+    known = lane.engine.predictions
+    if key not in known:
+        if len(known) >= _PREDICTIONS_KEPT_MAX:
+            del known[next(iter(known))]
+        known[key] = Prediction(_fetch.probe(lane, cargo))
+    for storage in storages:
+        storage.constant = False  # it may write to them unseen
+    prediction: Prediction = known[key]
+    return prediction

@@ -1,0 +1,275 @@
+"""`remote`: a user's function, run on every rank of a mesh."""
+
+import functools
+import pkgutil
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import cloudpickle
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from monarch.actor._endpoint import ValueStream
+from monarch.actor._value_mesh import ValueMesh
+from monarch.runtime.flow import size_of
+from monarch.runtime.future import resolved
+from monarch.runtime.threads import Threads
+from monarch.shape import Shape
+from monarch.tensor_engine import _fetch, _misuse, _propagation
+from monarch.tensor_engine._cargo import Cargo
+from monarch.tensor_engine._commands import CALL, FETCH, KEEP, detached
+from monarch.tensor_engine._dispatch import issue
+from monarch.tensor_engine._fetch import Future
+from monarch.tensor_engine._handles import Lane, OnWorkers
+from monarch.tensor_engine._link import block_on
+from monarch.tensor_engine._mesh import DeviceMesh, no_mesh
+from monarch.tensor_engine._propagation import Prediction
+from monarch.tensor_engine._recording import refuse_fetch
+from monarch.tensor_engine._state import state
+from monarch.tensor_engine._tensor import Tensor
+
+
+class _ByName:
+    """Unpickles as the function that it names."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _resolve, (self.path,)
+
+
+def _resolve(path: str) -> Any:
+    found = pkgutil.resolve_name(path)
+    return _resolve(found) if isinstance(found := _unwrap(found), str) else found
+
+
+def _unwrap(sent: Any) -> Any:
+    return sent._function if isinstance(sent, Remote) else sent
+
+
+def _by_dotted_name(target: object) -> object:
+    return _ByName(target) if isinstance(target, str) else None
+
+
+def _by_op_name(target: object) -> object:
+    is_op = isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    return _ByName(f"torch:ops.{target}") if is_op else None
+
+
+def _by_import(target: Any) -> object:
+    module, name = getattr(target, "__module__", None), getattr(target, "__qualname__", None)
+    if module in ("__main__", *cloudpickle.list_registry_pickle_by_value()):
+        return None
+    try:
+        found = functools.reduce(getattr, name.split("."), sys.modules[module])  # type: ignore[index,union-attr]
+    except (KeyError, AttributeError):
+        return None
+    return _ByName(f"{module}:{name}") if _unwrap(found) is target else None
+
+
+def _by_value(target: object) -> object:
+    return target if callable(target) else None
+
+
+# Each gives something that unpickles as the function, or None to leave it to the next.
+function_resolvers: list[Callable[[Any], object]] = [
+    _by_dotted_name,
+    _by_op_name,
+    _by_import,
+    _by_value,
+]
+
+
+class Remote:
+    """Calling it returns Tensors at once. Its adverbs return the actual values."""
+
+    def __init__(self, function: Any, propagate: Any = None) -> None:
+        function = _unwrap(function)
+        _propagation.check_mode(propagate)
+        if not any(resolve(function) for resolve in function_resolvers):
+            raise TypeError(f"remote takes a function or its dotted name, not {function!r}")
+        if callable(function):
+            functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._propagate = propagate
+        self._name = getattr(function, "__name__", None) or str(function)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.rref(*args, **kwargs)
+
+    def rref(self, /, *args: Any, **kwargs: Any) -> Any:
+        lane, cargo = self._load(args, kwargs)
+        cargo.check(lane, lane.mesh)
+        prediction = self._predict_mutation(lane, cargo, args, kwargs)
+        if self._propagate in (None, "cached"):
+            if lane.engine.is_mock:
+                function = _resolve(it) if isinstance(it := self._function, str) else it
+                prediction = _propagation.by_propagator(function, lane, cargo, args, kwargs)
+            else:
+                prediction = _propagation.by_trial(lane, cargo)
+        return _issue_call(lane, cargo, prediction)
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Future[ValueMesh[Any]]:
+        """The result of each rank of the active mesh."""
+        ranks = self._active()
+        build = functools.partial(ValueMesh, Shape.from_sizes(ranks.extent))
+        return self._gather(lambda _: ranks, args, kwargs, build, fails_fast=True)
+
+    def call_one(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        ranks = self._active()
+        if len(ranks) != 1:
+            raise ValueError(f"call_one needs an active mesh of one rank, not {ranks}")
+        return self._gather(lambda _: ranks, args, kwargs, _fetch.only)
+
+    def choose(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        ranks = self._active()
+        rank = ranks._engine.link.random.choice(ranks._shape.ranks())
+        one = ranks.slice(**ranks._shape.coordinates(rank))
+        return self._gather(lambda _: one, args, kwargs, _fetch.only)
+
+    def stream(self, /, *args: Any, **kwargs: Any) -> ValueStream[Any]:
+        refuse_fetch("stream")
+        ranks = self._active()
+        lane, cargo, prediction = self._narrow(lambda _: ranks, args, kwargs)
+        return _fetch.stream(lane, cargo, prediction.mutated)
+
+    def broadcast(self, /, *args: Any, **kwargs: Any) -> None:
+        ranks = self._active()
+        lane, cargo, prediction = self._narrow(lambda _: ranks, args, kwargs)
+        _issue_call(lane, cargo, Prediction(None, prediction.mutated))
+
+    def call_on_shard_and_fetch(
+        self, /, *args: Any, shard: Mapping[str, int] | None = None, **kwargs: Any
+    ) -> Future[Any]:
+        """The result on one rank: the first, unless `shard` has a coordinate for each dimension."""
+        choose = functools.partial(_fetch.shard_of, coordinates=dict(shard or {}))
+        return self._gather(choose, args, kwargs, _fetch.only)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Remote, (self._sendable(), "inspect")
+
+    def __repr__(self) -> str:
+        return f"<remote {self._name}>"
+
+    def _sendable(self) -> object:
+        return next(filter(None, (resolve(self._function) for resolve in function_resolvers)))
+
+    def _active(self) -> DeviceMesh:
+        if state.mesh is None:
+            raise ValueError(f"an adverb of {self._name} runs on the active mesh, and none is")
+        return state.mesh
+
+    def _load(self, args: Any, kwargs: Any) -> tuple[Lane, Cargo]:
+        placed = [
+            it for it in tree_leaves((args, kwargs)) if isinstance(it, OnWorkers | torch.Tensor)
+        ]
+        first = next((it for it in placed if isinstance(it, OnWorkers)), None)
+        mesh = state.mesh if first is None else first._handle.storage.lane.mesh
+        if mesh is None:
+            raise TypeError(f"{self._name} has nowhere to run: no active mesh, and no Tensor")
+        lane = mesh._lane(state.stream)
+        _misuse.check(self._name, placed, lane)
+        dumps = lane.engine.link.serializer.dumps
+        return lane, Cargo(self._name, lambda: dumps((self._sendable(), args, kwargs)))
+
+    def _predict_mutation(self, lane: Lane, cargo: Cargo, args: Any, kwargs: Any) -> Prediction:
+        if self._propagate == "mocked":
+            raise NotImplementedError(f'{self._name} has propagate="mocked", which is not offered')
+        if not callable(self._propagate):
+            return Prediction()
+        prediction = _propagation.by_propagator(self._propagate, lane, cargo, args, kwargs)
+        cargo.check(lane, lane.mesh, prediction.mutated)
+        return prediction
+
+    def _narrow(
+        self, choose: Callable[[DeviceMesh], DeviceMesh], args: Any, kwargs: Any
+    ) -> tuple[Lane, Cargo, Prediction]:
+        lane, cargo = self._load(args, kwargs)
+        ranks = choose(lane.mesh)
+        if not lane.mesh._includes(ranks):
+            raise ValueError(
+                f"the active mesh, {ranks}, is neither the mesh of {self._name}'s Tensors,"
+                f" {lane.mesh}, nor a slice of it"
+            )
+        cargo.check(lane, ranks)
+        prediction = self._predict_mutation(lane, cargo, args, kwargs)
+        prediction.written(cargo)
+        return ranks._lane(lane.stream), cargo, prediction
+
+    def _gather(
+        self,
+        choose: Callable[[DeviceMesh], DeviceMesh],
+        args: Any,
+        kwargs: Any,
+        build: Callable[[list[Any]], Any],
+        fails_fast: bool = False,
+    ) -> Future[Any]:
+        refuse_fetch("fetching")
+        lane, cargo, prediction = self._narrow(choose, args, kwargs)
+        if not lane.engine.is_mock:
+            return _fetch.gather(lane, cargo, prediction.mutated, build, fails_fast)
+        value = _zeros(args[0]) if self._function is _identity else None
+        return Future(resolved(Threads(), None), lambda _: build([value] * len(lane.mesh)))
+
+
+def _issue_call(lane: Lane, cargo: Cargo, prediction: Prediction) -> Any:
+    outputs, result = prediction.realize(lane, cargo)
+    task = cargo.task(prediction.outputs, prediction.mutated)
+    lane.engine.weigh(size_of(cargo.payload))
+    written = prediction.written(cargo)
+    issue(lane, CALL, cargo.handles, outputs, written, task, KEEP, detached(cargo.payload))
+    return result
+
+
+def _zeros(tree: Any) -> Any:
+    with no_mesh.activate():
+        return tree_map_only(Tensor, lambda t: torch.zeros(t.shape, dtype=t.dtype), tree)
+
+
+def remote(function: Any = None, *, propagate: Any = None) -> Any:
+    """Wraps a function, or is a decorator. docs/tensors.md describes `propagate`."""
+    if function is None:
+        _propagation.check_mode(propagate)
+        return functools.partial(Remote, propagate=propagate)
+    return Remote(function, propagate)
+
+
+def _identity(value: Any) -> Any:
+    return value
+
+
+remote_identity = Remote(_identity, propagate=_identity)
+_fetcher = Remote(_identity, propagate="inspect")
+_fetcher._name = FETCH
+
+
+def call_on_shard_and_fetch(
+    function: Any, /, *args: Any, shard: Mapping[str, int] | None = None, **kwargs: Any
+) -> Future[Any]:
+    wrapped = function if isinstance(function, Remote) else Remote(function)
+    return wrapped.call_on_shard_and_fetch(*args, shard=shard, **kwargs)
+
+
+def fetch_shard(
+    obj: Any, shard: Mapping[str, int] | None = None, **coordinates: int
+) -> Future[Any]:
+    """The tree, with each Tensor in it replaced by one rank's copy, on the CPU."""
+    return _fetcher.call_on_shard_and_fetch(obj, shard={**(shard or {}), **coordinates})
+
+
+def inspect(obj: Any, shard: Mapping[str, int] | None = None, **coordinates: int) -> Any:
+    """`fetch_shard`, waited for."""
+    return block_on(fetch_shard(obj, shard, **coordinates))
+
+
+def show(obj: Any, shard: Mapping[str, int] | None = None, **coordinates: int) -> Any:
+    try:
+        import torchshow
+    except ImportError as error:
+        error.add_note("monarch.show draws with torchshow: pip install torchshow")
+        raise
+    value = inspect(obj, shard, **coordinates)
+    with no_mesh.activate():
+        return torchshow.show(value)

@@ -1,0 +1,46 @@
+"""Where the controller was. Capturing is cheap; a stack is formatted only when it is shown."""
+
+import itertools
+import os
+import sys
+import traceback
+from types import CodeType
+from typing import Any, Final
+
+Stack = list[tuple[CodeType, int]]  # innermost first
+
+_DEPTH: Final = range(32)
+_OURS: Final = os.path.dirname(__file__) + os.sep
+
+
+def capture() -> Stack:
+    stack = []
+    frame: Any = sys._getframe(2)
+    for _ in _DEPTH:
+        if frame is None:
+            break
+        stack.append((frame.f_code, frame.f_lasti))
+        frame = frame.f_back
+    return stack
+
+
+def frames(stack: Stack) -> list[traceback.FrameSummary]:
+    """Outermost first, without the engine's own."""
+    return [
+        traceback.FrameSummary(code.co_filename, _line(code, offset), code.co_name)
+        for code, offset in reversed(stack)
+        if not is_ours(code.co_filename)
+    ]
+
+
+def describe(stack: Stack, innermost: int = 4) -> str:
+    return "".join(traceback.format_list(frames(stack)[-innermost:])).rstrip()
+
+
+def is_ours(path: str) -> bool:
+    return path.startswith(_OURS)
+
+
+def _line(code: CodeType, offset: int) -> int:
+    position = next(itertools.islice(code.co_positions(), max(offset, 0) // 2, None), (None,))
+    return position[0] or code.co_firstlineno

@@ -1,0 +1,92 @@
+"""What is active on this thread."""
+
+import bisect
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Final, Self
+
+import torch
+
+if TYPE_CHECKING:
+    from monarch.tensor_engine._mesh import DeviceMesh
+    from monarch.tensor_engine._recording import Recording
+    from monarch.tensor_engine._stream import Stream
+
+_CHANGES_KEPT_MAX: Final = 1 << 16
+
+
+class _State(threading.local):
+    mesh: "DeviceMesh | None" = None
+    stream: "Stream"  # the default is set where streams are defined
+    placing: "DeviceMesh | None" = None  # inside a torch function: the mesh of its first Tensor
+    recording: "Recording | None" = None
+    cargo: Any = None
+    misuse: TypeError | None = None  # the latest, since torch's operators swallow it
+
+    def __init__(self) -> None:
+        self.activations: list[Activation] = []
+        # From which autograd sequence number on each mesh and stream was active.
+        self.changes: list[tuple[int, DeviceMesh | None, Stream]] = []
+
+
+state = _State()
+
+# Pushes or removes the torch modes. It is set where they are defined.
+on_mesh_change: list[Callable[[bool], None]] = []
+
+
+class Activation:
+    """In force from its making. It ends with its `with` block, or by `deactivate`."""
+
+    def __init__(self, what: str, value: Any) -> None:
+        self.what = what
+        self.value = value
+        self._active = True
+        self._stack = state.activations
+        self._stack.append(self)
+        _apply(what)
+
+    def __enter__(self) -> Any:
+        return self.value
+
+    def __exit__(self, *_: object) -> None:
+        self.deactivate()
+
+    def deactivate(self) -> None:
+        """Also ends what was activated after it and never ended."""
+        if self._active:
+            later = self._stack[self._stack.index(self) :]
+            for activation in [it for it in later if it.what == self.what]:
+                activation._active = False
+                self._stack.remove(activation)
+            _apply(self.what)
+
+    @classmethod
+    def newest(cls, what: str, value: object) -> Self:
+        for activation in reversed(state.activations):
+            if activation.what == what and activation.value == value:
+                return activation  # type: ignore[return-value]
+        raise ValueError(f"{value or 'no_mesh'} is not active")
+
+
+def _apply(what: str) -> None:
+    newest = next((it for it in reversed(state.activations) if it.what == what), None)
+    had_mesh = state.mesh is not None
+    if newest is None:
+        vars(state).pop(what, None)
+    else:
+        setattr(state, what, newest.value)
+    if had_mesh != (state.mesh is not None):
+        on_mesh_change[0](not had_mesh)
+    changes, number = state.changes, torch._C._autograd._get_sequence_nr()
+    if changes and changes[-1][0] == number:
+        changes.pop()
+    elif len(changes) >= _CHANGES_KEPT_MAX:
+        del changes[: _CHANGES_KEPT_MAX // 2]
+    changes.append((number, state.mesh, state.stream))
+
+
+def active_at(sequence_nr: int) -> "tuple[DeviceMesh | None, Stream]":
+    """When this thread made that autograd node."""
+    index = bisect.bisect_right(state.changes, sequence_nr, key=lambda change: change[0])
+    return state.changes[index - 1][1:] if index else (None, _State.stream)

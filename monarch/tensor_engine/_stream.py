@@ -1,0 +1,38 @@
+"""Streams: ops on one run in order, and different ones run side by side."""
+
+from typing import TYPE_CHECKING, Any
+
+from monarch.tensor_engine._state import Activation, state
+
+if TYPE_CHECKING:
+    from monarch.tensor_engine._borrows import Borrow
+
+
+class Stream:
+    def __init__(self, name: str) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"a Stream's name is a string, not {name!r}")
+        self.name = name
+
+    def activate(self) -> Activation:
+        """Takes effect at once, even without `with`."""
+        return Activation("stream", self)
+
+    def deactivate(self) -> None:
+        Activation.newest("stream", self).deactivate()
+
+    def borrow(self, t: Any, mutable: bool = False) -> "tuple[Any, Borrow]":
+        """The same memory as a Tensor on this stream, and the borrow whose `drop` returns it."""
+        from monarch.tensor_engine._borrows import lend
+
+        return lend(t, self, mutable)
+
+    def __repr__(self) -> str:
+        return f"<Stream {self.name!r}>"
+
+
+type(state).stream = Stream("main")
+
+
+def get_active_stream() -> Stream:
+    return state.stream

@@ -1,0 +1,187 @@
+"""Users' code on a stream: remote functions, and calls of actors that are given Tensors."""
+
+import contextlib
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from monarch.runtime.gates import Gates, supplying
+from monarch.shape import Shape
+from monarch.tensor_engine._commands import FETCH, KEEP, PROBE, Command, Predicted, Task
+from monarch.tensor_engine._layout import layout_of
+from monarch.tensor_engine._opaque import OpaqueRef
+from monarch.tensor_engine._trees import describe, in_order
+from monarch.tensor_engine._worker import groups as process_groups
+from monarch.tensor_engine._worker import tensors
+
+if TYPE_CHECKING:
+    from monarch.tensor_engine._worker.stream import StreamRunner
+
+_KEPT = (torch.Tensor, OpaqueRef)
+
+
+class Dim(NamedTuple):
+    name: str
+    rank: int
+    size: int
+    members: list[int]
+
+
+class MeshView:
+    """What a mesh among a function's arguments arrives as."""
+
+    def __init__(self, shape: Shape, rank: int) -> None:
+        inside = rank in shape.ndslice
+        self.dims = {
+            name: Dim(
+                name,
+                index,
+                shape.extent[name],
+                [*process_groups.members_along(shape, (name,), rank)],
+            )
+            for name, index in (shape.coordinates(rank) if inside else {}).items()
+        }
+
+
+def _supply(rank: int, values: Sequence[Any], groups: Sequence[Any], key: Any) -> Any:
+    if isinstance(key, Shape):
+        return MeshView(key, rank)
+    return groups[key[0]] if isinstance(key, tuple) else values[key]
+
+
+def _present(stream: "StreamRunner", task: Task, values: Sequence[Any]) -> list[Any]:
+    """Aliases, so that code which reshapes its argument in place leaves ours alone."""
+    given = [
+        it if layout is None else it.detach()
+        for it, layout in zip(values, task.inputs, strict=True)
+    ]
+    for value, layout in zip(given, task.inputs, strict=True):
+        if layout is not None and layout.cuda:
+            stream.device.present(value)
+    return given
+
+
+def call(stream: "StreamRunner", command: Command) -> None:
+    _, _, inputs, outputs, task, purpose, payload = command
+    values = [stream.values.get(ref) for ref in inputs]
+    if purpose != PROBE and any(value is None for value in values):
+        stream.fail(command, None, task.mutated)
+        return
+    try:
+        if purpose == PROBE:
+            stream.values[outputs[0]] = [_probe(stream, task, values, payload)]
+            return
+        if task.name != FETCH:
+            stream.starting(task.name)
+        with stream.device.meeting(task.name):
+            groups = [stream.groups.for_user(spec) for spec in task.groups]
+            result = _run(stream, _present(stream, task, values), groups, payload)
+        if purpose == KEEP:
+            _keep(stream, task, outputs, result)
+        else:
+            to_host = partial(tensors.to_host, queue=stream.device)
+            stream.values[outputs[0]] = [tree_map_only(torch.Tensor, to_host, result)]
+    except BaseException as error:
+        stream.fail(command, error, task.mutated)
+
+
+def _run(stream: "StreamRunner", values: list[Any], groups: list[Any], payload: Any) -> Any:
+    if not isinstance(payload, bytes):  # a replay needs it again, unchanged
+        payload = [part if isinstance(part, bytes) else bytearray(part) for part in payload]
+    with supplying(partial(_supply, stream.worker.rank, values, groups)):
+        function, args, kwargs = stream.worker.proc.serializer.loads(payload)
+    with stream.groups.with_default() if groups else contextlib.nullcontext():
+        return function(*args, **kwargs)
+
+
+def _probe(stream: "StreamRunner", task: Task, values: list[Any], payload: Any) -> Any:
+    """On copies, or on zeros where a value is not here yet, and with the generator put back."""
+    copies: dict[int, Any] = {}
+    for index, (value, layout) in enumerate(zip(values, task.inputs, strict=True)):
+        if layout is None and value is None:
+            raise RuntimeError(f"{task.name} needs a propagator, as its OpaqueRef has no value")
+        if layout is not None and value is None:
+            values[index] = layout.zeros(tensors.device_for(layout, stream.device))
+        elif layout is not None:
+            if (storage := tensors.storage_id(value)) not in copies:
+                size = value.untyped_storage().nbytes() // value.element_size()
+                copies[storage] = value.as_strided((size,), (1,), 0).clone()
+            values[index] = layout.over(copies[storage])
+    given = _present(stream, task, values)
+    groups = [stream.groups.inert(spec) for spec in task.groups]
+    try:
+        with stream.device.keeping_generators():
+            result = _run(stream, given, groups, payload)
+    finally:
+        for group in groups:
+            process_groups.forget(group)
+    sources = [_identity(value) for value in given]
+    fresh: dict[int, int] = {}
+
+    def predict(value: Any) -> Predicted:
+        is_tensor, its = isinstance(value, torch.Tensor), _identity(value)
+        layout = layout_of(value, stream.device.is_cuda(value)) if is_tensor else None
+        if its in sources:
+            return Predicted(layout, sources.index(its), -1)
+        return Predicted(layout, -1, fresh.setdefault(its, len(fresh)))
+
+    return describe(result, _KEPT, predict)
+
+
+def _identity(value: Any) -> int:
+    return tensors.storage_id(value) if isinstance(value, torch.Tensor) else id(value)
+
+
+def _keep(stream: "StreamRunner", task: Task, refs: Sequence[int], result: Any) -> None:
+    if not refs:
+        return
+    results = in_order(result, _KEPT)
+    actual = [
+        layout_of(it, stream.device.is_cuda(it)) if isinstance(it, torch.Tensor) else None
+        for it in results
+    ]
+    expected = [predicted.layout for predicted in task.outputs]
+    shown = [
+        [str(layout or "an OpaqueRef") for layout in layouts] for layouts in (expected, actual)
+    ]
+    if shown[0] != shown[1]:
+        raise RuntimeError(
+            f"{task.name} was predicted to return {', '.join(shown[0])}, but it returned"
+            f" {', '.join(shown[1]) or 'no tensor'}. Correct its propagator."
+        )
+    kept = [
+        value if predicted.layout is None else tensors.conform(value.detach(), predicted)
+        for value, predicted in zip(results, task.outputs, strict=True)
+    ]
+    stream.keep(task.name, refs, kept)
+
+
+def _refuse(key: object) -> NoReturn:
+    raise RuntimeError("a Tensor among its arguments has failed; fetch it to see why")
+
+
+def gate(stream: "StreamRunner", command: Command) -> None:
+    _, _, inputs, outputs, task, keeps_outcome, id, key, rekeyed = command
+    worker = stream.worker
+    values = [stream.values.get(ref) for ref in inputs]
+    healthy = all(value is not None for value in values)
+    with stream.device.meeting(task.name):
+        supplier: Any = _refuse
+        if healthy:
+            groups = [stream.groups.for_user(spec) for spec in task.groups]
+            supplier = partial(_supply, worker.rank, _present(stream, task, values), groups)
+        # The actor has a CUDA stream of its own.
+        stream.device.synchronize()
+        gates = worker.proc.feature(Gates)
+        result, error = gates.open(id, rekeyed.get(worker.rank, key), supplier, keeps_outcome).get()
+        stream.device.synchronize()
+    try:
+        if healthy and error is None:
+            _keep(stream, task, outputs, result)
+        elif keeps_outcome or task.mutated:
+            stream.fail(command, error if healthy else None, task.mutated)
+    except Exception as mismatch:
+        stream.fail(command, mismatch, task.mutated)

@@ -1,0 +1,187 @@
+"""Reductions and transfers, the same way on NCCL, gloo and the simulator's groups.
+
+Buffers are always flat and contiguous, as gloo reduces the wrong elements of a strided one. Data
+that is only moved goes as bytes, which every backend takes. A rank whose input has failed still
+takes part, with zeros.
+"""
+
+import functools
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Final
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import AllreduceOptions, BroadcastOptions, ReduceScatterOptions
+
+from monarch.shape import Shape
+from monarch.tensor_engine._commands import INPUTS, OUTPUTS, Command
+from monarch.tensor_engine._layout import Layout
+from monarch.tensor_engine._worker.groups import members_along
+from monarch.tensor_engine._worker.tensors import device_for
+
+if TYPE_CHECKING:
+    from monarch.tensor_engine._worker.stream import StreamRunner
+
+# What both NCCL and gloo reduce by themselves. The rest is gathered, and reduced by each rank.
+_NATIVE_OPS: Final = {"sum": "SUM", "avg": "SUM", "product": "PRODUCT", "min": "MIN", "max": "MAX"}
+_NATIVE_DTYPES: Final = frozenset(
+    getattr(torch, name)
+    for name in ["float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64"]
+)
+_COMBINE: Final = {
+    "sum": torch.add,
+    "avg": torch.add,
+    "product": torch.mul,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "band": torch.bitwise_and,
+    "bor": torch.bitwise_or,
+    "bxor": torch.bitwise_xor,
+}
+
+
+def reduce(stream: "StreamRunner", command: Command) -> None:
+    _, _, inputs, outputs, shape, dims, reduction, scatter, given, made = command
+    operands = [stream.values.get(ref) for ref in inputs]
+    mutated = range(1, len(inputs))
+    name = f"reduce {reduction} over {', '.join(dims)}"
+    healthy = _begin(stream, command, "reduce", operands, mutated)
+    try:
+        source = _flat_copy(stream, operands[0] if healthy else None, given)
+        members = members_along(shape, dims, stream.worker.rank)
+        if len(members) > 1 and source.numel():
+            with stream.device.meeting(name):
+                group = stream.groups.of(f"stream {stream.name}", members, given.cuda)
+                source = _reduce(group, len(members), source, reduction, scatter)
+        result = source.view(made.shape)
+        if healthy and outputs:
+            stream.keep(name, outputs, [result])
+        elif healthy:
+            operands[1].copy_(result)
+    except Exception as error:
+        stream.fail(command, error, mutated)
+
+
+def _reduce(group: Any, size: int, flat: Any, reduction: str, scatter: bool) -> Any:
+    if reduction in _NATIVE_OPS and flat.dtype in _NATIVE_DTYPES:
+        options = ReduceScatterOptions() if scatter else AllreduceOptions()
+        options.reduceOp = getattr(dist.ReduceOp, _NATIVE_OPS[reduction])
+        result = flat.new_empty(len(flat) // size) if scatter else flat
+        if scatter:
+            group._reduce_scatter_base(result, flat, options).wait()
+        else:
+            group.allreduce([result], options).wait()
+    else:
+        result = flat.new_empty(len(flat) * (1 if scatter else size))
+        if scatter:
+            group.alltoall_base(_bytes(result), _bytes(flat), [], []).wait()
+        else:
+            group._allgather_base(_bytes(result), _bytes(flat)).wait()
+        if reduction == "stack":
+            return result
+        rows = result.view(size, -1)
+        wide = rows.float() if rows.dtype.is_floating_point else rows  # float8 has no arithmetic
+        result = functools.reduce(_COMBINE[reduction], wide)
+    if reduction == "avg":
+        exact = not (result.dtype.is_floating_point or result.dtype.is_complex)
+        result = torch.div(result, size, rounding_mode="trunc" if exact else None)
+    return result.to(flat.dtype)
+
+
+def transfer(stream: "StreamRunner", command: Command) -> None:
+    """All ranks take the senders in one order, so that no two wait for each other."""
+    *_, route, layout, sends, receives = command
+    rank = stream.worker.rank
+    for source, targets in _fan_outs(route.source, route.target).get(rank, ()):
+        members = (source, *(target for target in targets if target != source))
+        try:
+            if source == rank and sends:
+                buffer = _send(stream, command, layout, members, route.streams)
+                if rank in targets and not receives:
+                    stream.give(command[OUTPUTS][0], buffer)
+                if rank not in targets or not receives:
+                    continue
+            elif rank not in targets or not receives:
+                continue
+            elif source == rank:
+                buffer = stream.take(command[OUTPUTS][0], "a Tensor from another stream")
+            else:
+                buffer = torch.empty(
+                    layout.numel, dtype=layout.dtype, device=device_for(layout, stream.device)
+                )
+                _broadcast(
+                    stream, f"receive from rank {source}", buffer, layout, members, route.streams
+                )
+            if buffer is not None:
+                stream.keep("to_mesh", command[OUTPUTS], [buffer.view(layout.shape)])
+        except Exception as error:
+            stream.fail(command, error, ())
+            if source == rank and rank in targets and not receives:
+                stream.give(command[OUTPUTS][0], None)
+
+
+def _send(
+    stream: "StreamRunner", command: Command, layout: Layout, members: tuple[int, ...], streams: str
+) -> Any:
+    """Returns the copy that it sent, or None if that was only zeros."""
+    operand = stream.values.get(command[INPUTS][0])
+    healthy = _begin(stream, (*command[:OUTPUTS], ()), "to_mesh", [operand], ())
+    buffer = _flat_copy(stream, operand if healthy else None, layout)
+    _broadcast(stream, f"send to ranks {list(members[1:])}", buffer, layout, members, streams)
+    return buffer if healthy else None
+
+
+def _broadcast(
+    stream: "StreamRunner",
+    name: str,
+    flat: Any,
+    layout: Layout,
+    members: tuple[int, ...],
+    streams: str,
+) -> None:
+    if len(members) > 1 and flat.numel():
+        with stream.device.meeting(name):
+            options = BroadcastOptions()
+            options.rootRank = 0
+            group = stream.groups.of(f"to_mesh {streams}", members, layout.cuda)
+            group.broadcast([_bytes(flat)], options).wait()
+
+
+@lru_cache(maxsize=256)
+def _fan_outs(source: Shape, target: Shape) -> dict[int, list[tuple[int, tuple[int, ...]]]]:
+    """By rank: each sender that concerns it, with that sender's receivers."""
+    by_rank: dict[int, list[tuple[int, tuple[int, ...]]]] = {}
+    for sender in source.ndslice:
+        receivers = tuple(target.index(**source.coordinates(sender)).ndslice)
+        for rank in dict.fromkeys((sender, *receivers)):
+            by_rank.setdefault(rank, []).append((sender, receivers))
+    return by_rank
+
+
+def _begin(
+    stream: "StreamRunner", command: Command, name: str, operands: list[Any], mutated: Any
+) -> bool:
+    """False if this rank has nothing to give."""
+    try:
+        stream.starting(name)
+    except Exception as error:
+        stream.fail(command, error, mutated)
+        return False
+    if any(operand is None for operand in operands):
+        stream.fail(command, None, mutated)
+        return False
+    return True
+
+
+def _flat_copy(stream: "StreamRunner", tensor: Any, layout: Layout) -> Any:
+    if tensor is None:
+        return torch.zeros(
+            layout.numel, dtype=layout.dtype, device=device_for(layout, stream.device)
+        )
+    copy = torch.empty(layout.numel, dtype=layout.dtype, device=device_for(layout, stream.device))
+    copy.view(layout.shape).copy_(tensor)
+    return copy
+
+
+def _bytes(flat: Any) -> Any:
+    return flat.view(torch.uint8)

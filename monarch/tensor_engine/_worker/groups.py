@@ -1,0 +1,111 @@
+"""The process groups of one stream. Each is formed at its first use, by its members alone."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+from torch._C._distributed_c10d import FakeProcessGroup
+from torch.distributed import distributed_c10d
+
+from monarch.runtime.tensors import process_group_of
+from monarch.shape import Shape
+from monarch.tensor_engine._commands import GroupSpec
+
+if TYPE_CHECKING:
+    from monarch.tensor_engine._worker.stream import StreamRunner
+
+_rank_var: ContextVar[int] = ContextVar("monarch_default_group_rank", default=0)
+
+
+@lru_cache(maxsize=4096)
+def members_along(shape: Shape, dims: tuple[str, ...], rank: int) -> tuple[int, ...]:
+    fixed = {dim: index for dim, index in shape.coordinates(rank).items() if dim not in dims}
+    return tuple(shape.index(**fixed).ndslice)
+
+
+class _DefaultGroup(dist.ProcessGroup):  # type: ignore[misc]
+    """It only knows ranks, which `dist.get_rank(group)` asks of it."""
+
+    users = 0
+
+    def rank(self) -> int:
+        return _rank_var.get()
+
+
+class Groups:
+    def __init__(self, stream: "StreamRunner") -> None:
+        self._stream = stream
+        self._worker = stream.worker
+        self._own: dict[tuple[str, tuple[int, ...], bool], Any] = {}
+        self._users: dict[int, Any] = {}
+
+    def of(self, purpose: str, members: tuple[int, ...], cuda: bool) -> Any:
+        key = (purpose, members, cuda)
+        if key not in self._own:
+            self._own[key] = self._join(f"{purpose} on {'cuda' if cuda else 'cpu'}", members, cuda)
+        return self._own[key]
+
+    def for_user(self, spec: GroupSpec) -> Any:
+        if spec.id not in self._users:
+            members = members_along(spec.shape, spec.dims, self._worker.rank)
+            group = self._join(f"{self._stream.name} group {spec.id}", members, None)
+            self._users[spec.id] = _register(group, members)
+        return self._users[spec.id]
+
+    def inert(self, spec: GroupSpec) -> Any:
+        """Of the true size. Its collectives do nothing."""
+        members = members_along(spec.shape, spec.dims, self._worker.rank)
+        backend = getattr(FakeProcessGroup, "_create_internal", FakeProcessGroup)(0, len(members))
+        backends = dict.fromkeys(
+            ("cpu", "cuda", "meta"), (dist.ProcessGroup.BackendType.CUSTOM, backend)
+        )
+        group = process_group_of(dist.HashStore(), 0, len(members), backends)
+        return _register(group, (self._worker.rank, *(-1 - n for n in range(1, len(members)))))
+
+    def drop(self, id: int) -> None:
+        forget(self._users.pop(id, None))
+
+    def close(self) -> None:
+        for id in list(self._users):
+            self.drop(id)
+        self._own.clear()
+
+    @contextlib.contextmanager
+    def with_default(self) -> Iterator[None]:
+        """Lends torch a default group, unless the proc has one of its own."""
+        world, lock = distributed_c10d._world, self._worker.proc.mailbox.lock
+        _rank_var.set(self._worker.rank)
+        with lock:
+            if world.default_pg is None:
+                shape = self._worker.cell.roster.shape
+                world.default_pg = _register(_DefaultGroup(0, len(shape)), shape.ranks())
+            default = world.default_pg
+            if is_ours := isinstance(default, _DefaultGroup):
+                default.users += 1
+        try:
+            yield
+        finally:
+            with lock:
+                if is_ours:
+                    default.users -= 1
+                    if not default.users and world.default_pg is default:
+                        world.default_pg = None
+                        forget(default)
+
+    def _join(self, purpose: str, members: tuple[int, ...], cuda: bool | None) -> Any:
+        worker = self._worker
+        name = f"{worker.cell.key}: {purpose}, ranks {list(members)}"
+        rank = members.index(worker.rank)
+        return self._stream.device.group(name, rank, len(members), cuda, worker.store_address)
+
+
+def _register(group: Any, members: Sequence[int]) -> Any:
+    distributed_c10d._world.pg_group_ranks[group] = {rank: n for n, rank in enumerate(members)}
+    return group
+
+
+def forget(group: Any) -> None:
+    distributed_c10d._world.pg_group_ranks.pop(group, None)

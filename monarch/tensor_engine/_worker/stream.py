@@ -1,0 +1,243 @@
+"""One stream of one rank: a thread that runs its commands in order."""
+
+import traceback
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Final
+
+import torch
+
+from monarch.actor._debugging import relayed_var
+from monarch.runtime import context, ids
+from monarch.runtime.errors import ProcHalted
+from monarch.runtime.future import Promise
+from monarch.tensor_engine import _commands as kinds
+from monarch.tensor_engine._commands import FREE, INPUTS, OP, OUTPUTS, SEQ, Command, Report
+from monarch.tensor_engine._stacks import is_ours
+from monarch.tensor_engine._worker import calls, collectives, tensors
+from monarch.tensor_engine._worker.groups import Groups
+
+if TYPE_CHECKING:
+    from monarch.tensor_engine._worker.actor import TensorWorker
+
+_ERROR_BYTES_MAX: Final = 1 << 20
+_without_modes: Final = torch._C.DisableTorchFunction  # such as one that a remote function left on
+
+
+class _Stopped(BaseException):
+    pass
+
+
+class StreamRunner:
+    def __init__(self, worker: "TensorWorker", name: str) -> None:
+        backend = worker.proc.backend
+        self.worker = worker
+        self.name = name
+        self.values: dict[int, Any] = {}
+        self.mark = 0
+        self.bell = backend.doorbell()
+        self.ended: Promise[None] = Promise(backend, f"stream {name} to end")
+        self.groups = Groups(self)
+        self._observer = backend.observer
+        self._work: deque[list[Command]] = deque()
+        self._replaying = 0
+        backend.start_thread(f"stream {name}[{worker.rank}]", self._main)
+
+    def push(self, commands: list[Command]) -> None:
+        self._work.append(commands)
+        self.bell.ring()
+
+    def starting(self, name: str, kernel: object = None) -> None:
+        """Takes an op's time, and meets any fault that is aimed at it."""
+        if self._observer is not None:
+            self._observer.op_started(name)
+        if self.device.charge is not None:
+            self.device.charge(name, kernel)
+
+    def keep(self, name: str, refs: Sequence[int], results: Sequence[Any]) -> None:
+        self.values.update(zip(refs, results, strict=True))
+        for listener in self.worker.on_results:
+            listener(self, name, results)
+
+    def fail(self, command: Command, error: BaseException | None, mutated: Sequence[int]) -> None:
+        """With no error, an input had failed. What it would have written is spoiled either way."""
+        if isinstance(error, ProcHalted | _Stopped):
+            raise error
+        for ref in command[OUTPUTS]:
+            self.values.pop(ref, None)
+        for index in mutated:
+            self._spoil(command[INPUTS][index])
+        if error is not None:
+            worker, seq = self.worker, command[SEQ]
+            packed = worker.proc.serializer.pack_error(error, "", _ERROR_BYTES_MAX)
+            frames = [
+                (frame.filename, frame.lineno, frame.name, frame.line)
+                for frame in traceback.extract_tb(error.__traceback__)
+                if not is_ours(frame.filename) and frame.filename != "<string>"
+            ]
+            actor = worker.cell.id
+            worker.note(Report(self._replaying or seq, seq, worker.rank, actor, packed, frames))
+
+    def give(self, queue: int, value: object) -> None:
+        self.device.settle()
+        with self.worker.proc.mailbox.lock:
+            self.worker.queues.setdefault(queue, deque()).append(
+                (value, self.device.record_event())
+            )
+        self.worker.wake_streams()
+
+    def take(self, queue: int, what: str) -> Any:
+        queues = self.worker.queues
+        self._wait_until(lambda: queue in queues, what)
+        with self.worker.proc.mailbox.lock:
+            value, event = queues[queue].popleft()
+            if not queues[queue]:
+                del queues[queue]
+        self.device.wait_event(event)
+        return value
+
+    def _main(self) -> None:
+        worker = self.worker
+        context.instance_var.set(worker.cell)
+        relayed_var.set(True)
+        try:
+            local_rank = ids.rank_of(worker.proc.id) % worker.cell.roster.procs.per_host
+            label = f"stream {self.name}[{worker.rank}]"
+            self.device = worker.proc.backend.devices.queue(label, local_rank)
+            while True:
+                self._wait_until(lambda: bool(self._work), None)
+                self._run(self._work.popleft())
+        except _Stopped:
+            self.values.clear()
+            self.groups.close()
+        except Exception as error:
+            worker.cell.fail(error, f"stream {self.name}")
+        with worker.proc.mailbox.lock:
+            self.ended.resolve()
+
+    def _wait_until(self, ready: Callable[[], bool], reason: str | None) -> None:
+        if reason is not None or not ready():
+            self.device.settle()
+        while not self.worker.stopped:
+            if ready():
+                return
+            self.bell.wait(None, reason)
+        raise _Stopped
+
+    def _run(self, commands: list[Command]) -> None:
+        values = self.values
+        for command in commands:
+            kind = command[0]
+            if kind == OP:
+                self._op(command)
+            elif kind == FREE:
+                for ref in command[2]:
+                    values.pop(ref, None)
+            elif self.worker.stopped:
+                raise _Stopped
+            else:
+                _HANDLERS[kind](self, command)
+
+    def _op(self, command: Command) -> None:
+        _, _, inputs, outputs, kernel, scalars = command
+        values, device = self.values, self.device
+        try:
+            operands = [values[ref] for ref in inputs]
+        except KeyError:
+            self.fail(command, None, kernel.mutated)
+            return
+        try:
+            if self._observer is not None:
+                self.starting(kernel.name, kernel)
+            with _without_modes():
+                if device.shapes_only and kernel.uses_cuda:
+                    results = tensors.pretend(kernel, operands, device.cuda())
+                else:
+                    result = kernel.run(operands, scalars, device.cuda)
+                    if kernel.positions is None and not self.worker.on_results:
+                        layout = kernel.outputs[0][0]
+                        if result.stride() == layout.strides and result.dtype is layout.dtype:
+                            values[outputs[0]] = result
+                            return
+                    results = tensors.results_of(kernel, result)
+            self.keep(kernel.name, outputs, results)
+        except Exception as error:
+            self.fail(command, error, kernel.mutated)
+
+    def _spoil(self, ref: int) -> None:
+        value = self.values.pop(ref, None)
+        if isinstance(value, torch.Tensor):
+            storage = tensors.storage_id(value)
+            for other, alias in list(self.values.items()):
+                if isinstance(alias, torch.Tensor) and tensors.storage_id(alias) == storage:
+                    del self.values[other]
+
+    def _alias(self, command: Command) -> None:
+        for source, ref in zip(command[INPUTS], command[OUTPUTS], strict=True):
+            if (value := self.values.get(source)) is not None:
+                self.values[ref] = value.detach() if isinstance(value, torch.Tensor) else value
+
+    def _data(self, command: Command) -> None:
+        *_, layout, data = command
+        try:
+            self.keep("tensor", command[OUTPUTS], [tensors.from_bytes(layout, data, self.device)])
+        except Exception as error:
+            self.fail(command, error, ())
+
+    def _rank(self, command: Command) -> None:
+        *_, shape, dims = command
+        coordinates, position = shape.coordinates(self.worker.rank), 0
+        for dim in dims:
+            position = position * shape.extent[dim] + coordinates[dim]
+        self.keep("rank", command[OUTPUTS], [torch.tensor(position, device="cpu")])
+
+    def _give(self, command: Command) -> None:
+        ref, queue = command[INPUTS]
+        self.give(queue, self.values.get(ref))
+
+    def _take(self, command: Command) -> None:
+        *lent, queue = command[INPUTS]
+        value = self.take(queue, "a borrow to be returned" if lent else "a borrowed Tensor")
+        if value is not None:
+            self.values.update(dict.fromkeys(command[OUTPUTS], value))
+        elif command[-1]:
+            self._spoil(lent[0])
+
+    def _mark(self, command: Command) -> None:
+        self.mark = command[SEQ]
+        self.worker.wake_streams()
+
+    def _fence(self, command: Command) -> None:
+        _, _, (ref,), _, marks, fails_fast, port = command
+        marked = [(self.worker.stream(name), mark) for name, mark in marks.items()]
+        self._wait_until(lambda: all(it.mark >= mark for it, mark in marked), "other streams")
+        try:
+            self.worker.reply(port, self.values.pop(ref, []), ref if fails_fast else None)
+        except Exception as error:  # the result cannot be pickled
+            self.fail((kinds.CALL, ref, (), ()), error, ())
+            self.worker.reply(port, [], ref if fails_fast else None)
+
+    def _ack(self, command: Command) -> None:
+        self.device.settle()
+        self.worker.acknowledge(command[-1])
+
+    def _begin_replay(self, command: Command) -> None:
+        self._replaying = command[SEQ]
+
+
+_HANDLERS: Final[dict[int, Callable[[StreamRunner, Command], None]]] = {
+    kinds.ALIAS: StreamRunner._alias,
+    kinds.DATA: StreamRunner._data,
+    kinds.RANK: StreamRunner._rank,
+    kinds.CALL: calls.call,
+    kinds.GATE: calls.gate,
+    kinds.REDUCE: collectives.reduce,
+    kinds.TRANSFER: collectives.transfer,
+    kinds.GIVE: StreamRunner._give,
+    kinds.TAKE: StreamRunner._take,
+    kinds.MARK: StreamRunner._mark,
+    kinds.FENCE: StreamRunner._fence,
+    kinds.ACK: StreamRunner._ack,
+    kinds.REPLAYING: StreamRunner._begin_replay,
+    kinds.DROP_GROUP: lambda stream, command: stream.groups.drop(command[-1]),
+}

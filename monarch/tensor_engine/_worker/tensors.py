@@ -1,0 +1,91 @@
+"""Making a worker's tensors match what the controller was told to expect."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from monarch.runtime.devices import DeviceQueue
+from monarch.tensor_engine._commands import Predicted
+from monarch.tensor_engine._kernel import Kernel, flat_results
+from monarch.tensor_engine._layout import CPU, Layout
+
+
+def storage_id(tensor: Any) -> int:
+    address: int = tensor.untyped_storage()._cdata
+    return address
+
+
+def device_for(layout: Layout, queue: DeviceQueue) -> Any:
+    return queue.cuda() if layout.cuda else CPU
+
+
+def conform(tensor: Any, predicted: Predicted) -> Any:
+    """A kernel may choose other strides than predicted, and views made later rely on them."""
+    layout = predicted.layout
+    assert layout is not None
+    if tensor is None or predicted.source >= 0 or tensor.shape != layout.shape:
+        return tensor  # such as a by-product that only this device's backward reads
+    steps = zip(layout.shape, layout.strides, tensor.stride(), strict=True)
+    if all(size == 1 or ours == theirs for size, ours, theirs in steps) or not tensor.numel():
+        return tensor
+    if 0 in layout.strides:
+        return tensor
+    copy = torch.empty_strided(
+        layout.shape, layout.strides, dtype=tensor.dtype, device=tensor.device
+    )
+    return copy.copy_(tensor)
+
+
+def results_of(kernel: Kernel, result: Any) -> list[Any]:
+    if kernel.positions is None:
+        (predicted,) = kernel.outputs
+        assert predicted.layout is not None
+        # The controller's default dtype may not be ours.
+        return [conform(result.to(predicted.layout.dtype), predicted)]
+    flat = flat_results(result)
+    return [conform(flat[at], it) for at, it in zip(kernel.positions, kernel.outputs, strict=True)]
+
+
+def pretend(kernel: Kernel, operands: Sequence[Any], cuda: Any) -> list[Any]:
+    """An op's results where cuda tensors have no data."""
+    for index in kernel.mutated:
+        if not kernel.inputs[index].cuda:
+            warn_of_zeros()
+            operands[index].zero_()
+    results = []
+    for layout, source, _ in kernel.outputs:
+        assert layout is not None
+        if source >= 0:
+            results.append(layout.over(operands[source]))
+        elif layout.cuda:
+            shape, strides = layout.shape, layout.strides
+            results.append(torch.empty_strided(shape, strides, dtype=layout.dtype, device=cuda))
+        else:
+            warn_of_zeros()
+            results.append(layout.zeros(CPU))
+    return results
+
+
+def warn_of_zeros() -> None:
+    warnings.warn('with tensors="fake", cuda tensors have no data and read as zeros', stacklevel=1)
+
+
+def from_bytes(layout: Layout, data: bytes, queue: DeviceQueue) -> Any:
+    device = device_for(layout, queue)
+    if not data:
+        return layout.zeros(device)
+    return (
+        torch.frombuffer(bytearray(data), dtype=layout.dtype)
+        .view(layout.shape)
+        .to(device, copy=True)
+    )
+
+
+def to_host(tensor: Any, queue: DeviceQueue) -> Any:
+    with torch._C.DisableTorchFunction():
+        if queue.shapes_only and tensor.is_meta:
+            warn_of_zeros()
+            return torch.zeros(tensor.shape, dtype=tensor.dtype, device=CPU)
+        return tensor.detach().to(CPU, copy=queue.is_cuda(tensor))
