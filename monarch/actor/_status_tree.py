@@ -3,7 +3,6 @@
 import linecache
 import textwrap
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from monarch.runtime.log_printer import rank_list
@@ -22,8 +21,7 @@ class StackFrame(NamedTuple):
     function: str
 
 
-@dataclass(frozen=True)
-class ActorStatus:
+class ActorStatus(NamedTuple):
     name: str
     class_name: str
     rank: int
@@ -42,8 +40,7 @@ class ActorStatus:
         return f"actor {self.name}[{self.rank}] ({kind}): {', '.join(facts)}"
 
 
-@dataclass(frozen=True)
-class ProcStatus:
+class ProcStatus(NamedTuple):
     name: str
     point: Point
     state: str
@@ -67,8 +64,7 @@ class ProcStatus:
         return _branch(f"proc {self.name}{place}: {', '.join(facts)}", self.actors)
 
 
-@dataclass(frozen=True)
-class HostStatus:
+class HostStatus(NamedTuple):
     name: str
     state: str
     detail: str
@@ -79,8 +75,7 @@ class HostStatus:
         return _branch(head, self.procs)
 
 
-@dataclass(frozen=True)
-class StackGroup:
+class StackGroup(NamedTuple):
     """The ranks of one mesh that have a thread or task in the same place."""
 
     kind: str  # "actor" or "proc"
@@ -102,8 +97,7 @@ class StackGroup:
                 yield f"  {source}"
 
 
-@dataclass(frozen=True, repr=False)
-class MeshStatus:
+class MeshStatus(NamedTuple):
     """Print it, or look through its `hosts`, `procs`, `actors` and `stacks`."""
 
     hosts: tuple[HostStatus, ...]

@@ -81,7 +81,7 @@ class HostAgent:
     def _on_listening(self, proc: str, message: Envelope) -> None:
         self._directory.expect(proc)  # the controller is the one proc that we did not launch
         self._directory.found(proc, message[1])
-        self._pids[proc] = message[-1]
+        self._pids[proc] = message[2]
 
     def _on_dying(self, proc: str, message: Envelope) -> None:
         launch = self._launches.get(ids.launch_of(proc))

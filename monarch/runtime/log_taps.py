@@ -55,10 +55,15 @@ class Allowance:
 
     def feed(self, time: str, stream: str, data: bytes) -> None:
         self._written.add(stream)
-        *lines, rest = _LINE_END.split(self._unfinished[stream][1] + data)
+        data = self._unfinished[stream][1] + data
+        *lines, rest = _LINE_END.split(data) if b"\r" in data else data.split(b"\n")
         if len(rest) > LINE_BYTES_MAX:
             *lines, rest = lines + _pieces(rest)
         self._unfinished[stream] = (time, rest)
+        # In a flood most lines are only counted, or the agent would have time for nothing else.
+        unseen = slice(max(0, PERIOD_LINES_MAX - self._lines), -LAST_LINES)
+        self._over += len(lines[unseen])
+        del lines[unseen]
         for line in lines:
             for piece in _pieces(line):
                 self._add(time, stream, piece)

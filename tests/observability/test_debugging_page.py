@@ -8,8 +8,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 from lifecycle.actors import PATIENCE_S
 from lifecycle.support import until
+
+from monarch import cli
 
 PAGE = (Path(__file__).parents[2] / "docs" / "debugging.md").read_text()
 MONARCH = [sys.executable, "-m", "monarch"]
@@ -20,9 +23,9 @@ def block(language, containing):
     return next(text for text in blocks if containing in text)
 
 
-def monarch(*arguments):
-    done = subprocess.run([*MONARCH, *arguments], capture_output=True, text=True, timeout=90)
-    return done.returncode, done.stdout + done.stderr
+def status(*arguments):
+    done = CliRunner().invoke(cli.main, ["status", *arguments])
+    return done.exit_code, done.output
 
 
 def general(text):
@@ -40,17 +43,17 @@ def _train_py(tmp_path, monkeypatch):
 
 
 def test_on_real_processes():
-    assert monarch("status") == (
+    assert status() == (
         1,
         "Error: you have no job whose controller runs on this machine\n",
     )
     command = [*MONARCH, "run", "--trace", "hang.json", "train.py"]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as job:
         try:
-            until(lambda: monarch("status")[1].count("wait() for") == 3, 4 * PATIENCE_S)
-            code, text = monarch("status", "--stacks", "--timeout", "20", str(job.pid))
+            until(lambda: status()[1].count("wait() for") == 3, 4 * PATIENCE_S)
+            code, text = status("--stacks", "--timeout", "20", str(job.pid))
             assert (code, general(text)) == (0, general(block("console", "$ monarch status")))
-            code, text = monarch("status", "1")
+            code, text = status("1")
             assert code == 1
             assert f"no job's controller has pid 1. These are running:\n  pid {job.pid} " in text
             job.send_signal(signal.SIGINT)
@@ -65,8 +68,9 @@ def test_on_real_processes():
 
 def test_in_the_simulator():
     shown = block("console", "$ monarch sim")
-    code, text = monarch(*shown.splitlines()[0].split()[2:])
-    assert code == 1
+    command = [*MONARCH, *shown.splitlines()[0].split()[2:]]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=90)
+    assert done.returncode == 1
     expected = {line for line in general(shown) if line.strip() != "..."}
     assert len(expected) == 4
-    assert expected <= set(general(text))
+    assert expected <= set(general(done.stderr))
