@@ -1,4 +1,4 @@
-"""Gradient generators and `grad_function`, on ordinary tensors."""
+"""Gradient generators and `grad_function`."""
 
 import contextlib
 import gc
@@ -14,6 +14,8 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
+import monarch
+from monarch.actor import proc_mesh
 from monarch.gradient import (
     GradGenerator,
     GradientGenerator,
@@ -21,6 +23,8 @@ from monarch.gradient import (
     grad_generator,
     gradient_execution_order,
 )
+from monarch.mesh_controller import spawn_tensor_engine
+from monarch.sim import Simulation
 
 
 class Ops(TorchDispatchMode):
@@ -405,3 +409,28 @@ def test_backward_keeps_its_variables_and_defaults():
     (x,) = leaves(1, ())
     (scaled(x) + scaled(x, verbose=False)).backward()
     assert (x.grad, scale, total, log) == (-6, 3, 2, [0, 1, 1])
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_on_a_mesh_nodes_run_where_their_forward_ran(device):
+    @grad_function
+    def both(a, b):
+        return (a * b, a + b), lambda first, second: (first * b + second, first * a + second)
+
+    def model(device):
+        x = torch.full((2, 2), 0.5, device=device, requires_grad=True)
+        bias = torch.ones(2, device=device, requires_grad=True)
+        hidden = checkpoint(lambda: (x @ x + bias).tanh(), use_reentrant=False)
+        return both(hidden, x)[0][0].sum(), [x, bias]
+
+    expected = torch.autograd.grad(*model("cpu"))
+    with Simulation():
+        mesh, side = spawn_tensor_engine(proc_mesh(gpus=2)), monarch.Stream("side")
+        with mesh.activate(), side.activate():
+            loss, targets = model(device)
+        for gradient, value in zip(grad_generator(loss, targets), expected, strict=True):
+            assert (gradient.mesh, gradient.stream, gradient.device.type) == (mesh, side, device)
+            with side.activate():
+                fetched = monarch.inspect(gradient)
+            assert_close(fetched, value)
+        mesh.exit()
