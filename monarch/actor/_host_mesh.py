@@ -82,6 +82,19 @@ class HostMesh(Mesh[OwnedHosts]):
             owned = OwnedProcs(owner, roster, spec, options, payload, escalate)
         return ProcMesh(proc, roster, shape, Options(interleave, escalate), Deed(owned))
 
+    def sync_workspace(
+        self, *folders: str | os.PathLike[str], exclude: Sequence[str] = (), max_bytes: int = 2**30
+    ) -> Future[int]:
+        """Lets the procs that the caller spawns here later import from these folders.
+
+        By default that is the script's folder. Hosts on other machines get a copy, and the result
+        is the number of files that had to travel.
+        """
+        from monarch.actor import _workspace
+
+        self._require_running()
+        return _workspace.sync(self, folders, exclude, max_bytes)
+
     def stop(self) -> Future[None]:
         """Stops the caller's proc meshes that run on these hosts. The hosts stay."""
         caller = context.speaker(self._home)

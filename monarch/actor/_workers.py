@@ -48,9 +48,12 @@ class Worker:
         try:
             self.ended.get()
         except BaseException:
-            self._server.end()
-            self.ended.get()
+            self.end().get()
             raise
+
+    def end(self) -> Future[None]:
+        self._server.end()
+        return self.ended
 
 
 def run_worker_loop_forever(

@@ -16,7 +16,7 @@ from monarch.backends.handshake import Rejected
 from monarch.backends.job import Job
 from monarch.backends.network import Network
 from monarch.backends.token import TOKEN_VARIABLE, user_token
-from monarch.backends.worker_protocol import Conversation, Problem
+from monarch.backends.worker_protocol import PYTHON, Conversation, Problem
 from monarch.runtime import ids
 from monarch.runtime.settings import Settings
 
@@ -60,7 +60,7 @@ class Attachment:
         )
         request = {
             "do": worker_protocol.ATTACH,
-            "python": worker_protocol.PYTHON,
+            "python": PYTHON,
             "job": job.name,
             "host": self.id,
             "owner": owner,

@@ -17,6 +17,7 @@ from monarch.runtime.backend import Buffer, Connection, Receiver
 HANDSHAKE_TIMEOUT_S: Final = 10.0
 HANDSHAKES_MAX: Final = 256  # then the oldest is dropped, so idle strangers cannot starve us
 _ACCEPT_RETRY_S: Final = 1.0
+_HANDOVER_RETRY_S: Final = 0.02
 
 Accept = Callable[[Connection], Receiver]
 logger = logging.getLogger("monarch")
@@ -35,6 +36,7 @@ class Network:
         self.io = io
         self.token = token
         self.tls = tls
+        self.worker: str | None = None  # the one that this node is on
         self.connections: dict[SocketConnection, str | None] = {}  # with the address dialled
         self.on_dial: Callable[[SocketConnection, str], None] | None = None
         self.closed = False
@@ -66,17 +68,23 @@ class Network:
         if self.closed:
             return _NoConnection()
         family, location = addresses.parse(address)
+        worker, route = ids.split_route(address)
+        # A worker's address may lead to it only from outside, so neighbours do without it.
+        next_door = worker == self.worker
         try:
-            sock = socket.socket(family)
+            sock, theirs = socket.socketpair() if next_door else (socket.socket(family), None)
         except OSError as error:
             logger.warning("cannot open a connection to %s: %s", address, error)
             self.io.call_soon(receiver.closed, False)
             return _NoConnection()
-        handshake = Handshake(self.token, service, ids.split_route(address)[1])
+        handshake = Handshake(self.token, service, "" if next_door else route)
         connection = SocketConnection(self.io, sock, handshake, lambda _: receiver, on_close)
         self.connections[connection] = address
         if self.on_dial is not None:
             self.on_dial(connection, address)
+        if theirs is not None:
+            self._hand_over(connection, theirs, route)
+            return connection
         try:
             status = sock.connect_ex(location)
         except OSError:
@@ -86,6 +94,18 @@ class Network:
         else:
             connection.close(refused=status in (errno.ECONNREFUSED, errno.ENOENT))
         return connection
+
+    def _hand_over(self, connection: SocketConnection, theirs: socket.socket, route: str) -> None:
+        try:
+            if connection in self.connections:
+                handover.give(theirs, route)
+                self.io.call_soon(connection.start)
+        except BlockingIOError:
+            Timer(self.io, _HANDOVER_RETRY_S, lambda: self._hand_over(connection, theirs, route))
+            return
+        except OSError as error:
+            connection.close(refused=error.errno in (errno.ECONNREFUSED, errno.ENOENT))
+        theirs.close()
 
     def close(self) -> None:
         """On the I/O thread. Receivers hear no more."""

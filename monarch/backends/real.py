@@ -71,6 +71,8 @@ class RealBackend(Backend):
         self._bind = bind
         self._on_exit = on_exit
         self._listener, self.address = listener or addresses.bind(bind)
+        worker, route = ids.split_route(self.address)
+        self.network.worker = worker if route else None
         self._hosts: dict[str, HostProcess | InProcessHost] = {}
         self._attachments: dict[str, Attachment] = {}
 

@@ -77,7 +77,7 @@ class Mailbox:
         with self.lock:
             self.address = self.backend.listen(self._accept)
             if self.id != self.host:
-                self.send(self.host, (messages.LISTENING, self.address))
+                self.send(self.host, (messages.LISTENING, self.address, self.backend.pid))
 
     def close(self, cause: Cause) -> None:
         """From now on, everyone else counts as gone."""

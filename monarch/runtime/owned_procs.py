@@ -139,7 +139,7 @@ class OwnedProcs(Owned):
         options = [self._options[rank] for rank in ranks]
         spec = self._spec
         if ids.worker_of(host) != ids.worker_of(self.proc.id):
-            spec = elsewhere.spec_for(spec, self.proc.feature(elsewhere.Workspaces).get(host, {}))
+            spec = elsewhere.spec_for(spec, self.proc.feature(elsewhere.Workspaces).on(host))
             options = elsewhere.options_for(options)
         request = (messages.LAUNCH, name, ranks, spec, options, self._bootstrap)
         if self.mailbox.send(host, request, self.roster.launch):

@@ -16,6 +16,19 @@ _PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 _INIT = "echo; cat; exit"
 
 
+class _Entered(subprocess.Popen):
+    """nsenter forks, and passes no signal on."""
+
+    def send_signal(self, number):
+        with contextlib.suppress(OSError):
+            if self.poll() is None:
+                os.kill(next(iter(_children(self.pid)), self.pid), number)
+
+
+def _children(pid):
+    return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
+
 class Machine:
     def __init__(self, name, ip=None, ip6=None):
         self.name, self.ip, self.ip6 = name, ip, ip6
@@ -26,8 +39,7 @@ class Machine:
             stdout=subprocess.PIPE,
         )
         assert self._holder.stdout.readline(), "cannot make namespaces, which takes root"
-        holder = self._holder.pid
-        self.pid = int(Path(f"/proc/{holder}/task/{holder}/children").read_text())
+        (self.pid,) = _children(self._holder.pid)
         self._started = []
         self.run(f"hostname {name} && ip link set lo up")
 
@@ -38,7 +50,7 @@ class Machine:
 
     def popen(self, command, cwd=None, **options):
         """What is left running ends with the machine."""
-        self._started.append(subprocess.Popen(self.command(*command, cwd=cwd), **options))
+        self._started.append(_Entered(self.command(*command, cwd=cwd), **options))
         return self._started[-1]
 
     def run(self, script):

@@ -1,0 +1,206 @@
+"""`HostMesh.sync_workspace`: copies of the user's folders, on hosts that are other machines."""
+
+import contextlib
+import fnmatch
+import hashlib
+import importlib.machinery
+import importlib.util
+import os
+import shutil
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Final
+
+from monarch.actor._actor import Actor
+from monarch.actor._decorators import endpoint
+from monarch.actor._host_mesh import HostMesh
+from monarch.runtime import context, elsewhere, ids
+from monarch.runtime.future import Future, Promise, raising, resolved
+from monarch.shape import Shape
+
+_BATCH_BYTES: Final = 16 << 20
+_NEVER: Final = (".*", "__pycache__")
+_MODULE_SUFFIXES: Final = tuple(importlib.machinery.all_suffixes())
+
+Fingerprint = tuple[bytes, bool]  # the digest, and whether it can be run
+
+
+def sync(
+    hosts: HostMesh, given: Sequence[Any], exclude: Sequence[str], max_bytes: int
+) -> Future[int]:
+    if isinstance(exclude, str):
+        raise TypeError(f"exclude must be a list of patterns, such as [{exclude!r}]")
+    folders = {
+        folder: _listing(folder, exclude, max_bytes)
+        for folder in map(_folder, given or [sys.path[0] or "."])
+    }
+    for folder in folders:
+        if (root := elsewhere.import_root(str(folder), str(folder))) not in sys.path:
+            sys.path.insert(0, root)
+    caller = context.speaker(hosts._home)
+    proc = caller.proc
+    by_machine = {ids.worker_of(host): host for host in hosts._hosts}
+    by_machine.pop(ids.worker_of(proc.id), None)
+    if not by_machine:
+        return resolved(proc.backend, 0)
+    others = HostMesh(proc, (*by_machine.values(),), Shape.from_sizes({"hosts": len(by_machine)}))
+    done: Promise[int] = Promise(proc.backend, f"the workspace to reach {hosts!r}")
+
+    def send_all() -> int:
+        procs = others.spawn_procs(name="sync_workspace", escalate=False)
+        try:
+            return sum(
+                _send(procs.spawn("sync_workspace", _Receiver, _key(folder)), others, folder, files)
+                for folder, files in folders.items()
+            )
+        finally:
+            procs.stop().get()
+
+    def run() -> None:
+        context.instance_var.set(caller)
+        try:
+            count = send_all()
+        except Exception as error:
+            done.resolve(raising(error))
+        else:
+            done.resolve(lambda: count)
+
+    proc.backend.start_thread("sync_workspace", run)
+    return done
+
+
+def _folder(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"sync_workspace takes the paths of folders, not {path!r}")
+    if not os.path.isdir(path):
+        raise NotADirectoryError(f"cannot sync {os.path.abspath(path)}: it is not a folder")
+    return Path(path).resolve()
+
+
+def _key(folder: Path) -> str:
+    """The same from run to run, so that the next finds most files there."""
+    digest = hashlib.sha256(os.fsencode(f"{socket.gethostname()}:{folder}")).hexdigest()
+    return f"{digest[:16]}/{folder.name}"
+
+
+def _listing(folder: Path, exclude: Sequence[str], max_bytes: int) -> list[str]:
+    sizes, total = {}, 0
+    for name in _walk(folder, exclude):
+        sizes[name] = (folder / name).stat().st_size
+        total += sizes[name]
+        if total > max_bytes:
+            largest = max(sizes, key=sizes.__getitem__)
+            raise ValueError(
+                f"cannot sync {folder}: it holds over {max_bytes} bytes, of which {largest} has"
+                f" {sizes[largest]}. Leave data out with exclude=[...], or raise max_bytes"
+            )
+    return list(sizes)
+
+
+def _walk(
+    folder: Path, exclude: Sequence[str], prefix: str = "", above: tuple[Path, ...] = ()
+) -> Iterator[str]:
+    """Follows links, except in circles, and leaves out virtual environments."""
+    for path in sorted(folder.iterdir()):
+        name = prefix + path.name
+        if any(fnmatch.fnmatch(path.name, pattern) for pattern in (*_NEVER, *exclude)) or any(
+            fnmatch.fnmatch(name, pattern.rstrip("/")) for pattern in exclude
+        ):
+            continue
+        if path.is_file():
+            yield name
+        elif path.is_dir() and not (path / "pyvenv.cfg").exists():
+            if (real := path.resolve()) not in (*above, folder):
+                yield from _walk(real, exclude, f"{name}/", (*above, folder))
+
+
+def _fingerprint(path: Path) -> Fingerprint:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest(), bool(path.stat().st_mode & 0o100)
+
+
+def _send(receivers: Any, hosts: HostMesh, folder: Path, names: list[str]) -> int:
+    """Returns how many files travelled."""
+    ours = {name: _fingerprint(folder / name) for name in names}
+    copies, wants = zip(*receivers.compare.call(str(folder), ours).get().values(), strict=True)
+    wanted = sorted(set().union(*wants))
+    for batch in _batches(folder, wanted):
+        writes = [
+            receivers.slice(hosts=index).write.call_one(
+                [(name, batch[name], ours[name][1]) for name in batch if name in theirs]
+            )
+            for index, theirs in enumerate(wants)
+        ]
+        for write in writes:
+            write.get()
+    proc = hosts._home
+    with proc.mailbox.lock:
+        for host, copy in zip(hosts._hosts, copies, strict=True):
+            proc.feature(elsewhere.Workspaces).on(host)[str(folder)] = copy
+    return len(wanted)
+
+
+def _batches(folder: Path, names: list[str]) -> Iterator[dict[str, bytes]]:
+    batch: dict[str, bytes] = {}
+    size = 0
+    for name in names:
+        batch[name] = (folder / name).read_bytes()
+        size += len(batch[name])
+        if size >= _BATCH_BYTES or name == names[-1]:
+            yield batch
+            batch, size = {}, 0
+
+
+class _Receiver(Actor):
+    """Hosts that share a home may be writing the same files at the same time."""
+
+    def __init__(self, key: str) -> None:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        self._root = cache.absolute() / "monarch" / "workspaces" / key
+
+    @endpoint
+    def compare(
+        self, original: str, files: dict[str, Fingerprint]
+    ) -> tuple[elsewhere.Copy, set[str]]:
+        self._root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._root.mkdir(exist_ok=True)
+        # A module that is gone must not be importable. Anything else may be a run's own output.
+        for name in list(_walk(self._root, ())):
+            if name.endswith(_MODULE_SUFFIXES) and name not in files:
+                (self._root / name).unlink(missing_ok=True)
+        wanted = {name for name, ours in files.items() if not self._has(name, ours)}
+        return elsewhere.Copy(str(self._root), os.path.isdir(original)), wanted
+
+    @endpoint
+    def write(self, files: list[tuple[str, bytes, bool]]) -> None:
+        for name, content, runnable in files:
+            path = self._root / name
+            self._clear_the_way(path)
+            descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".")
+            try:
+                with open(descriptor, "wb") as file:
+                    file.write(content)
+                os.chmod(draft, 0o755 if runnable else 0o644)
+                os.replace(draft, path)
+            except OSError:
+                os.unlink(draft)
+                raise
+            if path.suffix == ".py":  # or an edit in the same second could go unnoticed
+                Path(importlib.util.cache_from_source(path)).unlink(missing_ok=True)
+
+    def _has(self, name: str, fingerprint: Fingerprint) -> bool:
+        with contextlib.suppress(OSError):
+            return _fingerprint(self._root / name) == fingerprint
+        return False
+
+    def _clear_the_way(self, path: Path) -> None:
+        """For a file that has become a folder, or the reverse."""
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        for parent in path.relative_to(self._root).parents:
+            if (self._root / parent).is_file():
+                (self._root / parent).unlink(missing_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
