@@ -45,7 +45,7 @@ class DebugClient(Actor):
     @endpoint(explicit_response_port=True)
     def enter(self, reply: Port[None]) -> None:
         """Runs the console on the controller's standard input, and answers when that is left."""
-        self._reception.enter(lambda: reply.send(None))
+        self._reception.enter(reply)
 
     @endpoint(explicit_response_port=True)
     def _monarch_prompt(self, reply: Port[Command], report: Report) -> None:

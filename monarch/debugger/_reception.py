@@ -16,6 +16,7 @@ from monarch.debugger._desk import Command, Desk, Pause, PauseId, Report
 from monarch.debugger._terminals import OwnTerminal, is_interactive
 from monarch.runtime import context
 from monarch.runtime.instance import report as tell_user
+from monarch.runtime.ports import Port
 from monarch.runtime.proc import Proc
 
 _FROM_THE_PROGRAM: Final = "debug_client().enter.call_one().get()"
@@ -52,9 +53,9 @@ class Reception:
         if self._unasked is not None:
             self._as_controller(lambda: self._run_unasked(None))
 
-    def enter(self, then: Callable[[], None]) -> None:
+    def enter(self, reply: Port[None] | None) -> None:
         console = Console(self.desk, self._terminal)
-        self._finish_on_thread(Run(self.desk, console.enter(stays_open=False)), then)
+        self._finish_on_thread(Run(self.desk, console.enter(stays_open=False)), reply)
 
     def relay(self, pause: Pause) -> None:
         console = Console(self.desk, self._terminal)
@@ -104,13 +105,20 @@ class Reception:
         if self._consoles or parked <= self._offered or not is_interactive():
             return False
         self._terminal.write("The simulation cannot go on while ranks are parked.\n")
-        self.enter(lambda: None)
+        self.enter(None)
         return True
 
-    def _finish_on_thread(self, run: Run, then: Callable[[], None] = lambda: None) -> None:
+    def _finish_on_thread(self, run: Run, reply: Port[None] | None = None) -> None:
         def body() -> None:
-            self._finish(run)
-            then()
+            try:
+                self._finish(run)
+            except Exception as error:  # the terminal is broken, say
+                if reply is None:
+                    raise
+                reply.exception(error)
+            else:
+                if reply is not None:
+                    reply.send(None)
 
         self._count_console(1)
         self._proc.backend.start_thread("monarch_dbg", lambda: self._as_controller(body))

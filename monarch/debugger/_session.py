@@ -1,31 +1,51 @@
 """pdb on one thread of one actor, with the controller's desk for its terminal."""
 
+import atexit
 import bdb
 import contextlib
-import inspect
 import io
 import itertools
 import socket
 import sys
-import sysconfig
-from pathlib import Path
+import threading
 from types import FrameType, TracebackType
-from typing import Any, Final
+from typing import Any
 
 from monarch.actor._debugging import relayed_var
 from monarch.debugger import _source
 from monarch.debugger._desk import RESUME, ParkedRank, PauseId, Report
+from monarch.debugger._frames import first_of_users, is_suspending, stack_of
 from monarch.debugger._line import open_line
 from monarch.debugger._sharing import SharingPdb
 from monarch.runtime import context
 from monarch.runtime.cell import Cell
 from monarch.runtime.errors import ProcHalted, SupervisionError, headline
 
-_OURS: Final = f"{Path(__file__).parent.parent}/"
-_STANDARD_LIBRARY: Final = (f"{sysconfig.get_path('stdlib')}/", "<frozen")
 _pause_numbers = itertools.count()
 
 Stack = list[tuple[FrameType, int]]
+
+
+class _Tracing(threading.local):
+    """Simulated actors may be greenlets, which share a thread and so its one trace function."""
+
+    def __init__(self) -> None:
+        self.sessions: dict[object, Session] = {}
+
+    def update(self, session: "Session", wanted: bool) -> None:
+        self.sessions.pop(session.actor, None)
+        sys.settrace(_dispatch if wanted or self.sessions else None)
+        if wanted:
+            self.sessions[session.actor] = session
+
+
+_tracing = _Tracing()
+atexit.register(sys.settrace, None)  # or it would be called while modules are torn down
+
+
+def _dispatch(frame: FrameType, event: str, arg: Any) -> Any:
+    session = _tracing.sessions.get(context.instance_var.get())
+    return session and session.trace_dispatch(frame, event, arg)
 
 
 def set_trace(actor: Cell, frame: FrameType, header: str | None) -> None:
@@ -33,16 +53,14 @@ def set_trace(actor: Cell, frame: FrameType, header: str | None) -> None:
     session.called_breakpoint = True
     if header is not None:
         session.message(header)
-    session.set_trace(frame)  # the last call, or pdb would stop in the next
+    _tracing.sessions[actor] = session
+    session.set_trace(frame)
+    sys.settrace(_dispatch)  # no Python function may follow, or pdb would stop in it
 
 
 def _take_session(actor: Cell) -> "Session":
-    """The one that is tracing this thread, with its breakpoints, or else a new one."""
-    session = getattr(sys.gettrace(), "__self__", None)
-    if not (isinstance(session, Session) and session.actor is actor):
-        return Session(actor)
-    sys.settrace(None)
-    return session
+    """The one that is tracing it on this thread, with its breakpoints, or else a new one."""
+    return _tracing.sessions.pop(actor, None) or Session(actor)
 
 
 def _post_mortem(error: BaseException) -> None:
@@ -70,7 +88,8 @@ class Session(SharingPdb):
         self._pause: PauseId | None = None
         self._error: str | None = None
         self._place: tuple[FrameType, int] | None = None
-        self._caller: FrameType | None = None  # our frame that waits for the user's code
+        self._outermost: FrameType | None = None  # of the user's frames
+        self._is_raising = False  # in that frame
         self._files_loaded: set[str] = set()
         super().__init__(_Keyboard(self), self._output)
 
@@ -105,7 +124,7 @@ class Session(SharingPdb):
     def post_mortem(self, error: Exception) -> None:
         self._end_pause()
         self._error = headline(error)
-        self.botframe = _frames(sys._getframe())[0]
+        self.botframe = stack_of(sys._getframe())[0]
         self.message(self._error)
         with contextlib.suppress(SupervisionError):  # the caller has enough to hear
             self.interaction(None, error.__traceback__)
@@ -115,8 +134,10 @@ class Session(SharingPdb):
     def interaction(self, frame: FrameType | None, traceback: Any) -> None:
         if frame is not None and (call := context.call_var.get()) is not None:
             context.on_raise_var.set((call, _post_mortem))
+        _tracing.update(self, False)
         try:
-            super().interaction(frame, traceback)
+            # Inside a trace function, the other greenlets of this thread could not be traced.
+            sys.call_tracing(super().interaction, (frame, traceback))
         except ProcHalted:
             raise
         except BaseException:
@@ -127,59 +148,55 @@ class Session(SharingPdb):
             self._place = None
         if self.quitting:
             self.clear_all_breaks()
-        if self.quitting or (self._is_running_free() and not self.breaks):
+        is_over = frame is None or self.quitting or (self._is_running_free() and not self.breaks)
+        if is_over:
             self._end_pause()
-        elif frame is not None:
-            sys.settrace(self.trace_dispatch)  # another actor's greenlet may have taken it
+        _tracing.update(self, not is_over)
 
     def get_stack(self, f: FrameType | None, t: TracebackType | None) -> tuple[Stack, int]:
         """Leaves out the frames that lead to the user's code."""
         stack, index = super().get_stack(f, t)
         frames = [frame for frame, _ in stack]
-        first = min(_first_of_users(frames), index)
+        first = min(first_of_users(frames), index)
         self._place = stack[index]
         if f is not None:
-            self._await_return(frames[first])
+            self._outermost = frames[first]
+            self._outermost.f_trace = self.trace_dispatch
         for frame in frames[first:]:
             self._load_source(frame)
         return stack[first:], index - first
 
     def trace_dispatch(self, frame: FrameType, event: str, arg: Any) -> Any:
-        if context.instance_var.get() is not self.actor:
-            return None  # greenlets share a thread, and so its trace function
+        if self._place is not None or _tracing.sessions.get(self.actor) is not self:
+            return None  # it is at a prompt, or has left its mark on frames that outlive it
         if event == "exception" and arg[0] is ProcHalted:
-            sys.settrace(None)
+            _tracing.update(self, False)
             return None
-        if frame is self._caller and (event in ("line", "exception") or not _can_suspend(frame)):
-            self._run_free()
-            return None
-        return super().trace_dispatch(frame, event, arg)
+        tracer = super().trace_dispatch(frame, event, arg)
+        if frame is self._outermost:
+            if event == "return" and (self._is_raising or not is_suspending(frame)):
+                self._run_free()
+            self._is_raising = event == "exception" and arg[0] is not StopIteration
+        return tracer
 
     def stop_here(self, frame: FrameType) -> bool:
         if not super().stop_here(frame):
             return False
-        frames = _frames(frame)
-        if _first_of_users(frames) == len(frames):
+        frames = stack_of(frame)
+        if first_of_users(frames) == len(frames):
             self._run_free()
             return False
         return True
-
-    def _await_return(self, outermost: FrameType) -> None:
-        caller = outermost.f_back
-        # What runs a task also goes on whenever that task merely waits.
-        if caller is not None and (_can_suspend(caller) or not _can_suspend(outermost)):
-            self._caller, caller.f_trace = caller, self.trace_dispatch
 
     def _is_running_free(self) -> bool:
         return self.stopframe is self.botframe and self.stoplineno == -1
 
     def _run_free(self) -> None:
         """The user's code has returned. Only pdb's breakpoints will stop the next call."""
-        self._caller = None
+        self._outermost = None
         self._end_pause()
         self.set_continue()
-        if self.breaks:
-            sys.settrace(self.trace_dispatch)
+        _tracing.update(self, bool(self.breaks))
 
     def _end_pause(self) -> None:
         pause, self._pause = self._pause, None
@@ -197,25 +214,3 @@ class Session(SharingPdb):
         if filename not in self._files_loaded:
             self._files_loaded.add(filename)
             _source.load(frame, {filename, self.canonic(filename)}, self._line.source)
-
-
-def _frames(innermost: FrameType | None) -> list[FrameType]:
-    frames = []
-    while innermost is not None:
-        frames.append(innermost)
-        innermost = innermost.f_back
-    return frames[::-1]
-
-
-def _first_of_users(frames: list[FrameType]) -> int:
-    for index, frame in enumerate(frames):
-        path = frame.f_code.co_filename
-        is_standard = path.startswith(_STANDARD_LIBRARY) and "-packages/" not in path
-        starts_the_process = index == 0 and frame.f_code.co_name == "<module>"
-        if not (is_standard or starts_the_process or path.startswith(_OURS)):
-            return index
-    return len(frames)
-
-
-def _can_suspend(frame: FrameType) -> bool:
-    return bool(frame.f_code.co_flags & inspect.CO_COROUTINE)

@@ -7,14 +7,20 @@ import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
 from types import FrameType
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from monarch.runtime.errors import ProcHalted, headline
 
 _destination: ContextVar[TextIO | None] = ContextVar("monarch_pdb_output", default=None)
 
 
-class SharingPdb(pdb.Pdb):
+if TYPE_CHECKING:
+    _Pdb = pdb.Pdb
+else:  # a Jupyter kernel puts a subclass in its place, which talks to the notebook
+    _Pdb = next(cls for cls in pdb.Pdb.__mro__ if cls.__module__ == "pdb")
+
+
+class SharingPdb(_Pdb):
     def __init__(self, keyboard: Any, screen: TextIO) -> None:
         super().__init__(stdin=keyboard, stdout=screen, nosigint=True)
         self._screen = screen

@@ -33,6 +33,8 @@ class OwnTerminal:
 
     def read(self, prompt: str) -> str:
         with _uncaptured(), _restoring_modes_at_exit():
+            # If the program ends meanwhile, closing a stream that is being read would be fatal.
+            _kept_open = sys.stdin
             try:
                 return input(prompt)
             except UnicodeDecodeError as error:

@@ -29,6 +29,23 @@ class Debuggee(Actor):
         return self.mark
 
     @endpoint
+    async def work_in_a_task(self):
+        async def task():
+            breakpoint()
+            await asyncio.sleep(0)
+            return 0
+
+        return await asyncio.create_task(task())
+
+    @endpoint
+    async def work_on_a_thread(self):
+        def thread():
+            breakpoint()
+            return 0
+
+        return await asyncio.to_thread(thread)
+
+    @endpoint
     def halve(self, number):
         breakpoint()
         return halve(number)

@@ -1,5 +1,7 @@
 """The console's language, in the simulator."""
 
+import io
+
 import pytest
 
 from monarch.actor import ActorError, debug_controller, proc_mesh
@@ -80,6 +82,14 @@ def test_list_is_a_grid(result, console):
 def test_end_of_input_inside_pdb_leaves_the_rank_parked(result, console):
     console("a 1")
     assert "101" in console("a 1", "p rank + 100")
+
+
+def test_a_broken_terminal_fails_enter_and_loses_no_rank(result, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="closed file"):
+        patch.setattr("sys.stdout", closed := io.StringIO())
+        closed.close()
+        debug_controller().enter.call_one().get()
+    parked(8)
 
 
 def test_a_long_line_arrives_whole(result, console):

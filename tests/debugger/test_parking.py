@@ -3,7 +3,6 @@
 import linecache
 import socket
 import sys
-import warnings
 
 import pytest
 
@@ -59,15 +58,15 @@ def test_an_endpoint_that_then_raises_parks_again(backend, console):
         actor.halve_unwatched.call_one(5).get(60)
 
 
-@pytest.mark.parametrize("name", ["work", "work_async"])
-def test_stepping_out_of_the_endpoint_detaches(backend, console, name):
+def test_stepping_out_of_the_users_code_detaches(backend, console):
     _, actor = spawn(backend, 1)
-    with warnings.catch_warnings(action="error"):
+    lines_left = {"work": 4, "work_async": 2, "work_in_a_task": 2, "work_on_a_thread": 2}
+    for name, steps in lines_left.items():
         result = getattr(actor, name).call_one()
         parked(1)
-        output = console("a 0", *["n"] * (4 if name == "work" else 3), "q")
-    assert "Detached from debuggee rank 0" in output and "executor.py" not in output
-    assert result.get(60) in (0, 100)
+        output = console("a 0", *["n"] * steps, "help")
+        assert output.count("(Pdb) ") == steps and "Detached from debuggee rank 0" in output
+        assert result.get(60) in (0, 100)
     assert actor.halve_unwatched.call_one(4).get(60) == 2
 
 

@@ -1,6 +1,7 @@
 """The console that a simulation opens by itself."""
 
 import io
+import re
 import sys
 import time
 
@@ -9,7 +10,7 @@ import pytest
 from monarch.actor import Actor, ActorError, current_rank, debug_client, endpoint, proc_mesh
 from monarch.sim import Deadlock, Simulation
 
-from .support import Debuggee
+from .support import Debuggee, line_of
 
 
 class Racer(Actor):
@@ -39,10 +40,17 @@ def test_a_breakpoint_takes_nothing_from_the_run(type_in, capsys, carrier):
     assert capsys.readouterr().out.count("This is pdb") == 16
 
 
-def test_wait_gathers_the_other_ranks(sim, type_in, capsys):
-    type_in("n", "detach", "wait 0.01", "cast 1: self.mark = 50", "a 3", "c", "continue")
-    assert proc_mesh(gpus=4).spawn("d", Debuggee).work.call().get().values() == [100, 151, 152, 153]
-    assert capsys.readouterr().out.count("debugger.support.work |") == 4
+@pytest.mark.parametrize("carrier", ["thread", "greenlet"])
+def test_wait_gathers_the_other_ranks(type_in, capsys, carrier):
+    steps = ["cast * n", "list", "cast 1: self.mark = 50", "a 3", "c", "continue"]
+    type_in("detach", "wait 0.01", *steps)
+    tracer = sys.gettrace()
+    with Simulation(carrier=carrier):
+        marks = proc_mesh(gpus=4).spawn("d", Debuggee).work_async.call().get().values()
+    assert marks == [0, 50, 50, 50] and sys.gettrace() in (None, tracer)
+    lines = re.findall(r"work_async \| (\d+)", capsys.readouterr().out)
+    last = line_of("return self.mark")
+    assert list(map(int, lines)) == [last - 1] * 4 + [last] * 4
 
 
 def test_a_post_mortem_is_offered_too(sim, type_in, capsys):

@@ -122,6 +122,15 @@ def test_ctrl_c_at_the_console_ends_the_program(terminal, script):
     assert "losses [" not in job.before and "Fatal" not in job.before and job.getecho()
 
 
+def test_ctrl_c_is_as_clean_when_the_input_is_a_pipe(terminal):
+    pipe = "import os, sys; os.dup2(os.pipe()[0], 0); exec(sys.argv[1])"
+    job = terminal("-c", pipe, PROGRAM, "enter")
+    job.expect_exact(CONSOLE)
+    job.sendintr()
+    job.expect(pexpect.EOF)
+    assert "KeyboardInterrupt" in job.before and "Fatal" not in job.before
+
+
 def test_monarch_sim_stops_at_the_breakpoint(terminal, script):
     job = terminal("-m", "monarch", "sim", "--seed", "3", script)
     job.expect_exact(PDB)
