@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType
@@ -25,6 +26,7 @@ _PLUMBING: Final = (
     f"{_STANDARD_LIBRARY}asyncio/",
     f"{_STANDARD_LIBRARY}selectors.py",
 )
+_RANK: Final = re.compile(r"\[\d+\]$")
 _RUN_A_LOOP: Final = (
     _LoopRunner.run.__code__,
     asyncio.Runner.run.__code__,
@@ -33,7 +35,7 @@ _RUN_A_LOOP: Final = (
 
 
 def of_threads(proc: "Proc", threads: Iterable[tuple[str, FrameType]]) -> list[Stack]:
-    """An idle actor has none. A thread that runs an event loop adds one for each task."""
+    """An idle thread has none. A thread that runs an event loop adds one for each task."""
     stacks: dict[Stack, None] = {}
     for name, innermost in threads:
         frames = [frame for frame, _ in traceback.walk_stack(innermost)][::-1]
@@ -41,7 +43,8 @@ def of_threads(proc: "Proc", threads: Iterable[tuple[str, FrameType]]) -> list[S
         if executor is not None and executor._cell.proc is not proc:
             continue  # of another proc in this process
         actor = "" if executor is None else executor._cell.key
-        stacks[_stack(actor, "" if actor else name, frames)] = None
+        thread = "" if actor else _RANK.sub("", name)  # or no two ranks would be alike
+        stacks[_stack(actor, thread, frames)] = None
         if runner := _self_of(frames, _RUN_A_LOOP):
             tasks = asyncio.all_tasks(getattr(runner, "_loop", runner))
             for task in sorted(tasks, key=hash):  # a set's own order would differ on replay
@@ -66,13 +69,18 @@ def _only_starts_things(path: str) -> bool:
 
 
 def _stack(actor: str, thread: str, frames: list[FrameType]) -> Stack:
-    future = _self_of(frames[::-1], [Future._block.__code__, Future.__await__.__code__])
+    doorbells = [f for f in frames if f.f_code.co_qualname.endswith("Doorbell.wait")]
+    reason = _self_of(frames, [Future.__await__.__code__]) or ""
+    if doorbells and (reason := doorbells[-1].f_locals.get("reason")) is None:
+        frames = []
+    if isinstance(reason, Future):
+        reason = str(reason._reason)
     places = ((f.f_code.co_filename, f.f_lineno or 0, f.f_code.co_name) for f in frames)
-    return Stack(actor, thread, trimmed(places), "" if future is None else str(future._reason))
+    return Stack(actor, thread, trimmed(places), reason if isinstance(reason, str) else "")
 
 
 def _self_of(frames: list[FrameType], methods: Iterable[object]) -> Any:
-    """Reads the locals of no other frame, since that would undo what a debugger has assigned."""
+    """Reading the locals of a user's frame instead would undo what a debugger has assigned."""
     return next((f.f_locals.get("self") for f in frames if f.f_code in methods), None)
 
 

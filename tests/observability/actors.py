@@ -27,7 +27,11 @@ class Stepper(Actor):
         def body():
             wait_at_gate(arrived).get()  # in a thread
 
-        context.threads().start_thread("stream", body)
+        def idle():
+            context.threads().doorbell().wait(60, None)  # idle
+
+        context.threads().start_thread("idle stream", idle)
+        context.threads().start_thread("stream[0]", body)
 
 
 class Server(Actor):

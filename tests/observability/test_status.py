@@ -84,9 +84,10 @@ def test_tasks_and_threads_have_stacks(backend):
     procs = backend.proc_mesh(gpus=1)
     server, stepper = procs.spawn("server", Server), procs.spawn("stepper", Stepper)
     entered = [enter(server.serve), enter(server.serve), enter(stepper.start_thread)]
-    status = until(lambda: (s := look(procs, True)) and len(places(s, "proc")) == 1 and s)
+    status = until(lambda: len(places(s := look(procs, True), "proc")) == 1 and s)
     assert places(status) == [("server", (0,), ["in a task"])]
     assert places(status, "proc") == [("procs", (0,), ["in a thread"])]
+    assert all(group.waits_for for group in status.stacks if comments(group))
     assert {group.thread for group in status.stacks} >= {"task", "stream"}
     assert [call.endpoint for call in status.actors[0].calls] == ["serve", "serve"]
     for _, gate in entered:
