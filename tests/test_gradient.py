@@ -23,7 +23,6 @@ from monarch.gradient import (
     grad_generator,
     gradient_execution_order,
 )
-from monarch.mesh_controller import spawn_tensor_engine
 from monarch.sim import Simulation
 
 
@@ -425,7 +424,7 @@ def test_on_a_mesh_nodes_run_where_their_forward_ran(device):
 
     expected = torch.autograd.grad(*model("cpu"))
     with Simulation():
-        mesh, side = spawn_tensor_engine(proc_mesh(gpus=2)), monarch.Stream("side")
+        mesh, side = monarch.spawn_tensor_engine(proc_mesh(gpus=2)), monarch.Stream("side")
         with mesh.activate(), side.activate():
             loss, targets = model(device)
         for gradient, value in zip(grad_generator(loss, targets), expected, strict=True):

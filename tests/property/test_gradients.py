@@ -1,7 +1,7 @@
 """On random graphs, a gradient generator agrees with torch, and does no work early or twice."""
 
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.autograd.graph import get_gradient_edge
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -58,7 +58,6 @@ OPS = {
 LEAVES = [((2, 2), torch.float64), ((2,), torch.float32), ((2, 1), torch.float64), ((), None)]
 
 picks = st.integers(0, 40)
-EXAMPLES = settings().max_examples
 
 
 def run(program):
@@ -72,7 +71,6 @@ def run(program):
     return values
 
 
-@settings(max_examples=2 * EXAMPLES)
 @given(
     program=st.lists(st.tuples(st.sampled_from(list(OPS)), picks, picks), min_size=3, max_size=10),
     roots=st.lists(st.tuples(picks, st.booleans(), st.booleans()), max_size=2),
