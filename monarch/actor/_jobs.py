@@ -164,8 +164,7 @@ def _start_controller(workers: Sequence[str] = (), tls: tuple[str, str] | None =
     global _controller
     with _starting:
         if _controller is None:
-            tls = _tls or tls
-            _controller = Controller(_where_to_listen(workers), *([tls] if tls else []))
+            _controller = Controller(_where_to_listen(workers), _tls or tls)
             context.default_roots.insert(0, _controller.client)
         return _controller.client
 

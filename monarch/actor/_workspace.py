@@ -113,8 +113,9 @@ def _walk(
         if path.is_file():
             yield name
         elif path.is_dir() and not (path / "pyvenv.cfg").exists():
-            if (real := path.resolve()) not in (*above, folder):
-                yield from _walk(real, exclude, f"{name}/", (*above, folder))
+            real, trail = path.resolve(), (*above, folder)
+            if not any(each.is_relative_to(real) for each in trail):
+                yield from _walk(real, exclude, f"{name}/", trail)
 
 
 def _fingerprint(path: Path) -> Fingerprint:

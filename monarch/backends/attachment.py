@@ -8,7 +8,7 @@ import os
 import secrets
 import socket
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Final
 
 from monarch.backends import addresses, handover, heartbeat, worker_protocol
@@ -16,7 +16,7 @@ from monarch.backends.handshake import Rejected
 from monarch.backends.job import Job
 from monarch.backends.network import Network
 from monarch.backends.token import TOKEN_VARIABLE, user_token
-from monarch.backends.worker_protocol import PYTHON, Conversation, Problem
+from monarch.backends.worker_protocol import Conversation, Problem, versions
 from monarch.runtime import ids
 from monarch.runtime.settings import Settings
 
@@ -40,6 +40,7 @@ class Attachment:
         worker: str,
         owner: str,
         on_attached: Callable[[str | None], None],
+        others: Iterable["Attachment"],
     ) -> None:
         """Looks up the worker's name, which may block. The rest happens on the I/O thread."""
         self._network = network
@@ -54,13 +55,22 @@ class Attachment:
             self._address = _locate(worker, ids.host_address(ids.host_of(owner)))
         except OSError as error:
             self._address, self._unresolved = worker, error.strerror
+        self._is_private = addresses.is_private_to_machine(self._address)
+        self._is_remote = _is_remote(self._address) if self._unresolved is None else False
+        for other in others:
+            for near, far in ((self, other), (other, self)):
+                if near._is_private and far._is_remote:
+                    raise ValueError(
+                        f"procs on the worker at {far._worker} could not reach those on the worker"
+                        f" at {near._worker}. Give that one an address that others can reach"
+                    )
         name = worker.removeprefix("tcp://") if addresses.host(worker) else socket.gethostname()
         self.id = ids.host_id(
             f"{name}-{secrets.token_hex(2)}", addresses.fresh_route(self._address)
         )
         request = {
             "do": worker_protocol.ATTACH,
-            "python": PYTHON,
+            "versions": versions(),
             "job": job.name,
             "host": self.id,
             "owner": owner,
@@ -132,8 +142,12 @@ class Attachment:
     async def _shut_down(self, on_ended: Callable[[], None]) -> None:
         await asyncio.wait(self._tasks[:1])
         try:
-            if self._asked:
-                await self._ask({"do": worker_protocol.SHUT_DOWN}, self._timeout_s)
+            request = {"do": worker_protocol.SHUT_DOWN}
+            try:
+                if self._asked:
+                    await self._ask(request, self._timeout_s)
+            except (ConnectionError, EOFError, Problem):  # another request may be ending it
+                await self._ask(request, self._timeout_s)
         except (ConnectionRefusedError, FileNotFoundError):
             pass  # it has ended already
         except (OSError, EOFError, Problem) as error:
@@ -186,11 +200,15 @@ class Attachment:
         return worker
 
 
+def _is_remote(resolved: str) -> bool:
+    return addresses.interface_to(resolved) not in (None, addresses.host(resolved))
+
+
 def _locate(worker: str, our_address: str) -> str:
     """The address at which every node of the job will dial it."""
     resolved = addresses.resolve(worker)
     if addresses.is_private_to_machine(our_address):
-        if addresses.interface_to(resolved) not in (None, addresses.host(resolved)):
+        if _is_remote(resolved):
             raise RuntimeError(
                 f"cannot attach to the worker at {worker}: its procs could not reach this job,"
                 " which listens on this machine alone. Call attach_to_workers() before making any"

@@ -8,7 +8,6 @@ import secrets
 import socket
 from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import uvloop
 
@@ -25,11 +24,9 @@ from monarch.backends.shared_memory import SharedMemory
 from monarch.backends.tls import Contexts
 from monarch.runtime import ids
 from monarch.runtime.backend import Backend, Cancellable, Connection, Receiver
+from monarch.runtime.devices import Devices
 from monarch.runtime.errors import MeshFailure
 from monarch.runtime.threads import Doorbell, OsDoorbell
-
-if TYPE_CHECKING:
-    from monarch.backends.devices import RealDevices
 
 FAULT_DIRECTOR_VARIABLE = "MONARCH_FAULT_DIRECTOR"  # set by `monarch run --faults`
 
@@ -77,7 +74,7 @@ class RealBackend(Backend):
         self._attachments: dict[str, Attachment] = {}
 
     @cached_property
-    def devices(self) -> "RealDevices":
+    def devices(self) -> Devices:
         from monarch.backends.devices import RealDevices
 
         return RealDevices(self)
@@ -153,7 +150,10 @@ class RealBackend(Backend):
                 " Call attach_to_workers() before making any other mesh, or start with"
                 " enable_transport(..., ca=..., private_key=...)"
             )
-        attachment = Attachment(self.network, self._job, self.settings, worker, owner, on_attached)
+        others = list(self._attachments.values())
+        attachment = Attachment(
+            self.network, self._job, self.settings, worker, owner, on_attached, others
+        )
         self._attachments[attachment.id] = attachment
         return attachment.id
 

@@ -5,6 +5,8 @@ map, and its answer is the problem, or None.
 """
 
 import asyncio
+import contextlib
+import functools
 import socket
 import struct
 import sys
@@ -15,12 +17,22 @@ from monarch.backends.handshake import Handshake, Rejected
 from monarch.runtime.link import new_packer, unpack
 
 ATTACH, DETACH, SHUT_DOWN = "attach", "detach", "shut down"
-PYTHON: Final = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"
 _LENGTH: Final = struct.Struct("<H")
 
 
 class Problem(Exception):
     """Trying again would not help. The text says what would."""
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    """What both ends must share. A copy of Monarch that was not installed has no version."""
+    from importlib import metadata
+
+    known = {"Python": f"{sys.version_info[0]}.{sys.version_info[1]} ({sys.implementation.name})"}
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        known["Monarch"] = metadata.version("monarch-mesh")
+    return known
 
 
 class Conversation:

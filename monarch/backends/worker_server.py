@@ -32,6 +32,7 @@ class WorkerServer:
     ) -> None:
         """Listens at once, and serves on a thread of its own."""
         self._token = token
+        self._versions = worker_protocol.versions()
         self._files = files
         self._tls = tls.Contexts(files) if files else None
         self._on_ended = on_ended
@@ -90,8 +91,9 @@ class WorkerServer:
         loop, reader = self._io.loop, asyncio.StreamReader()
         protocol = asyncio.StreamReaderProtocol(reader)
         async with asyncio.timeout(HANDSHAKE_TIMEOUT_S) as deadline:
+            transport: Any
             transport, _ = await loop.connect_accepted_socket(
-                lambda: protocol, sock.dup(), ssl=self._tls and self._tls.server
+                lambda: protocol, sock.dup(), ssl=self._tls.server if self._tls else None
             )
             client = Conversation(reader, asyncio.StreamWriter(transport, protocol, reader, loop))
             with contextlib.closing(client):
@@ -117,11 +119,12 @@ class WorkerServer:
 
     async def _attach(self, request: dict[str, Any], token: bytes) -> None:
         host, owner = request["host"], request["owner"]
-        if request["python"] != worker_protocol.PYTHON:
-            raise Problem(
-                f"it runs {worker_protocol.PYTHON} and this program runs {request['python']}, and"
-                " code cannot travel between the two. Start the worker with the same Python"
-            )
+        for name, ours in self._versions.items():
+            if (theirs := request["versions"].get(name, ours)) != ours:
+                raise Problem(
+                    f"it runs {name} {ours}, and this program runs {name} {theirs}."
+                    " Start the worker with the same version"
+                )
         if self._ending:
             raise Problem("it is shutting down")
         job = Job(request["job"], token, os.getpid(), self._files)

@@ -105,6 +105,11 @@ def test_a_job_that_began_on_loopback_says_what_to_do(cluster, real_backend):
         attach_to_workers(workers=[f"tcp://{cluster.hosts[0].ip}:22222"])
 
 
+def test_a_loopback_worker_cannot_join_remote_ones(cluster, real_backend):
+    with pytest.raises(ValueError, match=r"could not reach those on the worker at tcp://127"):
+        attach_to_workers(workers=["tcp://127.0.0.1:22222", f"tcp://{cluster.hosts[0].ip}:22222"])
+
+
 def test_machines_whose_own_names_mean_loopback(cluster, start_worker, tmp_path):
     machines = [cluster.head, *cluster.hosts]
     for machine in machines:

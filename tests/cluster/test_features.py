@@ -1,15 +1,18 @@
 """What is built on actors, across machines that share no memory and no process ids."""
 
 import importlib
+import io
 import os
 import socket
 import sys
 from pathlib import Path
 
 import pytest
+from debugger.support import Debuggee, parked
 from workers.support import PATIENCE_S, Runner, on_each
 
-from monarch.actor import Actor, ActorError, attach_to_workers, endpoint
+import monarch
+from monarch.actor import Actor, ActorError, attach_to_workers, debug_client, endpoint
 from monarch.rdma import RDMABuffer
 
 pytestmark = pytest.mark.cluster
@@ -75,3 +78,21 @@ def test_logs(hosts, capfd):
     procs.stop().get(PATIENCE_S)
     printed = capfd.readouterr().out
     assert "hello from node0" in printed and "hello from node1" in printed
+
+
+def test_the_debugger(hosts, monkeypatch):
+    monkeypatch.setenv("MONARCH_DEBUG_SERVER_PORT", "0")
+    monkeypatch.setattr(sys, "stdin", io.StringIO("cast 1 self.mark = max(1000, 0)\nc\n"))
+    result = hosts.spawn_procs().spawn("debuggee", Debuggee).work.call()
+    assert [rank.hostname for rank in parked(2)] == ["node0", "node1"]
+    debug_client().enter.call_one().get(PATIENCE_S)
+    assert result.get(PATIENCE_S).values() == [100, 1101]
+
+
+def test_collectives(hosts):
+    import torch
+
+    procs = hosts.spawn_procs()
+    with procs.activate():
+        total = (torch.ones(3) + procs.rank_tensor("hosts")).reduce("hosts", "sum")
+        assert monarch.fetch_shard(total, hosts=1).result(PATIENCE_S).tolist() == [3, 3, 3]

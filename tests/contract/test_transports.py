@@ -45,6 +45,18 @@ def test_a_transport_works_and_cannot_be_changed(chosen, other, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_by_hostname_still_counts_as_tcp_and_needs_no_dns():
+    code = """
+import socket
+def no_dns(*_, **__):
+    raise socket.gaierror("no DNS here")
+socket.getaddrinfo = no_dns
+named = ChannelTransport.TcpWithHostname
+print(refusal(named), refusal("tcp"), works(), refusal(named), refusal("ipc"))
+"""
+    assert run_code(PRELUDE + code) == "None None True None RuntimeError\n"
+
+
 def test_a_bad_address_changes_nothing_and_the_default_is_a_choice_too():
     code = "print(refusal('pigeon'), refusal('tcp://127.0.0.1'), works(), refusal('ipc'))"
     assert run_code(PRELUDE + code) == "ValueError ValueError True RuntimeError\n"

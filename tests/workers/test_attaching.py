@@ -1,5 +1,6 @@
 """Attaching to workers, on both backends, and what becomes of the hosts."""
 
+import ctypes
 import os
 import signal
 import sys
@@ -7,6 +8,7 @@ import sys
 import pytest
 from lifecycle.support import descendants, lost, running, until
 
+from monarch import config
 from monarch.actor import (
     Actor,
     Future,
@@ -92,6 +94,20 @@ def test_a_worker_outlives_its_clients_until_one_shuts_it_down(real_backend, sta
     assert worker.process.wait(PATIENCE_S) == 0
     assert worker.address.removeprefix("tcp://") in lost(bystander.read.call_one()).host
     other.shutdown().get(PATIENCE_S)
+
+
+def hold_the_gil(seconds):
+    return ctypes.PyDLL(None).sleep(seconds)
+
+
+def test_holding_the_gil_at_both_ends_kills_nobody(real_backend, start_worker):
+    hosts = attach_to_workers(workers=[start_worker().address]).get(PATIENCE_S)
+    config.configure(host_liveness_timeout="1s")
+    runner = hosts.spawn_procs(escalate=False).spawn("runner", Runner).get(PATIENCE_S)
+    held = runner.run.call_one(hold_the_gil, 2)
+    hold_the_gil(2)
+    assert held.get(PATIENCE_S) == 0
+    assert runner.add.call_one(1).get(PATIENCE_S) == 1
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])

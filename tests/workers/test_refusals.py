@@ -62,8 +62,10 @@ def test_a_failed_attach_names_the_worker_and_the_remedy(serve, unused_address, 
     with config.configured(attach_timeout="300ms"):
         assert "nothing listens there, for 0.3 s (attach_timeout)" in problem(unused_address)
     with monkeypatch.context() as patch:
-        patch.setattr(attachment, "PYTHON", "cpython 3.99")
-        assert "this program runs cpython 3.99" in problem(good)
+        patch.setattr(attachment, "versions", lambda: {"Python": "3.99"})
+        assert "this program runs Python 3.99" in problem(good)
+        patch.setattr(attachment, "versions", lambda: {"Monarch": "99"})
+        assert "this program runs Monarch 99" in problem(good)
 
     hosts = attach_to_workers(workers=[good, foreign])
     runners = hosts.spawn_procs(escalate=False).spawn("runners", Runner)
@@ -109,7 +111,7 @@ def test_idle_and_garbage_connections_do_not_starve_a_worker(serve):
         sock.close()
 
 
-def test_tls_must_match_on_both_sides(serve, certificates):
+def test_tls_must_match_on_both_sides(serve, certificates, caplog):
     ours, theirs = certificates
     secure, plain, foreign = serve(**ours), serve(), serve(**theirs)
     distrustful = serve(ca=theirs["ca"], private_key=ours["private_key"])
@@ -122,7 +124,12 @@ def test_tls_must_match_on_both_sides(serve, certificates):
     assert "TLS failed: " in problem(foreign, **ours)
     assert "it refused our certificate" in problem(distrustful, **ours)
     large = os.urandom(3 << 20)
-    assert on_each(attach_to_workers(workers=[secure], **ours), bytes, large) == [large]
+    hosts = attach_to_workers(workers=[secure, secure], **ours)
+    assert on_each(hosts, bytes, large) == [large] * 2
+    hosts.shutdown().get(PATIENCE_S)
+    assert "may still be running" not in caplog.text
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(addresses.parse(secure)[1])
 
 
 def test_the_token_file_is_made_once_and_kept_private(monkeypatch, tmp_path):

@@ -41,7 +41,7 @@ def test_later_procs_import_from_the_workspace(isolated_backend, start_worker, p
     hosts = attach_to_workers(workers=[address])
     with pytest.raises(ActorError, match="my_package"):
         on_each(hosts, read, "my_package", "__name__")
-    hosts.sync_workspace(project / "my_package", exclude=["circle"]).get(PATIENCE_S)
+    hosts.sync_workspace(project / "my_package").get(PATIENCE_S)
     assert on_each(hosts, read, "my_package", "__name__") == ["my_package"]
     assert this_host().sync_workspace(project).get(PATIENCE_S) == 0
     assert on_each(this_host(), read, "my_model", "SIZE") == [1]
