@@ -30,6 +30,7 @@ ALIASES: dict[str, dict[str, str]] = {
         ),
         "monarch.shape": "Extent NDSlice Shape",
         "monarch.gradient": "grad_function grad_generator",
+        "monarch.simulator": "Simulator set_meta",
         f"{_ENGINE}._recording": "coalescing",
         f"{_ENGINE}._compile": "compile",
         f"{_ENGINE}._remote": (
@@ -64,7 +65,7 @@ ALIASES: dict[str, dict[str, str]] = {
         "monarch.gradient": "GradGenerator grad_function grad_generator gradient_execution_order"
     },
     "monarch.mesh_controller": _SPAWN | {f"{_ENGINE}._errors": "RemoteException"},
-    "monarch.utils": {"monarch.spmd": "setup_env_for_distributed"},
+    "monarch.utils": {"monarch.spmd._setup": "setup_env_for_distributed"},
     "monarch._testing": {f"{_ENGINE}._mock": "mock_mesh"},
     "monarch.future": {_ACTOR: "ActorFuture"},
     "monarch.proc_mesh": {_ACTOR: "ProcMesh local_proc_mesh proc_mesh sim_proc_mesh"},
@@ -77,11 +78,16 @@ ALIASES: dict[str, dict[str, str]] = {
     f"{_BINDINGS}.supervision": {_ACTOR: "MeshFailure SupervisionError"},
 }
 
+# Those that are attributes of `monarch` with no import of their own.
+SUBMODULES = ("builtins", "memory", "profiler", "random", "timer")
+
 
 def look_up(path: str, name: str) -> Any:
     for module, names in ALIASES.get(path, {}).items():
         if name in names.split():
             return getattr(importlib.import_module(module), name)
+    if path == "monarch" and name in SUBMODULES:
+        return importlib.import_module(f"monarch.{name}")
     raise AttributeError(f"module {path!r} has no attribute {name!r}")
 
 

@@ -101,7 +101,7 @@ class ProcMesh(Mesh[OwnedProcs]):
         aggregate_window_sec: float | None = None,
         level: int = logging.INFO,
     ) -> Future[None]:
-        """Forwards these procs' output and log records to the caller, merged per window."""
+        """Forwards these procs' output and log records to the controller, merged per window."""
         from monarch.actor import _logs
 
         return _logs.logging_option(self, stream_to_client, aggregate_window_sec, level)
@@ -153,7 +153,7 @@ class ProcMesh(Mesh[OwnedProcs]):
         await self._deed.stop(None)  # even if the block replaced some ranks
 
     def __repr__(self) -> str:
-        return f"<ProcMesh {self._roster.name} {self._shape.extent}>"
+        return f"<ProcMesh {self._roster.name} {self._shape.extent}{self._condition()}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _receive, (self._roster, self._shape, self._options)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Final
@@ -26,7 +27,7 @@ class RealDevices:
         family, location = addresses.parse(backend.address)
         self._host = "127.0.0.1" if family == socket.AF_UNIX else location[0]
 
-    def queue(self, name: str, local_rank: int) -> "RealQueue":
+    def queue(self, stream: str, local_rank: int) -> "RealQueue":
         return RealQueue(self._host, local_rank)
 
     def open_store(self) -> tuple[str, object]:
@@ -61,10 +62,14 @@ class RealQueue:
             f"local rank {local_rank} needs a GPU of its own, and its host has {count} that torch"
             ' can use. Start fewer procs on each host, use device="cpu", or run in the simulator.'
         )
-        if index < count:
+        self.is_gpu = index < count
+        if self.is_gpu:
             self._device = torch.device("cuda", index)
             torch.cuda.set_device(self._device)
             torch.cuda.set_stream(torch.cuda.Stream(self._device))
+
+    def now(self) -> float:
+        return time.time()
 
     def cuda(self) -> Any:
         if self._device is None:
@@ -80,7 +85,7 @@ class RealQueue:
     def settle(self) -> None:
         pass
 
-    def meeting(self, name: str) -> contextlib.AbstractContextManager[None]:
+    def meeting(self, name: str, seq: int) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
     def keeping_generators(self) -> Any:

@@ -9,7 +9,11 @@ class DeviceQueue(Protocol):
     """One stream's use of its proc's device. All calls come from that stream's thread."""
 
     shapes_only: bool  # cuda tensors have no data here
-    charge: Callable[[str, Any], None] | None  # told of each op and its kernel, if time is ours
+    is_gpu: bool
+    # Where time is virtual, it is given each op's name, seq and kernel.
+    charge: Callable[[str, int, Any], None] | None
+
+    def now(self) -> float: ...
 
     def cuda(self) -> Any:
         """The torch device on which cuda tensors live. RuntimeError if there is none."""
@@ -22,7 +26,7 @@ class DeviceQueue(Protocol):
     def settle(self) -> None:
         """Lets the time pass that the ops so far have cost, before another thread can tell."""
 
-    def meeting(self, name: str) -> AbstractContextManager[None]:
+    def meeting(self, name: str, seq: int) -> AbstractContextManager[None]:
         """Surrounds a collective or a user's code."""
 
     def keeping_generators(self) -> AbstractContextManager[None]:
@@ -45,7 +49,7 @@ class DeviceQueue(Protocol):
 
 
 class Devices(Protocol):
-    def queue(self, name: str, local_rank: int) -> DeviceQueue: ...
+    def queue(self, stream: str, local_rank: int) -> DeviceQueue: ...
 
     def open_store(self) -> tuple[str, object]:
         """The address of a place for groups to meet, and what keeps it open."""

@@ -71,8 +71,11 @@ class Executor:
     def start(self) -> None:
         log_prefix.install()
         body = partial(contextvars.Context().run, self._run)
+        backend = self._cell.proc.backend
+        # The main thread is for the user's first actor, and not for one of ours.
+        is_ours = self._cell.name.startswith("monarch.")
         try:
-            self._cell.proc.backend.start_actor_thread(self._cell.id, body)
+            (backend.start_thread if is_ours else backend.start_actor_thread)(self._cell.id, body)
         except RuntimeError as error:
             self._cell.fail(error, "starting its thread")
             self._cell.finish()

@@ -2,10 +2,11 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 import torch
 
+from monarch.runtime import ids
 from monarch.sim._torch import cuda, groups
 
 if TYPE_CHECKING:
@@ -14,12 +15,23 @@ if TYPE_CHECKING:
 OP_TIME_S: Final = 1e-5
 
 
+class Span(NamedTuple):
+    rank: int
+    stream: str
+    name: str
+    seq: int
+    start_s: float
+    end_s: float
+
+
 class SimDevices:
     def __init__(self, proc: "SimProc") -> None:
-        self._proc = proc
+        self.proc = proc
+        self.streams = 0
 
-    def queue(self, name: str, local_rank: int) -> "SimQueue":
-        return SimQueue(self._proc, name)
+    def queue(self, stream: str, local_rank: int) -> "SimQueue":
+        self.streams += 1
+        return SimQueue(self, stream)
 
     def open_store(self) -> tuple[str, object]:
         return "", None  # groups meet by name
@@ -28,16 +40,25 @@ class SimDevices:
 class SimQueue:
     """Ops run at once and owe their time, which spares a switch of carrier for each."""
 
-    def __init__(self, proc: "SimProc", lane: str) -> None:
+    is_gpu = False
+
+    def __init__(self, devices: SimDevices, stream: str) -> None:
+        self._devices = devices
+        self._proc = proc = devices.proc
         self.shapes_only = proc.world.tensors == "fake"
-        self.charge: Callable[[str, Any], None] | None = self._charge
-        self._proc = proc
-        self._lane = lane
+        self.charge: Callable[[str, int, Any], None] | None = self._charge
+        self._stream = stream
+        self._rank = ids.rank_of(proc.id)
+        self._lane = f"stream {stream} of {proc.name}"
         self._observer = proc.world.observer
+        self._op_time, self._record = self._observer.meter or (lambda _: OP_TIME_S, None)
         self._device = torch.device("meta" if self.shapes_only else "cpu")
         self._owed_s = 0.0
         self._ops = 0
-        self._observer.actor_spawned(lane, proc.id)
+        self._observer.actor_spawned(self._lane, proc.id)
+
+    def now(self) -> float:
+        return self._proc.now() + self._owed_s
 
     def cuda(self) -> Any:
         return self._device
@@ -55,9 +76,14 @@ class SimQueue:
             with self._span(name):
                 self._proc.sleep(owed_s, "its ops to finish")
 
-    def meeting(self, name: str) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def meeting(self, name: str, seq: int) -> Iterator[None]:
         self.settle()
-        return self._span(name)
+        start_s = self.now()
+        with self._span(name):
+            yield
+        if self._record is not None and self.now() > start_s:
+            self._record(Span(self._rank, self._stream, name, seq, start_s, self.now()))
 
     def keeping_generators(self) -> Any:
         return torch.random.fork_rng([])
@@ -76,9 +102,14 @@ class SimQueue:
     ) -> Any:
         return groups.new_group(self._proc, name, rank, size)
 
-    def _charge(self, name: str, kernel: Any) -> None:
+    def _charge(self, name: str, seq: int, kernel: Any) -> None:
+        if self._record is not None and self._devices.streams > 1:
+            self.settle()  # peak memory depends on how the streams interleave
+        start_s = self.now()
         self._ops += 1
-        self._owed_s += OP_TIME_S
+        self._owed_s += self._op_time(kernel)
+        if self._record is not None:
+            self._record(Span(self._rank, self._stream, name, seq, start_s, self.now()))
 
     @contextlib.contextmanager
     def _span(self, name: str) -> Iterator[None]:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Any, Final
 
 from monarch.faults import calls
 from monarch.runtime import ids
@@ -31,6 +31,8 @@ class SimObserver:
         self.trace = Trace()
         # For a search to aim with, if it asks: by mesh index, rank and endpoint.
         self.census: dict[tuple[int, int, str], CallCount] | None = None
+        # What a tensor op costs, given its kernel, and who is told of each.
+        self.meter: tuple[Callable[[Any], float], Callable[[Any], None]] | None = None
         self._world = world
         self._scheduler = world.scheduler
         self._injector = world.injector

@@ -59,7 +59,7 @@ def hand_over(
     propagate: Any = None,
     rref: bool = False,
 ) -> Any:
-    """Sends an actor's call as usual, and has the stream open its gate when the Tensors are ready."""
+    """Sends an actor's call as usual. The stream opens its gate when the Tensors are ready."""
     refuse_fetch("an actor's call with Tensors")
     _propagation.check_mode(propagate)
     if rref and not callable(propagate) and propagate != "inspect":

@@ -132,7 +132,7 @@ class _Replayable(Recording):
         ]
 
     def _essence(self) -> Iterator[tuple[object, _stacks.Stack]]:
-        """Its steps, with its own refs renumbered, and less the frees, which the collector moves."""
+        """Its steps with its own refs renumbered, less the frees, which the collector moves."""
         numbers = {ref: index for index, ref in enumerate(self._formals)}
 
         def renumbered(refs: Sequence[int]) -> list[int]:

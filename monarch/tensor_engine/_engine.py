@@ -48,6 +48,8 @@ class Engine:
         self.history = History()
         self.predictions: dict[object, Any] = {}  # of remote functions
         self.exited = False
+        self.before_exit: Callable[[], None] = lambda: None
+        self.after_exit: Callable[[], None] = lambda: None
         self._lanes: dict[tuple[Shape, Stream], Lane] = {}
         self._streams: dict[Stream, str] = {}
         # For each stream, the marks on others that a failure may have come from.
@@ -177,12 +179,20 @@ class Engine:
         if self.exited:
             return
         try:
+            self.before_exit()
             block_on(self.close_window())
             self.retire()
         finally:
             self.exited = True
             block_on(self.link.stop())
-        if unseen := [failure for failure in self.history.unseen if not failure.seen]:
+            self.after_exit()
+        self.raise_unseen()
+
+    def raise_unseen(self) -> None:
+        """Raises the first failure that nobody has fetched; the rest count as seen with it."""
+        unseen = [failure for failure in self.history.unseen if not failure.seen]
+        self.history.unseen = []
+        if unseen:
             raise unseen[0].exception(self.link.serializer)
 
     def _flush_on_time(self) -> None:

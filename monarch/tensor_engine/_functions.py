@@ -174,7 +174,7 @@ def _from_python(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     """Torch would drop the data on its way to the meta device."""
     options = dict(kwargs)
     mesh = state.mesh
-    if function is _Base.new_tensor and isinstance(args[0], OnWorkers):
+    if function == _Base.new_tensor and isinstance(args[0], OnWorkers):
         like, function, args = args[0]._handle, torch.tensor, args[1:]
         options["dtype"] = options.get("dtype") or like.layout.dtype  # type: ignore[union-attr]
         options.setdefault("device", _CUDA if like.layout.cuda else CPU)  # type: ignore[union-attr]
@@ -182,7 +182,7 @@ def _from_python(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     device = _device_asked(options)
     if mesh is None or device.type == "meta" or _first(args, options) is not None:
         return _call(function, args, options)
-    if args and isinstance(args[0], _Base) and function is not torch.tensor:
+    if args and isinstance(args[0], _Base) and function != torch.tensor:
         return _call(function, args, options)
     requires_grad = options.pop("requires_grad", False)
     with _locally():

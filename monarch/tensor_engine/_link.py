@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 Batch = tuple[list[Run], int]  # and how many acknowledgements the controller has taken in
 Reply = tuple[list[Report], list[Any]]  # a rank's failures, and the value if it has one
 
-_NAME: Final = "tensor_engine"
+_NAME: Final = "monarch.tensor_engine"
 _METHOD: Final = TensorWorker._monarch_run._method.__name__
 
 

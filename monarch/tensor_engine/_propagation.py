@@ -15,7 +15,7 @@ from monarch.tensor_engine._handles import Handle, Lane, OnWorkers, Storage
 from monarch.tensor_engine._layout import layout_of
 from monarch.tensor_engine._opaque import wrap_opaque
 from monarch.tensor_engine._recording import DryRun
-from monarch.tensor_engine._state import Activation
+from monarch.tensor_engine._state import Activation, state
 from monarch.tensor_engine._trees import Described, describe, in_order
 
 _PREDICTIONS_KEPT_MAX: Final = 4096
@@ -47,6 +47,12 @@ class Prediction(NamedTuple):
 
 def wrap_any(handle: Handle) -> Any:
     return wrap_opaque(handle) if handle.layout is None else _tensor.wrap(handle)
+
+
+def declare_written(value: OnWorkers) -> None:
+    """In a propagator: if the call fails, so does this."""
+    assert state.recording is not None
+    state.recording.written[value._handle.storage] = None
 
 
 def check_mode(propagate: object) -> None:
@@ -91,7 +97,7 @@ def by_trial(lane: Lane, cargo: Cargo) -> Prediction:
     key = (
         digest.digest(),
         lane.mesh._shape,
-        *(handle.layout for handle in cargo.handles),
+        *(handle.layout or handle.ref for handle in cargo.handles),
         *map(storages.index, storages),
         *(getattr(value, "requires_grad", False) for value in cargo.values),
         *(group.size() for group in cargo.groups),

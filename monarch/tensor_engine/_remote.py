@@ -82,19 +82,25 @@ function_resolvers: list[Callable[[Any], object]] = [
 ]
 
 
+def sendable(function: Any) -> object:
+    for resolve in function_resolvers:
+        if (found := resolve(function)) is not None:
+            return found
+    raise TypeError(f"expected a function or its dotted name, not {function!r}")
+
+
 class Remote:
     """Calling it returns Tensors at once. Its adverbs return the actual values."""
 
-    def __init__(self, function: Any, propagate: Any = None) -> None:
+    def __init__(self, function: Any, propagate: Any = None, name: str | None = None) -> None:
         function = _unwrap(function)
         _propagation.check_mode(propagate)
-        if not any(resolve(function) for resolve in function_resolvers):
-            raise TypeError(f"remote takes a function or its dotted name, not {function!r}")
+        sendable(function)
         if callable(function):
             functools.update_wrapper(self, function, updated=())
         self._function = function
         self._propagate = propagate
-        self._name = getattr(function, "__name__", None) or str(function)
+        self._name = name or getattr(function, "__name__", None) or str(function)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.rref(*args, **kwargs)
@@ -148,13 +154,10 @@ class Remote:
         return self._gather(choose, args, kwargs, _fetch.only)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Remote, (self._sendable(), "inspect")
+        return Remote, (sendable(self._function), "inspect")
 
     def __repr__(self) -> str:
         return f"<remote {self._name}>"
-
-    def _sendable(self) -> object:
-        return next(filter(None, (resolve(self._function) for resolve in function_resolvers)))
 
     def _active(self) -> DeviceMesh:
         if state.mesh is None:
@@ -172,7 +175,7 @@ class Remote:
         lane = mesh._lane(state.stream)
         _misuse.check(self._name, placed, lane)
         dumps = lane.engine.link.serializer.dumps
-        return lane, Cargo(self._name, lambda: dumps((self._sendable(), args, kwargs)))
+        return lane, Cargo(self._name, lambda: dumps((sendable(self._function), args, kwargs)))
 
     def _predict_mutation(self, lane: Lane, cargo: Cargo, args: Any, kwargs: Any) -> Prediction:
         if self._propagate == "mocked":
@@ -241,8 +244,7 @@ def _identity(value: Any) -> Any:
 
 
 remote_identity = Remote(_identity, propagate=_identity)
-_fetcher = Remote(_identity, propagate="inspect")
-_fetcher._name = FETCH
+_fetcher = Remote(_identity, "inspect", FETCH)
 
 
 def call_on_shard_and_fetch(

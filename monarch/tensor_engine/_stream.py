@@ -31,7 +31,7 @@ class Stream:
         return f"<Stream {self.name!r}>"
 
 
-type(state).stream = Stream("main")
+MAIN = type(state).stream = Stream("main")
 
 
 def get_active_stream() -> Stream:

@@ -6,7 +6,6 @@ from typing import Any, Final
 
 import torch
 from torch.overrides import _pop_mode, _push_mode
-from torch.utils._python_dispatch import _disable_current_modes
 
 _C: Any = torch._C
 _NOTHING: Final = contextlib.nullcontext()
@@ -31,8 +30,8 @@ def _set_aside() -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         while _C._len_torch_function_stack():
             undo.callback(_push_mode, _pop_mode())
-        if _C._len_torch_dispatch_stack():
-            undo.enter_context(_disable_current_modes())
+        while _C._len_torch_dispatch_stack():
+            undo.callback(_C._push_on_torch_dispatch_stack, _C._pop_torch_dispatch_stack(None))
         undo.enter_context(_C._EnableTorchFunction())
         if torch.is_inference_mode_enabled():
             undo.enter_context(torch.inference_mode(False))

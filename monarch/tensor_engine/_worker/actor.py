@@ -24,6 +24,7 @@ from monarch.tensor_engine._commands import (
     Report,
     Run,
 )
+from monarch.tensor_engine._worker.ledger import Ledger
 from monarch.tensor_engine._worker.stream import StreamRunner
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ class TensorWorker(Actor):
         self.queues: dict[int, deque[Any]] = {}  # between streams
         self.stopped = False
         self.on_results: list[Any] = []  # each is given the stream, an op's name and its results
+        self.ledger: Ledger | None = None
         self._reports: dict[int, Report] = {}  # by seq
         self._acked_in: dict[int, int] = {}  # the acknowledgement that first held each
         self._acks = 0

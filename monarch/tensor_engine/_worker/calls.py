@@ -9,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from monarch.runtime.gates import Gates, supplying
+from monarch.runtime.messages import INTERNAL
 from monarch.shape import Shape
 from monarch.tensor_engine._commands import FETCH, KEEP, PROBE, Command, Predicted, Task
 from monarch.tensor_engine._layout import layout_of
@@ -65,7 +66,7 @@ def _present(stream: "StreamRunner", task: Task, values: Sequence[Any]) -> list[
 
 
 def call(stream: "StreamRunner", command: Command) -> None:
-    _, _, inputs, outputs, task, purpose, payload = command
+    _, seq, inputs, outputs, task, purpose, payload = command
     values = [stream.values.get(ref) for ref in inputs]
     if purpose != PROBE and any(value is None for value in values):
         stream.fail(command, None, task.mutated)
@@ -74,9 +75,11 @@ def call(stream: "StreamRunner", command: Command) -> None:
         if purpose == PROBE:
             stream.values[outputs[0]] = [_probe(stream, task, values, payload)]
             return
-        if task.name != FETCH:
-            stream.starting(task.name)
-        with stream.device.meeting(task.name):
+        is_op = task.name != FETCH and not task.name.startswith(INTERNAL)
+        if is_op:
+            stream.starting(task.name, seq)
+        stream.device.settle()
+        with stream.device.meeting(task.name, seq) if is_op else contextlib.nullcontext():
             groups = [stream.groups.for_user(spec) for spec in task.groups]
             result = _run(stream, _present(stream, task, values), groups, payload)
         if purpose == KEEP:
@@ -164,11 +167,11 @@ def _refuse(key: object) -> NoReturn:
 
 
 def gate(stream: "StreamRunner", command: Command) -> None:
-    _, _, inputs, outputs, task, keeps_outcome, id, key, rekeyed = command
+    _, seq, inputs, outputs, task, keeps_outcome, id, key, rekeyed = command
     worker = stream.worker
     values = [stream.values.get(ref) for ref in inputs]
     healthy = all(value is not None for value in values)
-    with stream.device.meeting(task.name):
+    with stream.device.meeting(task.name, seq):
         supplier: Any = _refuse
         if healthy:
             groups = [stream.groups.for_user(spec) for spec in task.groups]

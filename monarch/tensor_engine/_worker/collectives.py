@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import AllreduceOptions, BroadcastOptions, ReduceScatterOptions
 
 from monarch.shape import Shape
-from monarch.tensor_engine._commands import INPUTS, OUTPUTS, Command
+from monarch.tensor_engine._commands import INPUTS, OUTPUTS, SEQ, Command
 from monarch.tensor_engine._layout import Layout
 from monarch.tensor_engine._worker.groups import members_along
 from monarch.tensor_engine._worker.tensors import device_for
@@ -41,7 +41,7 @@ _COMBINE: Final = {
 
 
 def reduce(stream: "StreamRunner", command: Command) -> None:
-    _, _, inputs, outputs, shape, dims, reduction, scatter, given, made = command
+    _, seq, inputs, outputs, shape, dims, reduction, scatter, given, made = command
     operands = [stream.values.get(ref) for ref in inputs]
     mutated = range(1, len(inputs))
     name = f"reduce {reduction} over {', '.join(dims)}"
@@ -50,7 +50,7 @@ def reduce(stream: "StreamRunner", command: Command) -> None:
         source = _flat_copy(stream, operands[0] if healthy else None, given)
         members = members_along(shape, dims, stream.worker.rank)
         if len(members) > 1 and source.numel():
-            with stream.device.meeting(name):
+            with stream.device.meeting(name, seq):
                 group = stream.groups.of(f"stream {stream.name}", members, given.cuda)
                 source = _reduce(group, len(members), source, reduction, scatter)
         result = source.view(made.shape)
@@ -91,59 +91,45 @@ def _reduce(group: Any, size: int, flat: Any, reduction: str, scatter: bool) -> 
 def transfer(stream: "StreamRunner", command: Command) -> None:
     """All ranks take the senders in one order, so that no two wait for each other."""
     *_, route, layout, sends, receives = command
-    rank = stream.worker.rank
+    rank, (ref,) = stream.worker.rank, command[OUTPUTS]
     for source, targets in _fan_outs(route.source, route.target).get(rank, ()):
         members = (source, *(target for target in targets if target != source))
+        is_sender, is_receiver = sends and source == rank, receives and rank in targets
+        flat = None
         try:
-            if source == rank and sends:
-                buffer = _send(stream, command, layout, members, route.streams)
-                if rank in targets and not receives:
-                    stream.give(command[OUTPUTS][0], buffer)
-                if rank not in targets or not receives:
-                    continue
-            elif rank not in targets or not receives:
-                continue
-            elif source == rank:
-                buffer = stream.take(command[OUTPUTS][0], "a Tensor from another stream")
-            else:
-                buffer = torch.empty(
-                    layout.numel, dtype=layout.dtype, device=device_for(layout, stream.device)
-                )
-                _broadcast(
-                    stream, f"receive from rank {source}", buffer, layout, members, route.streams
-                )
-            if buffer is not None:
-                stream.keep("to_mesh", command[OUTPUTS], [buffer.view(layout.shape)])
+            if is_sender:
+                flat = _send(stream, command, members)
+            elif is_receiver and source == rank:
+                flat = stream.take(ref, "a Tensor from another stream")
+            elif is_receiver:
+                flat = _flat(stream, layout)
+                _broadcast(stream, command, f"receive from rank {source}", flat, members)
+            if is_receiver and flat is not None:
+                stream.keep("to_mesh", [ref], [flat.view(layout.shape)])
         except Exception as error:
             stream.fail(command, error, ())
-            if source == rank and rank in targets and not receives:
-                stream.give(command[OUTPUTS][0], None)
+        if is_sender and rank in targets and not receives:
+            stream.give(ref, flat)
 
 
-def _send(
-    stream: "StreamRunner", command: Command, layout: Layout, members: tuple[int, ...], streams: str
-) -> Any:
+def _send(stream: "StreamRunner", command: Command, members: tuple[int, ...]) -> Any:
     """Returns the copy that it sent, or None if that was only zeros."""
     operand = stream.values.get(command[INPUTS][0])
-    healthy = _begin(stream, (*command[:OUTPUTS], ()), "to_mesh", [operand], ())
-    buffer = _flat_copy(stream, operand if healthy else None, layout)
-    _broadcast(stream, f"send to ranks {list(members[1:])}", buffer, layout, members, streams)
-    return buffer if healthy else None
+    healthy = _begin(stream, command, "to_mesh", [operand], ())
+    flat = _flat_copy(stream, operand if healthy else None, command[-3])
+    _broadcast(stream, command, f"send to ranks {list(members[1:])}", flat, members)
+    return flat if healthy else None
 
 
 def _broadcast(
-    stream: "StreamRunner",
-    name: str,
-    flat: Any,
-    layout: Layout,
-    members: tuple[int, ...],
-    streams: str,
+    stream: "StreamRunner", command: Command, name: str, flat: Any, members: tuple[int, ...]
 ) -> None:
+    *_, route, layout, _, _ = command
     if len(members) > 1 and flat.numel():
-        with stream.device.meeting(name):
+        with stream.device.meeting(name, command[SEQ]):
             options = BroadcastOptions()
             options.rootRank = 0
-            group = stream.groups.of(f"to_mesh {streams}", members, layout.cuda)
+            group = stream.groups.of(f"to_mesh {route.streams}", members, layout.cuda)
             group.broadcast([_bytes(flat)], options).wait()
 
 
@@ -163,7 +149,7 @@ def _begin(
 ) -> bool:
     """False if this rank has nothing to give."""
     try:
-        stream.starting(name)
+        stream.meet_faults(name)
     except Exception as error:
         stream.fail(command, error, mutated)
         return False
@@ -173,14 +159,16 @@ def _begin(
     return True
 
 
+def _flat(stream: "StreamRunner", layout: Layout) -> Any:
+    return torch.empty(layout.numel, dtype=layout.dtype, device=device_for(layout, stream.device))
+
+
 def _flat_copy(stream: "StreamRunner", tensor: Any, layout: Layout) -> Any:
+    flat = _flat(stream, layout)
     if tensor is None:
-        return torch.zeros(
-            layout.numel, dtype=layout.dtype, device=device_for(layout, stream.device)
-        )
-    copy = torch.empty(layout.numel, dtype=layout.dtype, device=device_for(layout, stream.device))
-    copy.view(layout.shape).copy_(tensor)
-    return copy
+        return flat.zero_()
+    flat.view(layout.shape).copy_(tensor)
+    return flat
 
 
 def _bytes(flat: Any) -> Any:

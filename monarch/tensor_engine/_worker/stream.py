@@ -3,6 +3,7 @@
 import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Final
 
 import torch
@@ -24,6 +25,10 @@ _ERROR_BYTES_MAX: Final = 1 << 20
 _without_modes: Final = torch._C.DisableTorchFunction  # such as one that a remote function left on
 
 
+_running_var: ContextVar["StreamRunner"] = ContextVar("monarch_stream")
+running_stream: Final = _running_var.get  # for a remote function
+
+
 class _Stopped(BaseException):
     pass
 
@@ -35,6 +40,7 @@ class StreamRunner:
         self.name = name
         self.values: dict[int, Any] = {}
         self.mark = 0
+        self.profile: Any = None
         self.bell = backend.doorbell()
         self.ended: Promise[None] = Promise(backend, f"stream {name} to end")
         self.groups = Groups(self)
@@ -47,12 +53,14 @@ class StreamRunner:
         self._work.append(commands)
         self.bell.ring()
 
-    def starting(self, name: str, kernel: object = None) -> None:
-        """Takes an op's time, and meets any fault that is aimed at it."""
+    def starting(self, name: str, seq: int, kernel: object = None) -> None:
+        self.meet_faults(name)
+        if self.device.charge is not None:
+            self.device.charge(name, seq, kernel)
+
+    def meet_faults(self, name: str) -> None:
         if self._observer is not None:
             self._observer.op_started(name)
-        if self.device.charge is not None:
-            self.device.charge(name, kernel)
 
     def keep(self, name: str, refs: Sequence[int], results: Sequence[Any]) -> None:
         self.values.update(zip(refs, results, strict=True))
@@ -100,10 +108,10 @@ class StreamRunner:
         worker = self.worker
         context.instance_var.set(worker.cell)
         relayed_var.set(True)
+        _running_var.set(self)
         try:
             local_rank = ids.rank_of(worker.proc.id) % worker.cell.roster.procs.per_host
-            label = f"stream {self.name}[{worker.rank}]"
-            self.device = worker.proc.backend.devices.queue(label, local_rank)
+            self.device = worker.proc.backend.devices.queue(self.name, local_rank)
             while True:
                 self._wait_until(lambda: bool(self._work), None)
                 self._run(self._work.popleft())
@@ -139,7 +147,7 @@ class StreamRunner:
                 _HANDLERS[kind](self, command)
 
     def _op(self, command: Command) -> None:
-        _, _, inputs, outputs, kernel, scalars = command
+        _, seq, inputs, outputs, kernel, scalars = command
         values, device = self.values, self.device
         try:
             operands = [values[ref] for ref in inputs]
@@ -148,7 +156,7 @@ class StreamRunner:
             return
         try:
             if self._observer is not None:
-                self.starting(kernel.name, kernel)
+                self.starting(kernel.name, seq, kernel)
             with _without_modes():
                 if device.shapes_only and kernel.uses_cuda:
                     results = tensors.pretend(kernel, operands, device.cuda())

@@ -1,0 +1,47 @@
+"""Snapshots of the workers' memory, for torch's viewer at pytorch.org/memory_viz."""
+
+import math
+import os
+import pickle
+from pathlib import Path
+
+import torch
+
+from monarch.tensor_engine._link import block_on
+from monarch.tensor_engine._remote import Remote
+from monarch.tensor_engine._worker import ledger
+from monarch.tensor_engine._worker.stream import running_stream
+
+__all__ = ["dump_memory_snapshot", "record_memory_history"]
+
+_CUDA_EVENTS_KEPT_MAX = 200_000
+
+
+def record_memory_history() -> None:
+    """On the active mesh: CUDA's allocations, or without a GPU, the engine's live tensors."""
+    Remote(_record, "inspect", "record_memory_history")()
+
+
+def dump_memory_snapshot(*, dir_snapshots: str | os.PathLike[str]) -> None:
+    """Each rank of the active mesh writes `snapshot_<rank>.pickle` there, on its own host."""
+    block_on(Remote(_dump, "inspect", "dump_memory_snapshot").call(os.fspath(dir_snapshots)))
+
+
+def _record() -> None:
+    stream = running_stream()
+    if stream.device.is_gpu:
+        torch.cuda.memory._record_memory_history(max_entries=_CUDA_EVENTS_KEPT_MAX)
+    elif stream.worker.ledger is None:
+        stream.worker.ledger = ledger.Ledger(stream, meta_only=False, capacity_bytes=math.inf)
+
+
+def _dump(folder: str) -> None:
+    stream = running_stream()
+    if stream.device.is_gpu:
+        snapshot = torch.cuda.memory._snapshot()
+    elif record := stream.worker.ledger:
+        snapshot = ledger.snapshot(list(record.blocks), list(record.events))
+    else:
+        raise RuntimeError("there is nothing to dump: call record_memory_history() first")
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    Path(folder, f"snapshot_{stream.worker.rank}.pickle").write_bytes(pickle.dumps(snapshot))

@@ -1,0 +1,127 @@
+"""An `nn.Module` that lives on each worker, and that gradients flow through."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from monarch.opaque_object import OpaqueObject
+from monarch.tensor_engine._opaque import OpaqueRef
+from monarch.tensor_engine._remote import Remote
+from monarch.tensor_engine._trees import flatten, in_order
+
+__all__ = ["OpaqueModule"]
+
+
+def _is_tensor(leaf: object) -> bool:
+    return isinstance(leaf, torch.Tensor)
+
+
+# These run on the workers.
+
+
+def _named_parameters(module: OpaqueRef) -> list[tuple[str, Any, bool]]:
+    return [(name, it, it.requires_grad) for name, it in module.value.named_parameters()]
+
+
+def _forward(module: OpaqueRef, call: Any, parameters: object, needed: Sequence[bool]) -> Any:
+    """`parameters` is there so that the call fails, and waits, with them."""
+    tensors, rebuild = flatten(call, _is_tensor)
+    inputs = [it.detach().requires_grad_(need) for it, need in zip(tensors, needed, strict=False)]
+    # A module may change its input in place, which a leaf would refuse.
+    args, kwargs = rebuild([it.clone() if it.requires_grad else it for it in inputs])
+    with torch.set_grad_enabled(any(needed)):
+        result = module.value(*args, **kwargs)
+    sources = [*inputs, *module.value.parameters()]
+    wanted = [source for source, need in zip(sources, needed, strict=True) if need]
+    return result, OpaqueRef((in_order(result, (torch.Tensor,)), wanted))
+
+
+def _backward(graph: OpaqueRef, grads: Sequence[Any]) -> list[Any]:
+    outputs, wanted = graph.value
+    pairs = [
+        (o, g) for o, g in zip(outputs, grads, strict=True) if o.requires_grad and g is not None
+    ]
+    live = [source for source in wanted if source.requires_grad]
+    found: Any = [None] * len(live)
+    if pairs and live:
+        roots, root_grads = zip(*pairs, strict=True)
+        found = torch.autograd.grad(roots, live, root_grads, retain_graph=True, allow_unused=True)
+    by_source = dict(zip(live, found, strict=True))
+    # Fresh copies, as autograd may give one tensor for several sources.
+    return [
+        torch.zeros_like(source) if (grad := by_source.get(source)) is None else grad.clone()
+        for source in wanted
+    ]
+
+
+class _OnWorkers(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, run: Callable[[], Any], needed: list[bool], *sources: Any) -> Any:
+        outputs, ctx.graph = run()
+        ctx.needed = needed
+        ctx.layouts = [it._handle.layout for it, need in zip(sources, needed, strict=True) if need]
+        ctx.set_materialize_grads(False)
+        exact = [it for it in outputs if not (it.is_floating_point() or it.is_complex())]
+        ctx.mark_non_differentiable(*exact)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        def propagate(*_: object) -> list[Any]:
+            return [
+                torch.empty(it.shape, dtype=it.dtype, device="cuda" if it.cuda else "cpu")
+                for it in ctx.layouts
+            ]
+
+        found = iter(Remote(_backward, propagate, "OpaqueModule.backward")(ctx.graph, grads))
+        return None, None, *(next(found) if need else None for need in ctx.needed)
+
+
+class OpaqueModule:
+    def __init__(self, constructor: Any, /, *args: Any, **kwargs: Any) -> None:
+        self._object = OpaqueObject(constructor, *args, **kwargs)
+        self._named: dict[str, Any] | None = None
+
+    def named_parameters(self) -> list[tuple[str, Any]]:
+        """Tensors on the memory of the workers' own parameters. The first call waits for them."""
+        if self._named is None:
+            found = Remote(_named_parameters)(self._object)
+            self._named = {name: it.requires_grad_(trained) for name, it, trained in found}
+        return list(self._named.items())
+
+    def parameters(self) -> list[Any]:
+        return [parameter for _, parameter in self.named_parameters()]
+
+    def call_method(self, name: str, propagation: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """No gradient flows through it."""
+        return self._object.call_method(name, propagation, *args, **kwargs)
+
+    def __call__(
+        self, /, *args: Any, propagator: Any = None, propagate: Any = None, **kwargs: Any
+    ) -> Any:
+        """`propagator(self, *args, **kwargs)` gives the result's form. `propagate` is the same."""
+        propagator = propagator or propagate
+        if not callable(propagator):
+            raise TypeError(
+                "calling an OpaqueModule needs propagator=, such as lambda self, x: x.clone()"
+            )
+        parameters = self.parameters()
+        sources = [*flatten((args, kwargs), _is_tensor)[0], *parameters]
+        needed = [torch.is_grad_enabled() and source.requires_grad for source in sources]
+        results = []
+
+        def predict(_: object, call: Any, *__: object) -> Any:
+            result = propagator(self, *call[0], **call[1])
+            return tree_map_only(torch.Tensor, torch.empty_like, result), OpaqueRef()
+
+        def run() -> Any:
+            forward = Remote(_forward, predict, "OpaqueModule.forward")
+            result, graph = forward(self._object, (args, kwargs), parameters, needed)
+            results.append(result)
+            return in_order(result, (torch.Tensor,)), graph
+
+        outputs = _OnWorkers.apply(run, needed, *sources)
+        made = dict(zip(map(id, in_order(results[0], (torch.Tensor,))), outputs, strict=True))
+        return tree_map_only(torch.Tensor, lambda it: made[id(it)], results[0])

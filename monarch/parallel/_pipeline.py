@@ -1,0 +1,166 @@
+"""The one executor that runs every schedule."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from monarch.parallel import _schedules, _stages
+from monarch.parallel._schedules import BACKWARD, FORWARD, Action
+from monarch.tensor_engine._actors import spawn_tensor_engine
+from monarch.tensor_engine._borrows import Borrow
+from monarch.tensor_engine._mesh import DeviceMesh
+from monarch.tensor_engine._stream import Stream
+
+
+class PipelineParallelism:
+    """Stage i runs on `meshes[i % len(meshes)]`. A stage is a list whose first item is a module."""
+
+    def __init__(
+        self,
+        meshes: Sequence[Any],
+        stages: Sequence[Any],
+        compute_stream: Stream,
+        p2p_stream: Stream,
+        schedule: str = "dora-dfs",
+        batch_size: int = 4,
+        microbatch_size: int = 1,
+        loss_fn: Any = None,
+        loss_list: Any = None,
+    ) -> None:
+        if microbatch_size < 1 or batch_size < 1 or batch_size % microbatch_size:
+            raise ValueError(
+                f"a batch of {batch_size} does not divide into microbatches of {microbatch_size}"
+            )
+        for name, stream in (("compute_stream", compute_stream), ("p2p_stream", p2p_stream)):
+            if not isinstance(stream, Stream):
+                raise TypeError(f"{name} must be a monarch.Stream, not {stream!r}")
+        self.meshes = [
+            it if isinstance(it, DeviceMesh) else spawn_tensor_engine(it) for it in meshes
+        ]
+        self.stages = stages
+        self.compute_stream = compute_stream
+        self.p2p_stream = p2p_stream
+        self.batch_size = batch_size
+        self.microbatch_size = microbatch_size
+        self.loss_fn = torch.nn.functional.mse_loss if loss_fn is None else loss_fn
+        self.loss_list = loss_list
+        self.loss: Any = None
+        self._count = batch_size // microbatch_size
+        self._stages = [_stages.stage_for(index, stage) for index, stage in enumerate(stages)]
+        # For each mesh, its (direction, stage, microbatch) in order.
+        self.actions = _schedules.actions_by_mesh(schedule, len(meshes), len(stages), self._count)
+        self._steps = _schedules.issue_order(self.actions, len(stages))
+
+    def stage_to_rank(self, stage: int) -> int:
+        return stage % len(self.meshes)
+
+    def initialize(self) -> None:
+        """Moves each module's parameters and buffers to its mesh. Make optimizers afterwards."""
+        for index, stage in enumerate(self._stages):
+            stage.place(self._mesh(index), self.compute_stream)
+
+    def run(self, x: Any, y: Any) -> Any:
+        """Adds the batch's gradients to the parameters', and returns its loss, on the last mesh."""
+        for name, batch in (("x", x), ("y", y)):
+            if not isinstance(batch, torch.Tensor):
+                raise TypeError(f"{name} must be a tensor, not {type(batch).__name__}")
+            if batch.shape[:1] != (self.batch_size,):
+                raise ValueError(
+                    f"{name} has shape {list(batch.shape)}, and batch_size is {self.batch_size}"
+                )
+        with self.compute_stream.activate():
+            inputs, targets = (
+                _stages.move(batch, mesh, self.compute_stream).split(self.microbatch_size)
+                for batch, mesh in ((x, self.meshes[0]), (y, self.meshes[-1]))
+            )
+            run = _Run(self, inputs, targets)
+            try:
+                for action, is_send in self._steps:
+                    with self._mesh(action.stage).activate():
+                        (run.send if is_send else run.compute)(action)
+            finally:
+                run.end_borrows()
+            self.loss = torch.stack(run.losses).mean()
+        return self.loss
+
+    def configure_optimizers(self, config: Any, config_fn: Callable[..., Any]) -> list[Any]:
+        betas = (config.beta1, config.beta2)
+        options = (config.weight_decay, config.learning_rate, betas, config.device_type)
+        optimizers = []
+        for index, stage in enumerate(self._stages):
+            with self._mesh(index).activate(), self.compute_stream.activate():
+                optimizers.append(stage.make_optimizer(config_fn, (*options, config.optimizer)))
+        return optimizers
+
+    def copy_params_to_new_model(self, refs: Sequence[Any]) -> None:
+        """Loads each stage's parameters into `refs[i]`, a module of its kind on the first mesh."""
+        if len(refs) != len(self._stages):
+            raise ValueError(f"there are {len(self._stages)} stages, and {len(refs)} refs")
+        first, stream = self.meshes[0], self.compute_stream
+        with first.activate(), stream.activate():
+            for stage, ref in zip(self._stages, refs, strict=True):
+                named = stage.named_parameters().items()
+                moved = {name: _stages.move(value, first, stream) for name, value in named}
+                _stages.load_parameters(ref, moved)
+
+    def _mesh(self, stage: int) -> DeviceMesh:
+        return self.meshes[self.stage_to_rank(stage)]
+
+
+class _Run:
+    """One batch on its way through."""
+
+    def __init__(
+        self, pipeline: PipelineParallelism, inputs: Sequence[Any], targets: Sequence[Any]
+    ):
+        self.losses: list[Any] = []
+        self._pipeline = pipeline
+        self._targets = targets
+        self._last = len(pipeline._stages) - 1
+        self._arrived = {Action(FORWARD, 0, number): it for number, it in enumerate(inputs)}
+        self._made: dict[Action, Any] = {}
+        self._backwards: dict[Action, _stages.Backward] = {}
+        self._lent: dict[DeviceMesh, list[Borrow]] = {}
+
+    def compute(self, action: Action) -> None:
+        pipeline, (direction, stage, microbatch) = self._pipeline, action
+        tensor = self._arrived.pop(action)
+        if tensor.stream is not pipeline.compute_stream:
+            borrowed, borrow = pipeline.compute_stream.borrow(tensor)
+            with borrow:
+                tensor = borrowed.clone()
+        back = action._replace(direction=BACKWARD)
+        if direction == BACKWARD:
+            made = self._backwards.pop(back)(tensor)
+        else:
+            made, self._backwards[back] = pipeline._stages[stage].forward(tensor, stage > 0)
+        if direction == FORWARD and stage == self._last:
+            target, share = self._targets[microbatch], 1 / len(self._targets)
+            loss, self._arrived[back] = _stages.loss_and_grad(pipeline.loss_fn, made, target, share)
+            self.losses.append(loss)
+            _stages.keep_loss(pipeline.loss_list, loss)
+        elif made is not None:
+            self._made[action] = made
+        # Only now, so that the last send has gone on beside this work.
+        for borrow in self._lent.pop(pipeline._mesh(stage), ()):
+            borrow.drop()
+
+    def send(self, action: Action) -> None:
+        if action not in self._made:
+            return
+        pipeline, made = self._pipeline, self._made.pop(action)
+        onward = action._replace(stage=action.stage + (1 if action.direction == FORWARD else -1))
+        target = pipeline._mesh(onward.stage)
+        if target == made.mesh:
+            self._arrived[onward] = made
+            return
+        borrowed, borrow = pipeline.p2p_stream.borrow(made)
+        self._lent.setdefault(made.mesh, []).append(borrow)
+        with pipeline.p2p_stream.activate():
+            self._arrived[onward] = borrowed.to_mesh(target)
+
+    def end_borrows(self) -> None:
+        for borrows in self._lent.values():
+            for borrow in borrows:
+                borrow.drop()

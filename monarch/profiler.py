@@ -1,0 +1,150 @@
+"""Profiles of the workers, as Chrome traces.
+
+Torch's profiler takes them. It can serve only one rank in a process, and knows no virtual time, so
+elsewhere the engine records its own ops instead.
+"""
+
+import contextlib
+import json
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch.profiler import ProfilerAction
+
+from monarch.opaque_object import OpaqueObject
+from monarch.tensor_engine._link import block_on
+from monarch.tensor_engine._remote import Remote
+from monarch.tensor_engine._state import state
+from monarch.tensor_engine._worker.stream import StreamRunner, running_stream
+
+__all__ = ["Schedule", "profile", "record_function"]
+
+_torch_profiler_taken = threading.Lock()
+_RECORDING = (ProfilerAction.RECORD, ProfilerAction.RECORD_AND_SAVE)
+
+
+class Schedule(NamedTuple):
+    wait: int
+    warmup: int
+    active: int
+    repeat: int = 0
+    skip_first: int = 0
+
+
+class profile:
+    """Profiles the active mesh and stream. Other arguments are `torch.profiler.profile`'s."""
+
+    def __init__(
+        self,
+        *,
+        on_trace_ready: str | os.PathLike[str],
+        schedule: Schedule | None = None,
+        **options: Any,
+    ) -> None:
+        if not isinstance(on_trace_ready, str | os.PathLike):
+            raise TypeError(f"on_trace_ready is the folder for the traces, not {on_trace_ready!r}")
+        if not isinstance(schedule, Schedule | None):
+            raise TypeError(f"schedule must be a monarch.profiler.Schedule, not {schedule!r}")
+        self._arguments = (os.fspath(on_trace_ready), schedule, options)
+
+    def __enter__(self) -> Self:
+        self._session = OpaqueObject(_Session, *self._arguments)
+        return self
+
+    def step(self) -> None:
+        with self._session.stream.activate():
+            self._session.call_method("step", "inspect")
+
+    def __exit__(self, *_: object) -> None:
+        """Waits until `trace_<rank>.json` is written."""
+        with self._session.mesh.activate(), self._session.stream.activate():
+            block_on(Remote(_stop, "inspect", "profile").call(self._session))
+
+
+@contextlib.contextmanager
+def record_function(name: str, args: str | None = None) -> Iterator[None]:
+    """Labels the block's ops on the active mesh and stream."""
+    if state.mesh is None:
+        with torch.profiler.record_function(name, args):
+            yield
+        return
+    label = OpaqueObject(_Label, name, args)
+    try:
+        yield
+    finally:
+        with label.stream.activate():
+            label.call_method("end", "inspect")
+
+
+# The rest runs on the workers.
+
+
+class _Session:
+    def __init__(self, folder: str, schedule: Schedule | None, options: dict[str, Any]) -> None:
+        self._stream = stream = running_stream()
+        self._path = Path(folder, f"trace_{stream.worker.rank}.json")
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._action = schedule and torch.profiler.schedule(**schedule._asdict())
+        self._steps = 0
+        self._events: list[dict[str, Any]] = []
+        self._last_s = stream.device.now()
+        self._torch: Any = None
+        if stream.device.charge is None and not _torch_profiler_taken.locked():
+            self._torch = torch.profiler.profile(
+                schedule=self._action,
+                on_trace_ready=lambda it: it.export_chrome_trace(str(self._path)),
+                **options,
+            )
+        if self._torch is not None and _torch_profiler_taken.acquire(blocking=False):
+            self._torch.start()
+        else:
+            self._torch = None
+            stream.worker.on_results.append(self._on_results)
+            stream.profile = self
+
+    def step(self) -> None:
+        self._steps += 1
+        if self._torch is not None:
+            self._torch.step()
+
+    def stop(self) -> None:
+        if self._torch is not None:
+            try:
+                self._torch.stop()
+            finally:
+                _torch_profiler_taken.release()
+            return
+        self._stream.worker.on_results.remove(self._on_results)
+        self._stream.profile = None
+        self._path.write_text(json.dumps({"traceEvents": self._events}))
+
+    def add(self, name: str, start_s: float) -> None:
+        self._last_s = end_s = self._stream.device.now()
+        if self._action is None or self._action(self._steps) in _RECORDING:
+            place = {"pid": self._stream.worker.rank, "tid": self._stream.name}
+            times = {"ts": start_s * 1e6, "dur": (end_s - start_s) * 1e6}
+            self._events.append({"name": name, "ph": "X", **place, **times})
+
+    def _on_results(self, stream: StreamRunner, name: str, results: object) -> None:
+        if stream is self._stream:
+            self.add(name, self._last_s)
+
+
+class _Label:
+    def __init__(self, name: str, args: str | None) -> None:
+        self._name = name
+        self._start_s = running_stream().device.now()
+        self._torch = torch.profiler.record_function(name, args).__enter__()
+
+    def end(self) -> None:
+        self._torch.__exit__(None, None, None)
+        if session := running_stream().profile:
+            session.add(self._name, self._start_s)
+
+
+def _stop(session: Any) -> None:
+    session.value.stop()

@@ -1,0 +1,63 @@
+"""The workers' random generators, with their states as Tensors."""
+
+import os
+from typing import Any, NamedTuple
+
+import torch
+
+from monarch.tensor_engine._remote import Remote
+
+__all__ = ["State", "get_state", "make_deterministic", "new_state", "set_state"]
+
+
+class State(NamedTuple):
+    cpu: Any
+    cuda: Any  # empty where there is no GPU
+
+
+def get_state() -> State:
+    """Of each rank of the active mesh."""
+    state: State = Remote(_get_state)()
+    return state
+
+
+def set_state(state: State) -> None:
+    Remote(_set_state, "inspect")(State(*state))
+
+
+def new_state(seed: Any) -> State:
+    """The state that each rank's element of `seed` would give. The generators stay as they are."""
+    state: State = Remote(_new_state)(seed)
+    return state
+
+
+def make_deterministic() -> None:
+    """Makes torch choose deterministic kernels on the active mesh."""
+    Remote(_make_deterministic, "inspect")()
+
+
+def _get_state() -> State:
+    has_gpu = torch.cuda.is_available()
+    cuda = torch.cuda.get_rng_state() if has_gpu else torch.empty(0, dtype=torch.uint8)
+    return State(torch.get_rng_state(), cuda)
+
+
+def _set_state(state: State) -> None:
+    torch.set_rng_state(state.cpu.clone())  # it ignores a view's offset
+    if state.cuda.numel():
+        torch.cuda.set_rng_state(state.cuda.clone())
+
+
+def _new_state(seed: Any) -> State:
+    live = _get_state()
+    try:
+        torch.manual_seed(int(seed))
+        return _get_state()
+    finally:
+        _set_state(live)
+
+
+def _make_deterministic() -> None:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    torch.backends.cudnn.benchmark = False
