@@ -146,13 +146,15 @@ def facing(workers: Iterable[str]) -> str | None:
 
 
 def by_hostname() -> str | None:
-    """A bind that others can reach by this machine's name, unless it has none that resolves."""
+    """A bind that others can reach by this machine's name, unless that does not lead here."""
     named = tcp(socket.gethostname(), 0)
     try:
         resolved = resolve(named)
     except (OSError, ValueError):
         return None
-    return f"{named}@tcp://0.0.0.0:0" if is_name_for_loopback(named, resolved) else resolved
+    if is_name_for_loopback(named, resolved):
+        return f"{named}@tcp://0.0.0.0:0"
+    return resolved if interface_to(resolved) == host(resolved) else None
 
 
 def _number(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
