@@ -17,6 +17,7 @@ from monarch.runtime.messages import Envelope
 from monarch.runtime.questions import Questions
 from monarch.runtime.settings import Settings
 from monarch.runtime.survey import HostSurvey
+from monarch.runtime.tree.relay import TreeRelay
 from monarch.shape import NDSlice
 
 _NO_SUCH_PROC = Cause(DIED, "its process has exited")
@@ -45,6 +46,7 @@ class HostAgent:
         questions = Questions(self.mailbox)
         self._logs = LogTaps(self.mailbox, questions, self._pids)
         HostSurvey(self.mailbox, questions, self._pids, self._running)
+        TreeRelay(self.mailbox, partial(self._on_relay, host), self._procs_of)
         self.mailbox.handlers |= {
             messages.LAUNCH: self._on_launch,
             messages.STOP_LAUNCH: self._on_stop,
@@ -57,6 +59,9 @@ class HostAgent:
 
     def _running(self) -> dict[str, LaunchSpec]:
         return {proc: launch.spec for launch in self._launches.values() for proc in launch.running}
+
+    def _procs_of(self, launch: str) -> list[str]:
+        return list(self._launches[launch].running) if launch in self._launches else []
 
     def _on_launch(self, owner: str, message: Envelope) -> None:
         _, name, ranks, spec, options, bootstrap = message

@@ -19,6 +19,7 @@ from monarch.runtime.future import Future, Promise, raising
 from monarch.runtime.messages import CALL, NO_REPLY, VALUE, Envelope
 from monarch.runtime.recent import Recent
 from monarch.runtime.roster import Target
+from monarch.runtime.tree import DIRECT_REPLIES_MAX
 
 if TYPE_CHECKING:
     from monarch.runtime.instance import Instance
@@ -45,6 +46,7 @@ class Call(Future[T]):
     """Takes the first reply. `answer` and `lose` return True when no more are wanted."""
 
     redirect: tuple[str, int] | None = None  # the port that replies go to instead
+    is_poolable = False  # it wants nothing until all have replied, or one has failed
     on_finished: Callable[[], None] | None = None
 
     def __init__(self, proc: "Proc", target: Target, method: str) -> None:
@@ -97,6 +99,8 @@ class _CallOnMany(Call[T]):
 
 class CallOnAll(_CallOnMany[T]):
     """Gives `build(values)`, or the first error at once."""
+
+    is_poolable = True
 
     def __init__(self, proc: "Proc", target: Target, method: str, build: Callable[[list[Any]], T]):
         super().__init__(proc, target, method)
@@ -201,6 +205,7 @@ class Calls:
         self._pending: dict[int, Call[Any]] = {}
         self._ended: Recent[str, dict[str, Cause]] = Recent()  # by key, then proc
         proc.mailbox.handlers[messages.REPLY] = self._on_reply
+        proc.mailbox.handlers[messages.POOLED] = self._on_pooled
         proc.mailbox.handlers[messages.ENDED] = self._on_ended
         proc.mailbox.on_gone.append(self._lose_all)
 
@@ -227,10 +232,13 @@ class Calls:
                 if call is not None:
                     call.on_finished = partial(observer.answered, sender.id, what, tag)
             if call is not None:
-                detail = (method, extent, call.redirect, explicit_port, tag, gate)
+                floor = 0
+                if target.count > DIRECT_REPLIES_MAX and call.is_poolable:
+                    floor = self._proc.tree.floor(next(self._proc.port_numbers))
+                detail = (method, extent, call.redirect, explicit_port, tag, gate, floor)
                 self.start(sender, call, CALL, detail, payload)
                 return
-            detail = (method, extent, None, explicit_port, tag, gate)
+            detail = (method, extent, None, explicit_port, tag, gate, 0)
             missed = self._proc.router.send(target, CALL, sender.id, NO_REPLY, detail, payload)
             if self._ended:
                 missed += self._known_ended(target)
@@ -250,6 +258,9 @@ class Calls:
             missed += self._known_ended(call.target)
         for position, cause in missed:
             self._lose(port, position, cause)
+
+    def is_awaited(self, port: int) -> bool:
+        return port in self._pending
 
     def readiness(self, sender: "Instance", target: Target) -> Readiness:
         call = Readiness(self._proc, target)
@@ -285,6 +296,10 @@ class Calls:
             del self._pending[port]
             if call.on_finished is not None:
                 call.on_finished()
+
+    def _on_pooled(self, relay: str, message: Envelope) -> None:
+        for position, payload in message[4]:
+            self._on_reply(relay, (messages.REPLY, message[2], position, VALUE, payload))
 
     def _on_ended(self, _: str, message: Envelope) -> None:
         _, proc, key, fields, bounced_sender = message

@@ -26,7 +26,16 @@ from monarch.runtime.flow import Gauge
 from monarch.runtime.future import Future, on_done
 from monarch.runtime.gates import Gates
 from monarch.runtime.instance import Instance, report, unhandled
-from monarch.runtime.messages import DETAIL, NO_REPLY, ORIGIN, PAYLOAD, PORT, POSITION, Envelope
+from monarch.runtime.messages import (
+    DETAIL,
+    NO_REPLY,
+    ORIGIN,
+    PAYLOAD,
+    PORT,
+    POSITION,
+    ROUTE,
+    Envelope,
+)
 from monarch.runtime.roster import ProcRoster, Roster
 from monarch.runtime.routing import RouteMerger
 from monarch.runtime.serialization import NONE
@@ -88,6 +97,8 @@ class Cell(Instance):
         self._gauge.add(call[ORIGIN], call[PAYLOAD])
         if observer := self.proc.backend.observer:
             observer.delivered(self.id, call)
+        if call[DETAIL][6] and call[ROUTE] == messages.RELAYED:
+            self.proc.answers.expect(call[ORIGIN], call[PORT], call[DETAIL][6])
         if self.at_gate or call[DETAIL][5]:
             self.at_gate.append(call)
             if len(self.at_gate) == 1:
@@ -171,7 +182,7 @@ class Cell(Instance):
                 status, payload = messages.VALUE, NONE
             if payload is not None:
                 reply = (messages.REPLY, port, call[POSITION], status, payload)
-                mailbox.send(call[ORIGIN], reply, self.key)
+                self.proc.answers.send(call[ORIGIN], reply, self.key)
 
     def fail(self, error: BaseException, where: str) -> None:
         cause = Cause(FAILED, f"{where} raised {headline(error)}", format_traceback(error))
@@ -212,6 +223,7 @@ class Cell(Instance):
             self._gauge.release()
             self.stop_children()  # any that `__cleanup__` made
             cause = self.ending._replace(witnessed=self._open_calls > 0)
+            self.proc.answers.before_ending(self.key)
             for caller in self.callers:
                 self._mailbox.send(
                     caller, (messages.ENDED, self.proc.id, self.key, cause, None), self.key

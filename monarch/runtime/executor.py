@@ -139,7 +139,7 @@ class _Runner:
 
     def _begin(self, call: Envelope, method: Callable[..., Any]) -> Any:
         context.call_var.set(call)
-        name, _, redirect, explicit_port, _, gate = call[DETAIL]
+        name, _, redirect, explicit_port, _, gate, _ = call[DETAIL]
         self._cell.active[id(call)] = (name, self._backend.now())
         if observer := self._backend.observer:
             observer.call_started(self._cell.id, call)
@@ -163,7 +163,7 @@ class _Runner:
         if isinstance(error, _UNWINDING):
             raise error
         cell = self._cell
-        method, _, _, explicit_port, _, gate = call[DETAIL]
+        method, _, _, explicit_port, _, gate, _ = call[DETAIL]
         if (on_raise := context.on_raise_var.get()) and on_raise[0] is call:
             context.on_raise_var.set(None)
             on_raise[1](error)

@@ -12,8 +12,10 @@ Envelope = tuple[Any, ...]
 #   kind, key, position, route, origin, sender, port, detail, payload
 # `position` is the receiver's place in the slice addressed, `origin` the sender's proc, and
 # `port` where in that proc the reply goes, or NO_REPLY.
-CALL: Final = 0  # detail: method, packed extent, redirect, explicit_response_port, observer's tag
-SPAWN: Final = 1  # detail: packed roster, interleave; payload: class, args, kwargs
+# A CALL's detail: method, packed extent, redirect, explicit_response_port, the observer's tag, its
+# gate or None, and if its replies are pooled, the oldest port that the origin still awaits.
+CALL: Final = 0
+SPAWN: Final = 1  # detail: packed roster, interleave, gate; payload: class, args, kwargs
 PING: Final = 2  # answered once started
 STOP: Final = 3  # detail: reason, budget_s; answered by ENDED
 SWITCH: Final = 4  # detail: its number. This sender's next calls take the other route
@@ -62,6 +64,13 @@ ANSWER: Final = 22  # number, payload
 TRACE: Final = 23  # records
 
 GAVE_UP: Final = 24  # proc, the proc that gave it up, cause: passed on by their agents
+
+# The tree of relays. A cast is known by its origin and an id, which is its port if it has one.
+CAST: Final = 25  # id, floor, wants an ack, stops, launch name, then as RELAY from its slice on
+CAST_ACK: Final = 26  # origin, id: every host below has it
+POOLED: Final = 27  # origin, id, how many have replied, (position, payload) of those that are here
+FLATTEN: Final = 28  # origin, id; and to an agent, the launch name
+ANSWER_AGAIN: Final = 29  # origin, id
 
 
 def bounce(message: Envelope, proc: str, cause: object) -> Envelope:

@@ -116,8 +116,9 @@ class Port(Generic[T]):
         self._use()
         with mailbox.lock:
             reply = (messages.REPLY, number, self._position, status, payload)
+            arrives = not number or sender.proc.answers.send(proc, reply, sender.key)
             # A caller that has gone is no fault of the actor that answers it.
-            if number and not mailbox.send(proc, reply, sender.key) and self._position is None:
+            if not arrives and self._position is None:
                 raise SupervisionError(f"this port's receiver is gone: {mailbox.fate(proc)}")
 
     def _use(self) -> None:

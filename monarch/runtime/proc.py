@@ -20,6 +20,8 @@ from monarch.runtime.recorder import Recorder
 from monarch.runtime.roster import ProcRoster
 from monarch.runtime.routing import Router
 from monarch.runtime.serialization import NONE, Serializer
+from monarch.runtime.tree.answers import Answers
+from monarch.runtime.tree.origin import TreeOrigin
 
 T = TypeVar("T")
 
@@ -45,7 +47,9 @@ class Proc:
         self.mailbox = Mailbox(backend, id)
         backend.machine = backend.machine or self.mailbox.host
         self.serializer = Serializer(self)
-        self.router = Router(self.mailbox)
+        self.tree = TreeOrigin(self.mailbox, lambda port: self.calls.is_awaited(port))
+        self.router = Router(self.mailbox, self.tree, self.port_numbers)
+        self.answers = Answers(self.mailbox)
         self.owned = OwnedMeshes(self)  # before the calls, so that a caller can replace at once
         self.calls = Calls(self)
         self.ports = Ports(self)

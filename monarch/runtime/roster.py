@@ -6,6 +6,7 @@ is a place within one such shape.
 
 import pickle
 import zlib
+from collections import Counter
 from dataclasses import dataclass, field, fields
 from functools import cached_property, lru_cache
 from typing import Any, Final, NamedTuple
@@ -125,7 +126,7 @@ class Plan(NamedTuple):
     """How to reach a target: some actors one by one, the rest through their hosts' agents."""
 
     direct: list[tuple[int, str, str, bool]]  # position, proc, key, can also be reached by relay
-    relays: list[tuple[str, str]]  # host, launch
+    relays: dict[str, int]  # by host, how many actors
     skipped: tuple[int, ...]  # ranks that the agents must leave out
     extent: bytes
 
@@ -150,14 +151,11 @@ class Target:
                 (position, *roster.address(rank), large and rank not in replaced)
                 for position, rank in enumerate(ranks)
             ]
-            self.plan = Plan(direct, [], (), extent)
+            self.plan = Plan(direct, {}, (), extent)
         else:
             skipped = tuple(rank for rank in sorted(replaced) if rank in ranks)
             direct = [(ranks.index(rank), *roster.address(rank), False) for rank in skipped]
-            hosts = {
-                procs.hosts[rank // procs.per_host]: 0 for rank in ranks if rank not in replaced
-            }
-            relays = [(host, ids.launch_id(host, procs.launch)) for host in hosts]
+            relays = Counter(procs.hosts[r // procs.per_host] for r in ranks if r not in replaced)
             self.plan = Plan(direct, relays, skipped, extent)
         return self.plan
 
@@ -166,7 +164,7 @@ class Target:
         one = Target(self.roster, one_rank(self.ranks[position]))
         _, proc, key, relayable = one.make_plan().direct[0]
         extent = (self.plan or self.make_plan()).extent
-        one.plan = Plan([(position, proc, key, relayable)], [], (), extent)
+        one.plan = Plan([(position, proc, key, relayable)], {}, (), extent)
         return one
 
     def positions_in(self, id: str, key: str | None = None) -> list[int]:
@@ -179,6 +177,6 @@ class Target:
 
     def uses_queue(self, peer: str, queue: str | int) -> bool:
         if ids.is_host(peer):
-            return any(peer == host for host, _ in (self.plan or self.make_plan()).relays)
+            return peer in (self.plan or self.make_plan()).relays
         whole_proc = queue in (LINK_QUEUE, RELAY_QUEUE)
         return bool(self.positions_in(peer, None if whole_proc else str(queue)))

@@ -8,7 +8,8 @@ proc holds up no other.
 
 import itertools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from monarch.runtime import ids
 from monarch.runtime.backend import Payload
@@ -18,9 +19,11 @@ from monarch.runtime.messages import (
     CALL,
     DETAIL,
     DIRECT,
+    KEY,
     KIND,
     NO_REPLY,
     ONLY_ROUTE,
+    PORT,
     RELAY,
     RELAYED,
     ROUTE,
@@ -30,11 +33,15 @@ from monarch.runtime.messages import (
     Envelope,
 )
 from monarch.runtime.roster import Target
+from monarch.runtime.tree import FAN_OUT
+from monarch.runtime.tree.origin import TreeOrigin
 
 
 class Router:
-    def __init__(self, mailbox: Mailbox) -> None:
+    def __init__(self, mailbox: Mailbox, tree: TreeOrigin, ports: Iterator[int]) -> None:
         self._mailbox = mailbox
+        self._tree = tree
+        self._ports = ports
         # By key, then sender: the procs whose actor is on the direct route.
         self._on_direct: dict[str, dict[str, dict[str, None]]] = {}
         self._switches = itertools.count(1)
@@ -42,7 +49,7 @@ class Router:
         mailbox.on_gone.append(self._on_gone)
 
     def send(
-        self, target: Target, kind: int, sender: str, port: int, detail: object, payload: Payload
+        self, target: Target, kind: int, sender: str, port: int, detail: Any, payload: Payload
     ) -> list[tuple[int, Cause]]:
         """Returns the positions that are already known to be gone, and why."""
         if self._unfinished_switch is not None:
@@ -55,7 +62,7 @@ class Router:
             route = ONLY_ROUTE
             if relayable and kind == CALL:
                 route = DIRECT
-                self._switch_to_direct(proc, key, sender)
+                self._switch_to_direct(target, proc, key, sender)
             envelope = (kind, key, position, route, origin, sender, port, detail, payload)
             if not mailbox.send(proc, envelope, None if kind == STOP else (sender, key)):
                 missed.append((position, self._cause(proc)))
@@ -67,17 +74,32 @@ class Router:
             self._switch_to_relay(target, sender)
         route = RELAYED if kind == CALL else ONLY_ROUTE
         envelope = (kind, key, 0, route, origin, sender, port, detail, payload)
-        selection = (ranks.offset, ranks.sizes, ranks.strides)
-        for host, launch in plan.relays:
+        body = ((ranks.offset, ranks.sizes, ranks.strides), plan.skipped, *envelope)
+        procs, living = target.roster.procs, {}
+        for host, count in plan.relays.items():
+            launch = ids.launch_id(host, procs.launch)
             mailbox.watch(launch)
-            relay = (RELAY, launch, selection, plan.skipped, *envelope)
-            lane = None if kind == STOP else (sender, key)
-            if mailbox.fate(launch) or not mailbox.send(host, relay, lane):
-                for position in target.positions_in(launch):
-                    missed.append(
-                        (position, self._cause(target.roster.procs.proc(ranks[position])))
-                    )
+            if not mailbox.fate(launch):
+                living[host] = count
+                continue
+            for position in target.positions_in(launch):
+                missed.append((position, self._cause(procs.proc(ranks[position]))))
+        self._relay(target, living, body, is_pooled=kind == CALL and bool(detail[6]))
         return missed
+
+    def _relay(
+        self, target: Target, hosts: dict[str, int], body: Envelope, is_pooled: bool
+    ) -> None:
+        """Calls to a mesh of many hosts may take different ways to one, so all are numbered."""
+        envelope, procs = body[2:], target.roster.procs
+        lane = None if envelope[KIND] == STOP else (envelope[SENDER], envelope[KEY])
+        is_numbered = envelope[ROUTE] == RELAYED and len(procs.hosts) > FAN_OUT
+        if is_numbered or is_pooled:
+            id = envelope[PORT] or next(self._ports)
+            self._tree.send(id, procs.launch, hosts, lane, is_numbered, is_pooled, body)
+            return
+        for host in hosts:
+            self._mailbox.send(host, (RELAY, ids.launch_id(host, procs.launch), *body), lane)
 
     def forget(self, proc: str, key: str) -> None:
         """That actor has ended."""
@@ -94,27 +116,19 @@ class Router:
         assert cause is not None
         return cause
 
-    def _switch(self, proc: str, key: str, sender: str, leaving: int) -> None:
+    def _switch(self, target: Target, proc: str, key: str, sender: str, leaving: int) -> None:
         """Safe to repeat, since the receiver heeds each numbered SWITCH once."""
-        number, peer = next(self._switches), proc
-        message: Envelope = (
-            SWITCH,
-            key,
-            0,
-            leaving,
-            self._mailbox.id,
-            sender,
-            NO_REPLY,
-            number,
-            b"",
-        )
+        number, origin = next(self._switches), self._mailbox.id
+        message = (SWITCH, key, 0, leaving, origin, sender, NO_REPLY, number, b"")
         if leaving == RELAYED:
-            launch, peer = ids.launch_of(proc), ids.host_of(proc)
-            self._mailbox.watch(launch)
-            message = (RELAY, launch, (ids.rank_of(proc), (), ()), (), *message)
+            self._mailbox.watch(ids.launch_of(proc))
 
         def finish() -> None:
-            self._mailbox.send(peer, message, (sender, key))
+            if leaving == RELAYED:
+                body = ((ids.rank_of(proc), (), ()), (), *message)
+                self._relay(target, {ids.host_of(proc): 1}, body, is_pooled=False)
+            else:
+                self._mailbox.send(proc, message, (sender, key))
             procs = self._on_direct.setdefault(key, {}).setdefault(sender, {})
             if leaving == RELAYED:
                 procs[proc] = None
@@ -128,14 +142,14 @@ class Router:
     def _direct_procs(self, key: str, sender: str) -> dict[str, None]:
         return self._on_direct.get(key, {}).get(sender, {})
 
-    def _switch_to_direct(self, proc: str, key: str, sender: str) -> None:
+    def _switch_to_direct(self, target: Target, proc: str, key: str, sender: str) -> None:
         if proc not in self._direct_procs(key, sender) and not self._mailbox.fate(proc):
-            self._switch(proc, key, sender, leaving=RELAYED)
+            self._switch(target, proc, key, sender, leaving=RELAYED)
 
     def _switch_to_relay(self, target: Target, sender: str) -> None:
         key = target.roster.key
         for proc in [p for p in self._direct_procs(key, sender) if ids.rank_of(p) in target.ranks]:
-            self._switch(proc, key, sender, leaving=DIRECT)
+            self._switch(target, proc, key, sender, leaving=DIRECT)
 
     def _on_gone(self, id: str, cause: Cause) -> None:
         if not ids.is_proc(id):

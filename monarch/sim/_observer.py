@@ -68,7 +68,7 @@ class SimObserver:
             self._scheduler.after(0, None, partial(self._injector.spring, number))
 
     def call_started(self, actor: str, call: Envelope) -> None:
-        method, _, _, _, tag, _ = call[DETAIL]
+        method, _, _, _, tag, _, _ = call[DETAIL]
         self._add((self._scheduler.now_ns, "call", actor, method, tag))
         proc = here.proc
         assert proc is not None

@@ -61,7 +61,7 @@ class Replies(Call[dict[int, Reply]]):
         return "the tensor engine's workers"
 
     def awaits(self, position: int) -> bool:
-        return position not in self._payloads
+        return self.target.ranks[position] not in self._payloads
 
     def answer(self, position: int, status: int, payload: Payload) -> bool:
         loads = self._proc.serializer.loads
@@ -149,6 +149,7 @@ class Link:
     def ask(self, batch: Batch, shape: Shape | None = None, arrivals: bool = False) -> Replies:
         """Hold the lock."""
         replies = Replies(self, self.everyone if shape is None else Target(self._roster, shape))
+        replies.is_poolable = not arrivals
         if arrivals:
             count = replies.target.count
             replies.arrivals = [Promise(self.proc.backend, replies._reason) for _ in range(count)]
