@@ -30,7 +30,8 @@ class Victim(Actor):
     @endpoint
     def whereabouts(self):
         instance = runtime_context.running()
-        return instance.proc.id, instance.key, instance.proc.mailbox.address
+        detail = runtime_context.call_var.get()[messages.DETAIL]
+        return instance.proc.id, instance.key, instance.proc.mailbox.address, detail
 
 
 def receive_exactly(sock, size):
@@ -63,7 +64,7 @@ def assert_hung_up(sock):
 def job(real_backend, tmp_path):
     class Job:
         victim = proc_mesh(gpus=1).spawn("victim", Victim)
-        proc, key, worker_address = victim.whereabouts.call_one().get()
+        proc, key, worker_address, detail = victim.whereabouts.call_one().get()
         controller = context().actor_instance._instance.proc
         token = controller.backend.network.token
         canary = tmp_path / "unpickled"
@@ -77,7 +78,7 @@ def job(real_backend, tmp_path):
             pack, stranger = new_packer(), ids.proc_id(self.controller.mailbox.host, "stranger", 0)
             payload = pickle.dumps(((Canary(self.canary),), {}))
             header = (messages.CALL, self.key, 0, 0, stranger, stranger, messages.NO_REPLY)
-            call = (*header, ("take", b"", None, False, 0, None), payload)
+            call = (*header, ("take", *self.detail[1:]), payload)
             hello = wire.encode(wire.HELLO, 0, pack((stranger, self.proc, 1, 0)))
             return hello + wire.encode(wire.MESSAGE, 0, pack(call))
 
