@@ -172,7 +172,7 @@ class GreenletCarrier(Carrier):
     def _leave(self) -> None:
         torch = _torch() if "torch" in sys.modules else None
         gpus = self.proc.gpus
-        had_mode = gpus is not None and gpus.remove_mode()
+        had_mode = gpus is not None and gpus.in_use and gpus.remove_mode()
         try:
             if torch and not self.proc.dead and _is_unswappable(torch, self._outer_backward):
                 raise RuntimeError(

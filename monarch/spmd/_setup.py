@@ -1,9 +1,16 @@
 """Sets torchrun's variables on every proc of a mesh."""
 
+import os
 from typing import Any
 
-from monarch.actor import ProcMesh
+from monarch.actor import ProcMesh, ValueMesh, endpoint
 from monarch.spmd._actor import SPMDActor
+
+
+class _Preparer(SPMDActor):
+    @endpoint
+    def kept_its_rank(self) -> bool:
+        return os.environ["RANK"] == str(self.rank)
 
 
 def setup_torch_elastic_env(
@@ -17,6 +24,7 @@ def setup_torch_elastic_env(
     try:
         master = master or actors.slice(**_origin(procs)).get_host_port.call_one(use_ipaddr).get()
         actors.setup_env.call(*master).get()
+        _require_apart(actors.kept_its_rank.call().get())
     finally:
         stopped = actors.stop()
     stopped.get()
@@ -33,6 +41,7 @@ async def setup_torch_elastic_env_async(
     try:
         master = master or await actors.slice(**_origin(procs)).get_host_port.call_one(use_ipaddr)
         await actors.setup_env.call(*master)
+        _require_apart(await actors.kept_its_rank.call())
     finally:
         stopped = actors.stop()
     await stopped
@@ -45,8 +54,19 @@ def _begin(procs: ProcMesh, addr: str | None, port: int | None) -> tuple[Any, An
         raise AssertionError("give both master_addr and master_port, or neither")
     if port is not None and not (str(port).isdigit() and 0 < int(port) < 2**16):
         raise ValueError(f"master_port must be from 1 to 65535, not {port!r}")
-    return None if addr is None else (addr, port), procs.spawn("elastic_env", SPMDActor)
+    return None if addr is None else (addr, port), procs.spawn("monarch.elastic_env", _Preparer)
+
+
+def _require_apart(kept: ValueMesh[bool]) -> None:
+    if not all(kept.values()):
+        raise ValueError(
+            "these procs share one os.environ, as those of local_proc_mesh() do, so they cannot"
+            " each have a RANK; use proc_mesh() or a Simulation"
+        )
 
 
 def _origin(procs: ProcMesh) -> dict[str, int]:
     return dict.fromkeys(procs.extent, 0)
+
+
+setup_env_for_distributed = setup_torch_elastic_env_async

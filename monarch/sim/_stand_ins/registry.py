@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 # Test tools time themselves and need true chance; cloudpickle's class ids must be unique.
 _SEE_THE_REAL_WORLD: Final = frozenset(
     {"_pytest", "pytest_timeout", "pluggy", "hypothesis", "coverage", "cloudpickle", "rich"}
+    | {"ipykernel", "jupyter_client", "IPython", "zmq"}  # a virtual pid would look like a fork
 )
 _ACT_FOR_THEIR_CALLER: Final = frozenset({"uuid", "random", "secrets", "tempfile", "pathlib"})
 

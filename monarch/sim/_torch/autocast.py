@@ -6,9 +6,9 @@ import torch
 
 _LOWER: Final = frozenset(
     """__matmul__ __rmatmul__ addbmm addmm addmv addr baddbmm bmm chain_matmul conv1d conv2d conv3d
-    conv_transpose1d conv_transpose2d conv_transpose3d convolution einsum gru gru_cell linalg_multi_dot
-    linear lstm lstm_cell matmul mm multi_head_attention_forward mv prelu rnn_relu rnn_relu_cell
-    rnn_tanh rnn_tanh_cell scaled_dot_product_attention""".split()  # noqa: SIM905
+    conv_transpose1d conv_transpose2d conv_transpose3d convolution einsum gru gru_cell
+    linalg_multi_dot linear lstm lstm_cell matmul mm multi_head_attention_forward mv prelu rnn_relu
+    rnn_relu_cell rnn_tanh rnn_tanh_cell scaled_dot_product_attention""".split()  # noqa: SIM905
 )
 _FULL: Final = frozenset(
     """__pow__ __rpow__ __rdiv__ __rtruediv__ acos asin bilinear binary_cross_entropy_with_logits

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Final, TypeVar
 
 import torch
 from torch.overrides import _pop_mode, _push_mode
-from torch.utils._device import DeviceContext
 
 from monarch.sim import _process_state
 from monarch.sim._backend import SimProc
@@ -84,8 +83,8 @@ class Gpus:
 
     def push_mode(self) -> None:
         above = [_pop_mode() for _ in range(torch._C._len_torch_function_stack())]
-        # torch keeps its own mode for the default device lowest.
-        place = len(above) - bool(above and isinstance(above[-1], DeviceContext))
+        # The mode of `set_default_device`, unlike that of `with device:`, insists on being lowest.
+        place = len(above) - bool(above and hasattr(above[-1], "old_device"))
         for mode in reversed([*above[:place], self.mode, *above[place:]]):
             _push_mode(mode)
 

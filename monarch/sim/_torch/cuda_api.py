@@ -130,6 +130,10 @@ def _set_rng_state(gpus: Gpus, new_state: torch.Tensor, device: Any = None) -> N
     gpus.generator.set(*_RNG_STATE.unpack(bytes(new_state.tolist())))
 
 
+def _set_rng_states(gpus: Gpus, new_states: Any) -> None:
+    _set_rng_state(gpus, list(new_states)[gpus.current])
+
+
 def _seed(gpus: Gpus, seed: int | None = None) -> None:
     gpus.generator.set(gpus.proc.entropy.getrandbits(64) if seed is None else int(seed))
 
@@ -140,7 +144,7 @@ _QUERIES: Final[dict[str, Callable[..., Any]]] = {
     "is_initialized": lambda gpus: gpus.has_chosen or bool(gpus.ledger.peak),
     "is_bf16_supported": lambda gpus, including_emulation=True: True,
     "is_current_stream_capturing": lambda gpus: False,
-    "current_accelerator": lambda gpus, check_available=False: torch.device("cuda"),
+    "current_accelerator": lambda gpus, *_, **__: torch.device("cuda"),
 }
 _ACTIONS: Final[dict[str, Callable[..., Any]]] = {
     "init": lambda gpus: _set_device(gpus, None),
@@ -159,7 +163,7 @@ _ACTIONS: Final[dict[str, Callable[..., Any]]] = {
     "get_rng_state": _get_rng_state,
     "set_rng_state": _set_rng_state,
     "get_rng_state_all": lambda gpus: [_get_rng_state(gpus) for _ in range(gpus.count)],
-    "set_rng_state_all": lambda gpus, states: _set_rng_state(gpus, list(states)[gpus.current]),
+    "set_rng_state_all": _set_rng_states,
     "memory_allocated memory_reserved": _held,
     "max_memory_allocated max_memory_reserved": _peak,
     "reset_peak_memory_stats reset_max_memory_allocated reset_max_memory_cached": _reset_peak,
@@ -178,6 +182,7 @@ def install() -> None:
         for names, act in _ACTIONS.items():
             for name in names.split():
                 replace(module, name, _action(act))
+    replace(torch._C, "_get_accelerator", _query(_QUERIES["current_accelerator"]))
     replace_class(torch.cuda, "device", _action(_on_device))
     replace_class(torch.cuda, "Stream", _action(cuda_streams.Stream), cuda_streams.Stream)
     replace_class(torch.cuda, "Event", _action(cuda_streams.Event), cuda_streams.Event)

@@ -32,9 +32,13 @@ def _is_cuda(device: object) -> bool:
     return device.type == "cuda" if isinstance(device, torch.device) else type(device) is int
 
 
+def _uses_gpus(proc: SimProc) -> bool:
+    return proc.gpus is not None and proc.gpus.in_use
+
+
 def _on_gpu(proc: SimProc, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     mode = gpus_of(proc).use().mode
-    if torch._C._is_torch_function_mode_enabled() and mode in _get_current_function_mode_stack():  # type: ignore[no-untyped-call]
+    if torch._C._is_torch_function_mode_enabled() and mode in _get_current_function_mode_stack():
         return original(*args, **kwargs)
     return mode.call(original, args, kwargs)
 
@@ -63,7 +67,7 @@ def _parse_to(proc: SimProc, original: Any, /, *args: Any, **kwargs: Any) -> Any
 def _start_checkpoint(proc: SimProc, original: Any, frame: Any, *args: Any, **kwargs: Any) -> None:
     """It compares the devices of saved tensors, some of which only C++ has seen."""
     original(frame, *args, **kwargs)
-    if (describe := frame.metadata_fn) is not None and proc.gpus is not None and proc.gpus.in_use:
+    if (describe := frame.metadata_fn) is not None and _uses_gpus(proc):
 
         def describe_underneath(tensor: Tensor) -> Any:
             with torch._C.DisableTorchFunction():
@@ -90,8 +94,27 @@ def _apply_default_device(
     kwargs = kwargs or {}
     is_factory = func in _device._device_constructors()
     if is_factory and _is_cuda(context.device) and kwargs.get("device") is None:
-        return gpus_of(proc).mode.call(func, args, {**kwargs, "device": context.device})
+        return _on_gpu(proc, func, *args, **{**kwargs, "device": context.device})
     return original(context, func, types, args, kwargs)
+
+
+def _run_script(proc: SimProc, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """TorchScript's ops pass no function mode."""
+    if not _uses_gpus(proc) or proc.gpus is None:
+        return original(*args, **kwargs)
+    had_mode = proc.gpus.remove_mode()
+    try:
+        return proc.gpus.mode.call(original, args, kwargs)
+    finally:
+        if had_mode:
+            proc.gpus.push_mode()
+
+
+def _compile(proc: SimProc, original: Any, model: Any = None, **options: Any) -> Any:
+    """There is no GPU to compile for, so the code runs as it is."""
+    if not _uses_gpus(proc):
+        return original(model, **options)
+    return torch.compiler.disable(model)
 
 
 def _generator(proc: SimProc, original: Any, device: Any = "cpu") -> Any:
@@ -101,7 +124,7 @@ def _generator(proc: SimProc, original: Any, device: Any = "cpu") -> Any:
 def _run_backward(proc: SimProc, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The mode is off while it handles `backward()`, but hooks and recomputation need it."""
     gpus = proc.gpus
-    if gpus is None or not gpus.in_use or gpus.mode in _get_current_function_mode_stack():  # type: ignore[no-untyped-call]
+    if gpus is None or not gpus.in_use or gpus.mode in _get_current_function_mode_stack():
         return original(*args, **kwargs)
     gpus.push_mode()
     try:
@@ -145,7 +168,7 @@ def _restore_storage(original: Any, storage: Any, location: str) -> Any:
     if here.proc is not None:
         gpus = gpus_of(here.proc).use()
         if gpus.fake:
-            storage = torch.UntypedStorage(storage.nbytes(), device="meta")  # type: ignore[no-untyped-call]
+            storage = torch.UntypedStorage(storage.nbytes(), device="meta")
         labels.attach(storage, gpus.index_for(location) or 0, gpus.ledger)
     return storage
 
@@ -155,10 +178,10 @@ def install() -> None:
     owners = [(torch, _FACTORIES), (torch.fft, "fftfreq rfftfreq"), (Tensor, _METHODS)]
     for owner, names in owners:
         for name in names.split():
-            builtin = _builtins._find_builtin(getattr(owner, name))  # type: ignore[no-untyped-call]
+            builtin = _builtins._find_builtin(getattr(owner, name))
             stand_in = replace(owner, name, _factory)
             if builtin is not None:
-                _builtins._register_builtin(stand_in, builtin)  # type: ignore[no-untyped-call]
+                _builtins._register_builtin(stand_in, builtin)
     replace(Tensor, "to", _to)
     replace(torch._C._nn, "_parse_to", _parse_to)
     replace(checkpoint._CheckpointFrame, "__init__", _start_checkpoint)
@@ -170,6 +193,9 @@ def install() -> None:
     replace(_device.DeviceContext, "__torch_function__", _apply_default_device)
     replace(torch.autograd, "_engine_run_backward", _run_backward)
     replace(torch.serialization, "location_tag", _location_tag)
+    replace(torch._C.ScriptFunction, "__call__", _run_script)
+    replace(torch._C.ScriptMethod, "__call__", _run_script)
+    replace(torch, "compile", _compile)
     replace_class(torch, "Generator", _generator)
     for module, name, restore in (
         (torch.serialization, "default_restore_location", _restore_storage),

@@ -3,7 +3,6 @@ else on that of its inputs."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
 from typing import TYPE_CHECKING, Any, Final
 
 import torch
@@ -34,9 +33,14 @@ _DRAW: Final = frozenset(
     multi_head_attention_forward lstm gru rnn_tanh rnn_relu _standard_gamma _sample_dirichlet
     """.split()  # noqa: SIM905
 )
+_NEED_ONE_DEVICE: Final = frozenset(
+    """add sub mul div matmul mm bmm addmm einsum cat stack where linear embedding conv1d conv2d
+    conv3d layer_norm batch_norm scaled_dot_product_attention cross_entropy nll_loss mse_loss
+    l1_loss binary_cross_entropy binary_cross_entropy_with_logits""".split()  # noqa: SIM905
+)
 
 
-class CudaMode(TorchFunctionMode):
+class CudaMode(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self, gpus: "Gpus") -> None:
         self._gpus = gpus
 
@@ -81,6 +85,8 @@ class CudaMode(TorchFunctionMode):
             target = index if device is None else None
         if target is None and index is None and not self._gpus.fake:
             return func(*args, **kwargs)
+        if name in _NEED_ONE_DEVICE and index is not None and None in indices:
+            _refuse_cpu_tensors(name, index, tensors, indices)
         if torch.is_autocast_enabled("cuda") and device is None:
             args, kwargs = autocast.cast(name, args, kwargs)
         with self._running(func, name if target is not None else ""):
@@ -141,6 +147,19 @@ def _as_move(name: str, tensor: Tensor, *args: Any, **kwargs: Any) -> tuple[Any,
     return torch._C.TensorBase.to, (tensor,), kwargs
 
 
+def _refuse_cpu_tensors(
+    name: str, index: int | None, tensors: list[Tensor], indices: list[int | None]
+) -> None:
+    if torch._C._current_graph_task_id() != -1:
+        return  # the gradients that C++ hands to hooks have no label
+    for tensor, its_index in zip(tensors, indices, strict=True):
+        if its_index is None and tensor.is_cpu and tensor.dim() and tensor.numel():
+            raise RuntimeError(
+                "Expected all tensors to be on the same device, but found at least two devices,"
+                f" cuda:{index} and cpu! (in {name})"
+            )
+
+
 def _is_borrowed(memory: Any, inputs: list[Any], name: str) -> bool:
     """Whether a result shares memory with something that is to stay where it is."""
     from_numpy = name in ("as_tensor", "asarray") and not memory.resizable()
@@ -155,12 +174,13 @@ def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
             yield from _tensors_in(value)
 
 
-@cache
-def _is_foreign(kind: type[Tensor]) -> bool:
+def _is_foreign(kind: Any) -> bool:
     """Whether it has a `__torch_function__` of its own."""
+    if kind in labels.PLAIN:
+        return False
     function = getattr(kind.__torch_function__, "__func__", kind.__torch_function__)
     return function not in (
-        Tensor.__torch_function__.__func__,  # type: ignore[attr-defined]
+        Tensor.__torch_function__.__func__,
         torch._C._disabled_torch_function_impl,
     )
 
@@ -178,7 +198,7 @@ def _repr(gpus: "Gpus", func: Any, index: int, tensor: Tensor, **options: Any) -
     if gpus.fake:
         return str(func(tensor, **options)).replace("device='meta'", f"device='cuda:{index}'")
     with gpus.mode:
-        return str(torch._tensor_str._str(tensor, **options))  # type: ignore[no-untyped-call]
+        return str(torch._tensor_str._str(tensor, **options))
 
 
 def _format(gpus: "Gpus", func: Any, index: int, tensor: Tensor, spec: str) -> Any:

@@ -127,7 +127,8 @@ def _new_group(
         token = store.compare_set("monarch/job", "", str(proc.pid)).decode()
         member = meeting.join(proc, f"job {token}", rank, size, "the default group", whole=True)
         own.job = member.meeting.serial
-    group = _StockGroup(member, name, backend if backend in ("nccl", "gloo") else "undefined")
+    # DDP would look inside a group that called itself "gloo".
+    group = _StockGroup(member, name, "nccl" if backend == "nccl" else "simulated")
     group.setGroupDesc(group_desc or "undefined")
     group.member.timeout = timeout
     if not ranks:

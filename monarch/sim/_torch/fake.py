@@ -41,7 +41,7 @@ def set_data(setter: Any, tensor: Tensor, value: Any) -> bool:
     return True
 
 
-class _ReadingZeros(TorchDispatchMode):
+class _ReadingZeros(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, world: "World") -> None:
         self._world = world
 
@@ -53,6 +53,8 @@ class _ReadingZeros(TorchDispatchMode):
             return func(self._read(args[0]), **kwargs)
         if func is _aten.copy_.default and args[1].is_meta and args[0].is_cpu:
             return func(args[0], self._read(args[1]))
+        if func is _aten._is_all_true.default and args[0].is_meta:  # torch's checks of arguments
+            return torch.ones((), dtype=torch.bool, device="cpu")
         try:
             return func(*args, **kwargs)
         except (RuntimeError, NotImplementedError):

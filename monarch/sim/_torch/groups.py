@@ -1,11 +1,9 @@
 """A `torch.distributed.ProcessGroup` whose members are simulated procs."""
 
-# torch declares these methods as overloads of C++ functions, which no override can match.
-# mypy: disable-error-code="override, assignment"
-
+import contextlib
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -16,7 +14,7 @@ from monarch.sim._torch import meeting
 from monarch.sim._torch.collectives import Op, Part
 from monarch.sim._torch.work import AllOf, SimWork
 
-Tensors = Tensor | Sequence[Tensor]
+Tensors: TypeAlias = Tensor | Sequence[Tensor]
 
 
 def new_group(proc: SimProc, name: str, rank: int, size: int) -> dist.ProcessGroup:
@@ -24,9 +22,9 @@ def new_group(proc: SimProc, name: str, rank: int, size: int) -> dist.ProcessGro
     return SimGroup(meeting.join(proc, name, rank, size, f"group {name!r}"), name)
 
 
-class SimGroup(dist.ProcessGroup):
+class SimGroup(dist.ProcessGroup):  # type: ignore[misc]
     def __init__(self, member: meeting.Member, name: str, backend: str = "simulated") -> None:
-        super().__init__(member.rank, member.meeting.size)  # type: ignore[call-arg, arg-type]
+        super().__init__(member.rank, member.meeting.size)
         self.member = member
         self._name = name
         self._backend = backend
@@ -133,6 +131,11 @@ class SimGroup(dist.ProcessGroup):
         self.member.leave("aborted the group")
 
     def shutdown(self) -> None:
+        """Collectives that nobody has waited for still complete, since the others may need them."""
+        for work in list(self.member.unfinished):
+            if work.part.kind not in ("send", "recv"):
+                with contextlib.suppress(dist.DistBackendError):
+                    work.wait()
         self.member.leave("destroyed the group")
 
     def getBackendName(self) -> str:
@@ -183,7 +186,7 @@ class SimGroup(dist.ProcessGroup):
         if not sizes and len(tensor) % self.size():
             raise ValueError(f"all_to_all cannot divide {len(tensor)} rows by {self.size()} ranks")
         sizes = sizes or [len(tensor) // self.size()] * self.size()
-        return torch.split_with_sizes(tensor.detach(), list(sizes))
+        return list(torch.split_with_sizes(tensor.detach(), list(sizes)))
 
 
 def _list(tensors: Tensors) -> list[Tensor]:

@@ -9,6 +9,7 @@ from typing import Any, Final
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 
 _LABEL: Final = "_monarch_cuda"
 PLAIN: Final = (Tensor, torch.nn.Parameter)
@@ -43,6 +44,8 @@ def memory_of(tensor: Tensor) -> Any:
         try:
             return _storage_of(tensor)
         except (NotImplementedError, RuntimeError):
+            if _functorch.is_functorch_wrapped_tensor(tensor):
+                return memory_of(_functorch.get_unwrapped(tensor))
             return _storage_of(tensor._values()) if tensor.is_sparse else _Attached.to(tensor)
 
 

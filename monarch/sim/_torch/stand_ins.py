@@ -35,8 +35,15 @@ class _Function:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__.get("_original"), name)
 
+    def __reduce__(self) -> Any:
+        return _itself, (self._original,)
+
     def __repr__(self) -> str:
         return repr(self._original)
+
+
+def _itself(original: Any) -> Any:
+    return original
 
 
 class _Method(_Function):

@@ -1,8 +1,5 @@
 """`TCPStore` on the simulated network. The data lives in the proc that serves it."""
 
-# torch declares these methods as overloads of C++ functions, which no override can match.
-# mypy: disable-error-code="override"
-
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -11,7 +8,7 @@ import torch.distributed as dist
 
 from monarch.sim._backend import SimProc
 from monarch.sim._stand_ins.process import host_named
-from monarch.sim._torch.work import STORE_TIMEOUT, Waiters
+from monarch.sim._torch.work import STORE_TIMEOUT, Waiters, refuse_to_wait_under_cpp
 from monarch.sim._world import World
 
 
@@ -58,8 +55,9 @@ class Servers:
         return next(iter(there if named else there or live[::-1]), None)
 
 
-class SimStore(dist.Store):
+class SimStore(dist.Store):  # type: ignore[misc]
     is_for_init = False
+    _is_connected = False
 
     def __init__(
         self,
@@ -97,6 +95,7 @@ class SimStore(dist.Store):
             self._reach(
                 lambda: self.server.clients >= world_size, _Joiners(self.server, world_size)
             )
+        self._is_connected = True
 
     def set(self, key: str, value: str | bytes) -> None:
         self._reach()
@@ -150,8 +149,11 @@ class SimStore(dist.Store):
             is_in_touch = passes(proc.host, owner.host) and passes(owner.host, proc.host)
             return is_in_touch and (owner.dead or (not owner.freezes and until()))
 
-        proc.sleep(max(proc.world.link_time(0, 2, proc.host is owner.host), 1e-6), reason)
-        self._wait(has_news, reason, dist.DistStoreError, timeout)
+        if not (proc.on_greenlets and self._is_connected):
+            proc.sleep(max(proc.world.link_time(0, 2, proc.host is owner.host), 1e-6), reason)
+            self._wait(has_news, reason, dist.DistStoreError, timeout)
+        elif not has_news():  # a PrefixStore may be the caller
+            refuse_to_wait_under_cpp(reason)
         if owner.dead:
             raise dist.DistNetworkError(f"Connection reset by peer: the store's {owner.name} died")
         return self.server.values

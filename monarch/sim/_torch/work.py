@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any, Final, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -19,7 +19,16 @@ if TYPE_CHECKING:
 NCCL_TIMEOUT: Final = timedelta(minutes=10)
 STORE_TIMEOUT: Final = timedelta(minutes=5)
 _DEFAULT_TIMEOUTS: Final = (constants.default_pg_timeout, NCCL_TIMEOUT, STORE_TIMEOUT)
+_NO_TIMEOUT: Final = timedelta(0)
 _POLL_S: Final = 1e-4
+
+
+def refuse_to_wait_under_cpp(reason: object) -> NoReturn:
+    """Greenlets that took turns inside torch's bindings would abort the interpreter."""
+    raise RuntimeError(
+        f"cannot wait for {reason} inside torch's C++ code on a greenlet, which is what meshes of"
+        ' over 256 procs get by default. Use Simulation(carrier="thread").'
+    )
 
 
 class Waiters:
@@ -54,7 +63,7 @@ class Waiters:
         return until()
 
 
-class SimWork(dist.Work):
+class SimWork(dist.Work):  # type: ignore[misc]
     def __init__(self, member: "Member", part: Part) -> None:
         super().__init__()
         self.member = member
@@ -70,6 +79,8 @@ class SimWork(dist.Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         member = self.member
+        if timeout == _NO_TIMEOUT and member.proc.on_greenlets:  # which is how C++ calls this
+            refuse_to_wait_under_cpp(self)
         timeout = timeout or member.timeout
         if not member.waiters.wait(lambda: self.exchange is None, timeout, self):
             assert timeout is not None
@@ -115,7 +126,7 @@ class SimWork(dist.Work):
             return place if self.exchange is None else f"{place}: {self.exchange.obstacles(self)}"
 
 
-class AllOf(dist.Work):
+class AllOf(dist.Work):  # type: ignore[misc]
     def __init__(self, works: list[SimWork]) -> None:
         super().__init__()
         self._works = works
