@@ -20,11 +20,11 @@ _KILLING_S: Final = 10.0
 
 
 class Controller:
-    def __init__(self, bind: str) -> None:
+    def __init__(self, bind: str, tls: tuple[str, str] | None = None) -> None:
         interrupt.prepare()
         self._bind = bind
         self._io = IoLoop()
-        self._backend = RealBackend(self._io, Job.new(), bind)
+        self._backend = RealBackend(self._io, Job.new(tls), bind)
         self._io.start_thread()
         self.client: Client = start_client(self._backend, self._backend.start_host(False))
         self._backend.submit_to_faults(self.client.proc.id)

@@ -107,7 +107,7 @@ class ControllerDoor:
             logger.info("`monarch status` will not find this job: %s", error)
 
     def open_port(self, service: str, host: str, port: int) -> int:
-        address = self._listen(tcp_address(host, port), user_token(), service)
+        address = self._listen(addresses.tcp(host, port), user_token(), service)
         self._job.ports[service] = address
         if self._listing is not None:
             with contextlib.suppress(OSError):
@@ -145,10 +145,6 @@ class ControllerDoor:
         except Exception as error:
             visit.send(f"{type(error).__name__}: {error}", _ERROR)
         visit.close()
-
-
-def tcp_address(host: str, port: int) -> str:
-    return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
 
 
 def visit(job: RunningJob, service: str) -> Visit:

@@ -33,7 +33,8 @@ def debug(host: str | None, port: int | None) -> None:
 
 
 def _address(host: str | None, port: int | None) -> str:
-    from monarch.backends.door import running_jobs, tcp_address
+    from monarch.backends import addresses
+    from monarch.backends.door import running_jobs
     from monarch.debugger import _server
     from monarch.debugger._terminals import SERVICE
 
@@ -50,7 +51,7 @@ def _address(host: str | None, port: int | None) -> str:
         if jobs or port == 0:
             running = ", ".join(map(repr, jobs)) or "none"
             raise ValueError(f"no job of yours has reached a breakpoint yet. Running: {running}")
-    return tcp_address(host or _server.configured_host(), port or _server.DEFAULT_PORT)
+    return addresses.tcp(host or _server.configured_host(), port or _server.DEFAULT_PORT)
 
 
 class _JobLeft(Exception):

@@ -53,8 +53,9 @@ def set_trace(actor: Cell, frame: FrameType, header: str | None) -> None:
     session.called_breakpoint = True
     if header is not None:
         session.message(header)
-    _tracing.sessions[actor] = session
     session.set_trace(frame)
+    session.set_step()  # to the next line on every Python; from 3.13, pdb would stay on this one
+    _tracing.sessions[actor] = session
     sys.settrace(_dispatch)  # no Python function may follow, or pdb would stop in it
 
 

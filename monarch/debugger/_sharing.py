@@ -2,6 +2,7 @@
 
 import bdb
 import contextlib
+import ctypes
 import pdb
 import sys
 from collections.abc import Iterator
@@ -43,6 +44,8 @@ class SharingPdb(_Pdb):
             raise
         except BaseException as error:
             self.error(headline(error))
+        if sys.version_info < (3, 13):  # else `where` or `up` would undo an assignment
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(self.curframe), 0)
 
     # bdb keeps one table of breakpoints for a process, which may hold many actors.
 

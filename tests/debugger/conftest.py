@@ -16,7 +16,7 @@ def private_places(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def type_in(monkeypatch):
     """Replaces standard input with these lines."""
 
