@@ -9,6 +9,7 @@ The last host is a spare. The hosts are kept for the next run: `monarch kill` gi
 
 import argparse
 import sys
+import tempfile
 from pathlib import Path
 
 from data_parallel import Config, Result, train
@@ -25,16 +26,15 @@ def run(job: JobTrait, checkpoint_path: Path, config: Config) -> Result:
         return train(procs, read_text(None), checkpoint_path, config, *callbacks, state.spares)
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     where = parser.add_mutually_exclusive_group(required=True)
     where.add_argument("--ssh", nargs="+", metavar="HOST")
     where.add_argument("--slurm", type=int, metavar="NODES")
-    parser.add_argument("--checkpoint", type=Path, default="checkpoint.pt", help="to resume from")
-    parser.add_argument("--steps", type=int, default=Config.steps)
-    options = parser.parse_args()
+    parser.add_argument("--checkpoint", type=Path, help="a file to keep, and to resume from")
+    options = parser.parse_args(argv)
     if (len(options.ssh) if options.ssh else options.slurm) < 2:
         parser.error("it takes at least two hosts: one to train, and a spare")
 
@@ -43,8 +43,10 @@ def main() -> None:
     else:
         job = SlurmJob({"trainers": options.slurm - 1, "spares": 1}, python_exe=sys.executable)
     try:
-        result = run(job, options.checkpoint, Config(steps=options.steps))
-    except JobError as error:
+        with tempfile.TemporaryDirectory() as folder:
+            checkpoint_path = options.checkpoint or Path(folder, "checkpoint.pt")
+            result = run(job, checkpoint_path, Config())
+    except (JobError, ConnectionError) as error:
         sys.exit(str(error))
     print(f"final loss {result.final_loss!r}, after {len(result.restarts)} restarts")
 

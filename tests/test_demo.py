@@ -13,11 +13,12 @@ from contextlib import suppress
 import pytest
 import torch
 import train_lm
+import train_on_cluster
 from byte_lm import TEXT_BYTES_MIN
 from data_parallel import Config, Restart, Result, train
 
 from monarch.actor import Actor, SupervisionError, endpoint, proc_mesh
-from monarch.sim import Simulation
+from monarch.sim import HostLoss, InCall, Simulation
 
 TEXT = train_lm.read_text(None)
 TINY = Config(
@@ -111,6 +112,18 @@ def test_a_second_kill_during_recovery_changes_nothing(tmp_path, second_victim):
     assert "restore" in second_interruptions
     if second_victim == -1:
         assert None in second_interruptions, "no kill landed inside replace_failed()"
+
+
+@pytest.mark.parametrize("where", ["--slurm 3", "--ssh a.invalid b.invalid c.invalid"])
+def test_on_a_cluster_the_spare_takes_over_from_a_lost_host(where, monkeypatch, capsys):
+    monkeypatch.setattr(train_on_cluster, "Config", lambda: TINY)
+    endings = []
+    for faults in ([], [HostLoss({"hosts": 1}, at=InCall("compute_gradient", 2))]):
+        with Simulation(faults=faults, max_time=3600):
+            train_on_cluster.main(where.split())
+        endings.append(capsys.readouterr().out.splitlines()[-1])
+    assert endings[0].endswith("after 0 restarts")
+    assert endings[1] == endings[0].replace("after 0", "after 1")
 
 
 def test_restarts_are_bounded(tmp_path):

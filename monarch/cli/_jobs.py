@@ -92,9 +92,11 @@ def _pairs(_: object, __: object, words: tuple[str, ...]) -> dict[str, str]:
 
 
 def _point(_: object, __: object, text: str | None) -> dict[str, int] | None:
+    if text is None:
+        return None
     try:
-        pairs = _pairs(_, __, tuple(text.split(","))) if text is not None else None
-        return pairs and {label.strip(): int(index) for label, index in pairs.items()}
+        pairs = [pair.split("=") for pair in text.split(",")]
+        return {label.strip(): int(index) for label, index in pairs}
     except ValueError:
         raise click.BadParameter(f"{text!r} is not like hosts=1") from None
 

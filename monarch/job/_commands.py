@@ -5,6 +5,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import select
 import subprocess
 import termios
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +17,7 @@ from monarch.actor import Actor, HostMesh, endpoint
 STDOUT: Final = 1
 STDERR: Final = 2
 _READ_BYTES: Final = 1 << 16
+_POLL_S: Final = 0.1
 
 Size = tuple[int, int]  # rows and columns
 
@@ -61,7 +63,7 @@ class Command(Actor):
         if stream not in self._outputs:
             return b""
         try:
-            return await asyncio.to_thread(os.read, self._outputs[stream], _READ_BYTES)
+            return await asyncio.to_thread(self._read, self._outputs[stream])
         except OSError as error:
             if error.errno != errno.EIO:  # which is how a terminal ends
                 raise
@@ -85,6 +87,16 @@ class Command(Actor):
     async def __cleanup__(self, error: Exception | None) -> None:
         if hasattr(self, "_process"):
             self._process.kill()
+
+    def _read(self, descriptor: int) -> bytes:
+        # A background job may hold a terminal open long after its shell has ended.
+        while os.isatty(descriptor):
+            ended = self._process.poll() is not None
+            if select.select([descriptor], [], [], _POLL_S)[0]:
+                break
+            if ended:
+                return b""
+        return os.read(descriptor, _READ_BYTES)
 
     def _write(self, data: bytes) -> None:
         with contextlib.suppress(OSError):  # the program no longer reads

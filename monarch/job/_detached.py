@@ -8,19 +8,19 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Final
 
+from monarch import _job_keeper as keeper
 from monarch.actor import _jobs
-from monarch.job import _keeper
-from monarch.job._errors import JobError, indented, say
+from monarch.job._errors import JobError, say
 from monarch.job._worker_job import WorkerJob, checked_number, checked_text, refuse_client_script
 
 _PARALLEL_MAX: Final = 32
-_REPLY_TIMEOUT_S: Final = _keeper.START_TIMEOUT_S + 60
+_REPLY_TIMEOUT_S: Final = keeper.START_TIMEOUT_S + 60
 
 
 class DetachedJob(WorkerJob):
     env: Mapping[str, str] | None
     log_dir: str | None
-    _allocation: dict[str, list[_keeper.Worker]] | None = None  # by machine
+    _allocation: dict[str, list[keeper.Worker]] | None = None  # by machine
 
     @abstractmethod
     def _machines(self) -> list[str]:
@@ -43,7 +43,7 @@ class DetachedJob(WorkerJob):
         for machine, count in Counter(self._machines()).items():
             host, port = self._listen_at(machine)
             requests[machine] = {"count": count, "host": host, "port": port, **common}
-        started: dict[str, list[_keeper.Worker]] = {}
+        started: dict[str, list[keeper.Worker]] = {}
         try:
             if errors := self._ask_all("start", requests, started):
                 raise JobError("\n".join(errors.values()))
@@ -80,7 +80,7 @@ class DetachedJob(WorkerJob):
     def _release(self) -> None:
         self._stop(self._allocation or {})
 
-    def _stop(self, allocation: Mapping[str, list[_keeper.Worker]]) -> None:
+    def _stop(self, allocation: Mapping[str, list[keeper.Worker]]) -> None:
         keep_logs = self.log_dir is not None
         requests = {m: {"workers": its, "keep_logs": keep_logs} for m, its in allocation.items()}
         # A machine that is gone for good must not make the job impossible to kill.
@@ -119,9 +119,9 @@ class DetachedJob(WorkerJob):
             raise JobError(f"cannot run {command[0]}: {error.strerror}") from None
         except subprocess.TimeoutExpired:
             raise JobError(f"no answer within {_REPLY_TIMEOUT_S:g} s") from None
-        _, mark, line = done.stdout.rpartition(_keeper.REPLY_MARK)
+        _, mark, line = done.stdout.rpartition(keeper.REPLY_MARK)
         if not mark:
-            output = indented(done.stderr or done.stdout)
+            output = keeper.indented(done.stderr or done.stdout)
             raise JobError(f"exit status {done.returncode}{output}{self._remedy(done.returncode)}")
         reply = json.loads(line.splitlines()[0])
         if "error" in reply:

@@ -9,8 +9,3 @@ class JobError(RuntimeError):
 
 def say(text: str) -> None:
     report(f"monarch: {text}")
-
-
-def indented(output: str) -> str:
-    """The end of a program's output, to follow a message."""
-    return "".join(f"\n  {line}" for line in output.strip().splitlines()[-20:])

@@ -32,6 +32,11 @@ class JobState:
     def __repr__(self) -> str:
         return f"JobState({self._hosts})"
 
+    def _let_go(self, reason: str) -> None:
+        """Stops this script's procs on the hosts, and its use of them. Workers stay."""
+        for stop in [hosts._deed.stop(reason) for hosts in self._hosts.values() if hosts._deed]:
+            stop.get()
+
 
 @dataclasses.dataclass
 class _Run:
@@ -112,9 +117,7 @@ class JobTrait(ABC):
         if _jobs.simulating():
             assert self.__simulated is not None
             (_, state), self.__simulated = self.__simulated, None
-            for hosts in state._hosts.values():
-                if hosts._deed is not None:
-                    hosts._deed.stop("its job was killed").get()
+            state._let_go("its job was killed")
             return
         assert self.__run is not None
         run = self.__run

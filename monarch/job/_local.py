@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from monarch import _job_keeper as keeper
 from monarch.actor import this_host
-from monarch.job import _keeper, _record
+from monarch.job import _record
 from monarch.job._detached import DetachedJob
 from monarch.job._job import JobState, JobTrait
 from monarch.job._worker_job import (
@@ -74,7 +75,7 @@ class ProcessJob(DetachedJob):
         return ["localhost"] * sum(self.meshes.values())
 
     def _keeper_command(self, machine: str) -> list[str]:
-        return _keeper.this_python(_keeper.CODE)
+        return keeper.this_python(keeper.CODE)
 
     def _listen_at(self, machine: str) -> tuple[str, int]:
         return "127.0.0.1", 0

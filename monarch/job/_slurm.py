@@ -12,13 +12,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Final, TypedDict
 
+from monarch._job_keeper import START_TIMEOUT_S, end_of, indented
 from monarch.actor import _jobs
 from monarch.job import _record
 from monarch.job import _slurm_tools as slurm
 from monarch.job._cache import DEFAULT_PATH, StrPath
-from monarch.job._errors import JobError, indented, say
+from monarch.job._errors import JobError, say
 from monarch.job._job import JobState
-from monarch.job._keeper import START_TIMEOUT_S, end_of
 from monarch.job._worker_job import (
     WorkerJob,
     checked_number,
@@ -139,8 +139,13 @@ class SlurmJob(WorkerJob):
         self._allocation = _Allocation(
             job=job, cluster=cluster, submitted=None, log=f"{folder}/slurm-{job}.out", hosts=None
         )
-        with contextlib.suppress(JobError):  # it has been submitted, and must be remembered
+        try:
             self._status()
+        except JobError:
+            pass  # it has been submitted, and must be remembered
+        except KeyboardInterrupt:  # too early to be remembered
+            slurm.cancel(job, cluster)
+            raise
 
     def _restore(self, allocation: Any) -> None:
         if not isinstance(allocation, dict):

@@ -10,7 +10,8 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from typing import Final, NamedTuple
 
-from monarch.job._errors import JobError, indented
+from monarch._job_keeper import indented
+from monarch.job._errors import JobError
 
 _TIMEOUT_S: Final = 120.0
 _ENDED: Final = frozenset(

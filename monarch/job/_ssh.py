@@ -7,7 +7,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Final
 
-from monarch.job import _keeper, _record
+from monarch import _job_keeper as keeper
+from monarch.job import _record
 from monarch.job._detached import DetachedJob
 from monarch.job._worker_job import (
     checked_env,
@@ -64,7 +65,7 @@ class SSHJob(DetachedJob):
     def _keeper_command(self, machine: str) -> list[str]:
         # Quoting leaves "~" unexpanded, but the command starts in the home folder.
         python = re.sub("^~/", "./", str(self.python_exe))
-        remote = shlex.join([python, "-P", "-c", _keeper.CODE])
+        remote = shlex.join([python, "-P", "-c", keeper.CODE])
         return ["ssh", *self.ssh_args, *_OPTIONS, "--", machine, remote]
 
     def _listen_at(self, machine: str) -> tuple[str | None, int]:

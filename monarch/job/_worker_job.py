@@ -1,6 +1,5 @@
 """Jobs that start a worker on each host and attach to them."""
 
-import contextlib
 import dataclasses
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
@@ -63,9 +62,7 @@ class WorkerJob(JobTrait):
                 hosts.initialized.get()
         except ConnectionError:
             self._attached = None
-            for hosts in state._hosts.values():
-                assert hosts._deed is not None
-                hosts._deed.stop("another host of its job could not be attached")
+            state._let_go("another host of its job could not be attached")
             raise
         return state
 
@@ -84,12 +81,7 @@ class WorkerJob(JobTrait):
     def _kill(self) -> None:
         # First, so that the end of the workers is no failure of the meshes on them.
         if state := self._attached_state():
-            stops = []
-            for hosts in state._hosts.values():
-                with contextlib.suppress(RuntimeError):  # it has been shut down
-                    stops.append(hosts.shutdown())
-            for stop in stops:
-                stop.exception()
+            state._let_go("its job was killed")
         self._attached = None
         self._release()
         self._allocation = None

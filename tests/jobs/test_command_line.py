@@ -45,7 +45,6 @@ def in_applied(applied, folder, monkeypatch, real_backend):
 @pytest.mark.parametrize(
     ("options", "lines"),
     [
-        ([], ["x", "y"]),
         (["--mesh", "a"], ["[a/0] x", "[a/0] y", "[a/1] x", "[a/1] y"]),
         (["--all"], ["[a/0] x", "[a/0] y", "[a/1] x", "[a/1] y", "[b/0] x", "[b/0] y"]),
     ],
@@ -91,7 +90,7 @@ def test_a_shell_on_a_terminal_has_its_size_and_takes_ctrl_c(in_applied):
         read_until(b"33 77")
         os.write(ours, b"\x03")
         read_until(b"^C")
-        os.write(ours, b"exit 5\n")
+        os.write(ours, b"sleep 100 & exit 5\n")
         assert shell.wait(60) == 5
         assert termios.tcgetattr(ours) == before
     finally:

@@ -1,7 +1,9 @@
 """ProcessJob and SSHJob, with real workers on loopback."""
 
+import contextlib
 import json
 import os
+import select
 import signal
 import sys
 from pathlib import Path
@@ -9,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from jobs.support import AWKWARD, CACHE, TOKEN, Probe, is_running, python
-from monarch.actor import SupervisionError
+from monarch.actor import SupervisionError, shutdown_context
 from monarch.job import JobError, ProcessJob, SSHJob, job_load, job_loads
 
 # As sshd does it: the last word goes to a shell, which greets.
@@ -23,6 +25,20 @@ SSH_CONNECTION="127.0.0.1 1 127.0.0.1 22" exec env -u MONARCH_TOKEN sh -c "$comm
 
 def pids(job):
     return [w["pid"] for its in json.loads(job.dumps())["allocation"].values() for w in its]
+
+
+def kill_and_wait(pid):
+    with open(os.pidfd_open(pid)) as process:
+        os.kill(pid, signal.SIGKILL)
+        assert select.select([process], [], [], 60)[0]
+
+
+def assert_the_one_worker_has_ended():
+    [log] = Path("logs").iterdir()
+    assert "listening" in log.read_text()
+    for pid in filter(str.isdecimal, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            assert os.readlink(f"/proc/{pid}/fd/1") != str(log.resolve())
 
 
 @pytest.fixture(autouse=True)
@@ -40,6 +56,8 @@ def test_workers_outlive_a_script_and_serve_the_next_run():
     assert all(map(is_running, workers))
 
     job = ProcessJob({"a": 2, "b": 1}, env={"COLOUR": "red"})
+    job.state()
+    shutdown_context().get()
     state = job.state()
     assert pids(job) == workers
     assert job.state().a is state.a
@@ -59,7 +77,7 @@ def test_a_job_that_has_lost_a_worker_is_replaced(capsys):
     old.apply()
     old.dump(CACHE)
     assert not old.can_run(ProcessJob({"a": 2}, env={"A": "b"}))
-    os.kill(pids(old)[1], signal.SIGKILL)
+    kill_and_wait(pids(old)[1])
     new = ProcessJob({"a": 2})
     new.state()
     assert "replacing the cached ProcessJob: the worker at tcp://" in capsys.readouterr().err
@@ -105,9 +123,14 @@ def test_if_one_host_fails_the_others_workers_are_stopped(programs):
     with pytest.raises(JobError, match=r"workers on down: exit status 255\n.*No route to host"):
         job.state()
     assert (job.active, CACHE.exists()) == (False, False)
-    [log] = Path("logs").iterdir()
-    assert "listening" in log.read_text()
-    assert log.absolute() not in [fd.resolve() for fd in Path("/proc").glob("[0-9]*/fd/1")]
+    assert_the_one_worker_has_ended()
+
+
+def test_workers_are_stopped_if_ssh_ends_before_it_hears_of_them(programs):
+    programs.add("ssh", SSH.rstrip() + " | true")
+    with pytest.raises(JobError, match="cannot start the workers on gpu1"):
+        SSHJob({"a": ["gpu1"]}, log_dir="logs").apply()
+    assert_the_one_worker_has_ended()
 
 
 def test_a_host_that_cannot_be_asked_is_not_taken_for_dead(programs, capsys):
@@ -116,11 +139,15 @@ def test_a_host_that_cannot_be_asked_is_not_taken_for_dead(programs, capsys):
     job.apply()
     job.dump(CACHE)
     programs.add("ssh", "exit 255")
-    with pytest.raises(JobError, match=r"(?s)cannot check the workers on gpu1.*left as it is"):
-        SSHJob({"a": ["gpu1"]}).state()
-    job_load().kill()
-    assert f"end its worker by hand: pid {pids(job)[0]}" in capsys.readouterr().err
-    programs.add("ssh", SSH)
+    try:
+        with pytest.raises(JobError, match=r"(?s)cannot check the workers on gpu1.*left as it is"):
+            SSHJob({"a": ["gpu1"]}).state()
+        job_load().kill()
+        assert f"end its worker by hand: pid {pids(job)[0]}" in capsys.readouterr().err
+        assert not CACHE.exists()
+    finally:
+        programs.add("ssh", SSH)
+        job.kill()
 
 
 def test_a_missing_python_names_the_argument_to_change(programs):

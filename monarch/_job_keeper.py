@@ -2,6 +2,7 @@
 
 One JSON request comes on standard input, so that neither the token nor any other string passes
 through argv or a shell. The reply is a marked line, because a login shell may print lines too.
+It lies outside `monarch.job` so that it starts without importing the runtime.
 """
 
 import contextlib
@@ -15,8 +16,6 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any, Final, TypedDict
-
-from monarch.job._errors import JobError, indented
 
 REPLY_MARK: Final = "monarch-keeper-v1 "
 CODE: Final = f"from {__name__} import main; main()"
@@ -34,18 +33,24 @@ class Worker(TypedDict):
 
 def this_python(code: str) -> list[str]:
     """Runs `code` with this copy of Monarch, installed or not."""
-    root = str(Path(__file__).parents[2])
+    root = str(Path(__file__).parents[1])
     return [sys.executable, "-P", "-c", f"import sys; sys.path.append({root!r}); {code}"]
 
 
 def main() -> None:
     request = json.load(sys.stdin)
     actions: dict[str, Any] = {"start": _start, "check": _check, "stop": _stop}
+    action = actions[request.pop("action")]
     try:
-        reply = {"result": actions[request.pop("action")](**request)}
-    except (JobError, OSError) as error:
+        reply = {"result": action(**request)}
+    except (RuntimeError, OSError) as error:
         reply = {"error": str(error)}
-    print(f"\n{REPLY_MARK}{json.dumps(reply)}")
+    try:
+        print(f"\n{REPLY_MARK}{json.dumps(reply)}", flush=True)
+    except BrokenPipeError:  # ssh was interrupted, so nobody will know of new workers
+        if action is _start:
+            _stop(reply.get("result", []), keep_logs=request["log_dir"] is not None)
+        raise
 
 
 def _start(
@@ -108,16 +113,16 @@ def _address_that_ssh_reached() -> str:
     """It needs no DNS, and the name that ssh was given may be an alias."""
     words = os.environ.get("SSH_CONNECTION", "").split()
     if len(words) != 4 or words[2] == "UNKNOWN":
-        raise JobError("its sshd does not say at which address it was reached: set addresses=")
+        raise RuntimeError("its sshd does not say at which address it was reached: set addresses=")
     return words[2]
 
 
 def _announced_address(worker: Worker, deadline_s: float) -> str:
     while not (found := re.search(r"monarch worker listening at (\S+)\n", _output(worker))):
         if not _is_running(worker):
-            raise JobError(f"a worker ended as it started:{indented(_output(worker))}")
+            raise RuntimeError(f"a worker ended as it started:{indented(_output(worker))}")
         if time.monotonic() > deadline_s:
-            raise JobError(
+            raise RuntimeError(
                 f"a worker did not listen within {START_TIMEOUT_S:g} s{indented(_output(worker))}"
             )
         time.sleep(_POLL_S)
@@ -126,6 +131,11 @@ def _announced_address(worker: Worker, deadline_s: float) -> str:
 
 def _output(worker: Worker) -> str:
     return end_of(worker["log"])
+
+
+def indented(output: str) -> str:
+    """The end of a program's output, to follow a message."""
+    return "".join(f"\n  {line}" for line in output.strip().splitlines()[-20:])
 
 
 def end_of(log: str) -> str:
