@@ -41,8 +41,8 @@ def test_ranks_park_are_driven_and_go_on(backend, console):
     assert parked(0) == []
 
 
-def test_an_endpoint_that_then_raises_parks_again(backend, console):
-    _, actor = spawn(backend, 1)
+def test_an_endpoint_that_then_raises_parks_again(isolated_backend, console):
+    _, actor = spawn(isolated_backend, 1)
     result = actor.halve.call_one(3)
     parked(1)
     console("continue")
@@ -58,8 +58,8 @@ def test_an_endpoint_that_then_raises_parks_again(backend, console):
         actor.halve_unwatched.call_one(5).get(60)
 
 
-def test_stepping_out_of_the_users_code_detaches(backend, console):
-    _, actor = spawn(backend, 1)
+def test_stepping_out_of_the_users_code_detaches(isolated_backend, console):
+    _, actor = spawn(isolated_backend, 1)
     lines_left = {"work": 4, "work_async": 2, "work_in_a_task": 2, "work_on_a_thread": 2}
     for name, steps in lines_left.items():
         result = getattr(actor, name).call_one()
@@ -97,7 +97,7 @@ def test_a_stop_does_not_wait_for_a_parked_rank(backend):
     parked(0)
 
 
-def test_pdb_set_trace_parks_too(backend, console):
+def test_pdb_set_trace_parks_too(isolated_backend, console):
     class Tracer(Actor):
         @endpoint
         def work(self):
@@ -106,7 +106,7 @@ def test_pdb_set_trace_parks_too(backend, console):
             pdb.set_trace(header="a word first")
             return "done"
 
-    _, actor = spawn(backend, 1, Tracer)
+    _, actor = spawn(isolated_backend, 1, Tracer)
     result = actor.work.call_one()
     parked(1)
     assert "a word first" in console("a 0", "c")
@@ -124,8 +124,8 @@ def test_outside_actors_the_old_hook_gets_the_callers_frame(monkeypatch):
     assert breakpoint() is sys._getframe()
 
 
-async def test_the_oldest_form_of_the_api(backend, type_in):
-    procs = await backend.proc_mesh(gpus=2)
+async def test_the_oldest_form_of_the_api(isolated_backend, type_in):
+    procs = await isolated_backend.proc_mesh(gpus=2)
     actors = await procs.spawn("debuggee", Debuggee)
     client = await init_debugging(actors)
     result = actors.slice(gpus=1).work.call_one()
@@ -137,13 +137,13 @@ async def test_the_oldest_form_of_the_api(backend, type_in):
     assert await result == 101  # it is rank 0 of its slice
 
 
-def test_a_notebook_cell_shows_its_source(backend, console, monkeypatch, tmp_path):
+def test_a_notebook_cell_shows_its_source(isolated_backend, console, monkeypatch, tmp_path):
     cell = "@endpoint\ndef work(self):\n    breakpoint()\n    return 'from the cell'\n"
     name = str(tmp_path / "ipykernel_1" / "42.py")  # as in a kernel, there is no such file
     monkeypatch.setitem(linecache.cache, name, (len(cell), None, cell.splitlines(True), name))
     scope = {"__name__": "__main__", "endpoint": endpoint}
     exec(compile(cell, name, "exec"), scope)
-    _, actor = spawn(backend, 1, type("Cell", (Actor,), {"work": scope["work"]}))
+    _, actor = spawn(isolated_backend, 1, type("Cell", (Actor,), {"work": scope["work"]}))
     result = actor.work.call_one()
     parked(1)
     output = console("a 0", "list", "c")
