@@ -21,7 +21,7 @@ from monarch.actor._context import (
     current_size,
 )
 from monarch.actor._controllers import get_or_spawn_controller
-from monarch.actor._debugging import *  # noqa: F403
+from monarch.actor._debugging import debug_client, debug_controller
 from monarch.actor._decorators import (
     EndpointProperty,
     concurrent_endpoint,
@@ -33,8 +33,14 @@ from monarch.actor._host_mesh import HostMesh, default_bootstrap_cmd
 from monarch.actor._jobs import ChannelTransport, enable_transport, shutdown_context
 from monarch.actor._monitor import ProcEvent
 from monarch.actor._proc_mesh import ProcMesh
+from monarch.actor._status import MeshStatus
 from monarch.actor._value_mesh import ValueMesh
-from monarch.actor._workers import *  # noqa: F403
+from monarch.actor._workers import (
+    attach_to_workers,
+    run_worker_loop_forever,
+    run_worker_loop_until_shutdown,
+    start_worker_loop_forever,
+)
 from monarch.runtime.client import unhandled_fault_hook
 from monarch.runtime.errors import ActorError, MeshFailure, QueueFullError, SupervisionError
 from monarch.runtime.future import Future
@@ -60,6 +66,7 @@ __all__ = [
     "Future",
     "HostMesh",
     "MeshFailure",
+    "MeshStatus",
     "MonarchContext",
     "Point",
     "Port",
@@ -70,12 +77,15 @@ __all__ = [
     "SupervisionError",
     "ValueMesh",
     "as_endpoint",
+    "attach_to_workers",
     "concurrent_endpoint",
     "config",
     "context",
     "current_actor_name",
     "current_rank",
     "current_size",
+    "debug_client",
+    "debug_controller",
     "default_bootstrap_cmd",
     "enable_transport",
     "endpoint",
@@ -86,9 +96,12 @@ __all__ = [
     "proc_mesh",
     "ranked_port",
     "returns_future",
+    "run_worker_loop_forever",
+    "run_worker_loop_until_shutdown",
     "send",
     "shutdown_context",
     "sim_proc_mesh",
+    "start_worker_loop_forever",
     "this_host",
     "this_proc",
     "unhandled_fault_hook",

@@ -98,7 +98,9 @@ class Endpoint(Generic[P, R]):
         if self._explicit_port:
             raise ValueError(f"rref needs a return value, and {self._label} replies on a port")
         sender = context.speaker(self._home)
-        return self._send_with_tensors(sender, self._target, args, kwargs, None, rref=True)
+        # Nobody waits for it: the Tensors bear any failure.
+        call = CallOnAll(sender.proc, self._target, self._name, list)
+        return self._send_with_tensors(sender, self._target, args, kwargs, call, rref=True)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._shadowed is None:

@@ -48,7 +48,7 @@ class RealDevices:
 
 class RealQueue:
     shapes_only = False
-    charge = None
+    charge: Callable[[str, int, Any], None] | None = None
 
     def __init__(self, host: str, local_rank: int) -> None:
         self._host = host
@@ -80,6 +80,9 @@ class RealQueue:
         return bool(tensor.is_cuda)
 
     def present(self, tensor: Any) -> None:
+        pass
+
+    def warn_of_zeros(self) -> None:
         pass
 
     def settle(self) -> None:

@@ -23,6 +23,9 @@ class DeviceQueue(Protocol):
     def present(self, tensor: Any) -> None:
         """That cuda tensor is about to be given to a user's code."""
 
+    def warn_of_zeros(self) -> None:
+        """A tensor with no data was read."""
+
     def settle(self) -> None:
         """Lets the time pass that the ops so far have cost, before another thread can tell."""
 

@@ -23,6 +23,7 @@ from monarch.runtime.gates import Gates, supplying
 from monarch.runtime.instance import report, unhandled
 from monarch.runtime.messages import DETAIL, NO_REPLY, ORIGIN, PAYLOAD, PORT, POSITION, Envelope
 from monarch.runtime.ports import Port
+from monarch.runtime.serialization import NONE
 
 if TYPE_CHECKING:
     from monarch.runtime.cell import Cell
@@ -150,12 +151,14 @@ class _Runner:
         return method(*args, **kwargs)
 
     def _returned(self, call: Envelope, value: object) -> None:
+        gate = call[DETAIL][5]
+        is_kept = gate and self._cell.proc.feature(Gates).keeps_outcome(gate)
         wanted = call[PORT] != NO_REPLY and not call[DETAIL][3]
-        payload = self._serializer.dumps(value) if wanted else None
+        payload = self._serializer.dumps(None if is_kept else value) if wanted else None
         if observer := self._backend.observer:
             observer.call_finished(self._cell.id, call, False)
         self._cell.active.pop(id(call), None)
-        if gate := call[DETAIL][5]:
+        if gate:
             self._cell.proc.feature(Gates).close(gate, value, None)
         self._cell.reply(call, messages.VALUE, payload)
 
@@ -173,7 +176,7 @@ class _Runner:
         if isinstance(error, asyncio.CancelledError) and cell.ending is not None:
             return
         if gate and cell.proc.feature(Gates).close(gate, None, error):
-            cell.reply(call, messages.RAISED, None)
+            cell.reply(call, messages.VALUE, NONE)
         elif call[PORT] == NO_REPLY or explicit_port or not isinstance(error, Exception):
             cell.fail(error, f"{method}()")
         else:

@@ -73,6 +73,9 @@ class Gates:
             gate.opened.resolve()
             return gate.closed
 
+    def keeps_outcome(self, id: str) -> bool:
+        return (gate := self._gates.get(id)) is not None and gate.keeps_outcome
+
     def close(self, id: str, value: object, error: BaseException | None) -> bool:
         """True if the holder has taken the outcome."""
         with self._proc.mailbox.lock:

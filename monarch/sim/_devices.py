@@ -1,6 +1,7 @@
 """Simulated devices for the tensor engine: ops that take virtual time, on lanes of the trace."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
@@ -68,6 +69,11 @@ class SimQueue:
 
     def present(self, tensor: Any) -> None:
         cuda.mark_cuda(tensor)
+
+    def warn_of_zeros(self) -> None:
+        if not self._proc.world.has_read_fake_data:
+            self._proc.world.has_read_fake_data = True
+            warnings.warn('with tensors="fake", cuda tensors all read as zeros', stacklevel=1)
 
     def settle(self) -> None:
         if self._ops:

@@ -94,9 +94,8 @@ def hand_over(
     try:
         send(cargo.payload, gate)
     except SupervisionError:
-        if not rref:
-            _open(ranks, cargo, prediction, outputs, rref, gate, target)  # the living ones wait
-            raise
+        _open(ranks, cargo, prediction, outputs, rref, gate, target)  # the living ones wait for it
+        raise
     _open(ranks, cargo, prediction, outputs, rref, gate, target)
     return result
 

@@ -32,7 +32,9 @@ TRANSFER: Final = 8  # route, layout, sends, receives
 GIVE: Final = 9
 TAKE: Final = 10  # whether its first input fails if the giver's had
 MARK: Final = 11  # this stream has come as far as seq
-FENCE: Final = 12  # marks to wait for, whether to fail fast; replies with its input
+# Replies with its output. A rank's reply ends the wait for the rest if the call that makes that has
+# failed and is to fail fast; or if an input has, and its peers may be stuck in a user's collective.
+FENCE: Final = 12  # marks to wait for, whether to fail fast, the ranks that hold its inputs
 ACK: Final = 13  # every stream gets one; the last to reach it replies
 REPLAYING: Final = 14  # failures count against seq, until one with a seq of 0
 DROP_GROUP: Final = 15  # its id
@@ -92,6 +94,7 @@ class Report(NamedTuple):
     actor: str
     error: bytes
     frames: list[tuple[str, int | None, str, str | None]]
+    had_groups: bool
 
 
 def detached(payload: Payload) -> Payload:

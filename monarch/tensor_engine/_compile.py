@@ -116,7 +116,7 @@ class _Replayable(Recording):
 
     def __del__(self) -> None:
         if self.engine is not None and self._id is not None:
-            self.engine.bin.append((None, (RECORDING, 0, (), (), self._id, None)))
+            self.engine.bin.add(None, (RECORDING, 0, (), (), self._id, None))
 
     def _inputs(self, given: list[Handle]) -> list[Handle]:
         return [*self.captured.values(), *given]

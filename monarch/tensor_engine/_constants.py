@@ -44,8 +44,11 @@ def value_of(what: object, tensor: OnWorkers) -> Any:
     if _is_known(tensor._handle):
         return tensor._handle.value
     error = value_unknown(what)
-    if tensor._handle.storage.constant:
-        error.add_note("Inside compile, that goes for constants too, as a replay would reuse them.")
+    if state.recording is not None and state.recording.is_replayed:
+        error.add_note(
+            "Inside compile, that goes for constants too, such as Adam's count of steps: a replay"
+            " would reuse them. Step the optimizer outside, or make it with fused=True."
+        )
     raise error
 
 

@@ -20,6 +20,7 @@ _PLANS_MAX: Final = 16384
 _PLAIN: Final = frozenset({int, bool, str, type(None), torch.dtype, torch.device, torch.layout})
 _DETACH: Final = aten.detach.default
 _FROM_DATA: Final = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
+_in_inference_mode = torch.is_inference_mode_enabled
 _default_dtype = torch.get_default_dtype
 
 _traits: dict[int, tuple[Traits, Any]] = {}  # by id, as an op's own hash is slow; holds the op
@@ -41,6 +42,9 @@ MODE: Final = DispatchMode()
 
 
 def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if _in_inference_mode() and op.is_view and not args[0].is_inference():
+        with torch.inference_mode(False):  # a view shares its base's version counter
+            return dispatch(op, args, kwargs)
     if op is _DETACH and isinstance(args[0], OnWorkers):
         return _tensor.wrap(args[0]._handle)
     traits, _ = _traits.get(id(op)) or _traits.setdefault(id(op), (traits_of(op), op))

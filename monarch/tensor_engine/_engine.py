@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Any, Final
 from monarch.runtime.future import Future
 from monarch.tensor_engine import _stacks
 from monarch.tensor_engine._commands import ACK, FENCE, MARK, SEQ, Command, Run
-from monarch.tensor_engine._handles import Bin, Handle, Lane
+from monarch.tensor_engine._handles import Bin, Handle, Lane, collector
 from monarch.tensor_engine._history import Entry, Fate, History
 from monarch.tensor_engine._link import Link, Replies, Reply, block_on
 
 if TYPE_CHECKING:
-    from monarch.shape import Shape
     from monarch.tensor_engine._mesh import DeviceMesh
     from monarch.tensor_engine._stream import Stream
 
@@ -23,6 +22,7 @@ WINDOW_OPS: Final = 1024
 WINDOWS_AHEAD_MAX: Final = 8
 _BYTES_PER_OP: Final = 16 << 10  # data in a command counts as ops at this rate
 _FLUSH_DELAY_S: Final = 1e-3
+_IDLE_STREAM: Final = "(idle)"
 
 
 def entry(
@@ -35,22 +35,33 @@ def entry(
 
 
 class _LiveBin(Bin):
-    def __init__(self, noticed: Callable[[], None]) -> None:
-        self.noticed = noticed  # type: ignore[method-assign]
+    def __init__(self, flush_soon: Callable[[], None]) -> None:
+        # The garbage collector runs at no fixed point, so what it frees must cause no message and
+        # wake no stream, or simulations would not repeat. It rides with other work.
+        self.collected = Bin()
+        self._flush_soon = flush_soon
+
+    def add(self, lane: Lane | None, command: Command) -> None:
+        if collector.running:
+            self.collected.append((lane, command))
+        else:
+            self.append((lane, command))
+            self._flush_soon()
 
 
 class Engine:
     is_mock = False
+    has_user_groups = False
 
     def __init__(self, connect: Callable[["Engine"], Link]) -> None:
         self.numbers = itertools.count(1)  # refs, seqs and ids
-        self.bin: Bin = _LiveBin(self.flush_soon)
+        self.bin = _LiveBin(self.flush_soon)
         self.history = History()
         self.predictions: dict[object, Any] = {}  # of remote functions
         self.exited = False
         self.before_exit: Callable[[], None] = lambda: None
         self.after_exit: Callable[[], None] = lambda: None
-        self._lanes: dict[tuple[Shape, Stream], Lane] = {}
+        self._lanes: dict[tuple[object, Stream], Lane] = {}
         self._streams: dict[Stream, str] = {}
         # For each stream, the marks on others that a failure may have come from.
         self._upstream: dict[str, dict[str, int]] = {}
@@ -66,7 +77,7 @@ class Engine:
         self.lock = self.link.lock
 
     def lane(self, mesh: "DeviceMesh", stream: "Stream") -> Lane:
-        key = (mesh._shape, stream)
+        key = (mesh._key, stream)
         with self.lock:
             if key not in self._lanes:
                 name = stream.name
@@ -119,21 +130,28 @@ class Engine:
                     self._put_everywhere(source.name, (MARK, mark, (), ()))
                 upstream.pop(target.name, None)
 
-    def fence(self, lane: Lane, ref: int | None, fails_fast: bool = False) -> Replies:
+    def fence(
+        self, lane: Lane, ref: int | None, fails_fast: bool = False, inputs: Sequence[Handle] = ()
+    ) -> Replies:
         """Every rank replies once it has come this far, with the value of `ref` if it has one."""
         with self.lock:
-            return self.link.ask(self._take_batch(self._fence_run(lane, ref, fails_fast)))
+            return self.link.ask(self._take_batch(self._fence_run(lane, ref, fails_fast, inputs)))
 
     def fence_each(self, lane: Lane, ref: int) -> Sequence[Future[Reply]]:
         """Only the lane's own ranks reply, each to a Future of its own, in order of arrival."""
         with self.lock:
             self.flush()
-            batch = ([self._fence_run(lane, ref, False)], self._retired)
+            batch = ([self._fence_run(lane, ref, False, ())], self._retired)
             return self.link.ask(batch, lane.mesh._shape, arrivals=True).arrivals
 
-    def _fence_run(self, lane: Lane, ref: int | None, fails_fast: bool) -> Run:
+    def _fence_run(
+        self, lane: Lane, ref: int | None, fails_fast: bool, inputs: Sequence[Handle]
+    ) -> Run:
         marks = dict(self._upstream.get(lane.name, {}))
-        return lane.name, None, [(FENCE, next(self.numbers), (ref,), (), marks, fails_fast)]
+        refs = [handle.ref for handle in inputs] if self.has_user_groups else []
+        holders = inputs[0].storage.lane.mesh._shape if refs else None
+        command = (FENCE, next(self.numbers), refs, (ref,), marks, fails_fast, holders)
+        return lane.name, None, [command]
 
     def flush_soon(self) -> None:
         if not self._flush_due:
@@ -158,6 +176,8 @@ class Engine:
 
     def close_window(self) -> Future[Any]:
         with self.lock:
+            while self.bin.collected:  # an ACK wakes every stream anyway
+                self.bin.append(self.bin.collected.popleft())
             ack = self.link.ask(self._take_batch((None, None, [(ACK, next(self.numbers), (), ())])))
             self._acks.append(ack)
             self._window_ops = 0
@@ -180,13 +200,31 @@ class Engine:
             return
         try:
             self.before_exit()
-            block_on(self.close_window())
-            self.retire()
+            self._drain()
         finally:
             self.exited = True
             block_on(self.link.stop())
             self.after_exit()
         self.raise_unseen()
+
+    def _drain(self) -> None:
+        ack = self.close_window()
+        if self.has_user_groups:
+            try:
+                block_on(ack, self.link.stop_timeout_s)
+            except TimeoutError:
+                # A function that raised before its collective leaves the other ranks in it.
+                with self.lock:
+                    idle = (_IDLE_STREAM, None, [(FENCE, 0, (), (None,), {}, False, None)])
+                    replies = self.link.ask(([idle], self._retired))
+                reports = [it for its, _ in block_on(replies).values() for it in its]
+                if any(report.had_groups for report in reports):
+                    self.history.learn(reports)
+                    for _ in self._acks:
+                        self.history.retire_window()
+                    return
+        block_on(ack)
+        self.retire()
 
     def raise_unseen(self) -> None:
         """Raises the first failure that nobody has fetched; the rest count as seen with it."""
@@ -219,6 +257,12 @@ class Engine:
 
     def _take_batch(self, *last: Run) -> tuple[list[Run], int]:
         self._empty_bin()
+        for _ in range(len(collected := self.bin.collected)):
+            lane, command = collected.popleft()
+            if lane is not None and lane is self._lane:
+                self._put(lane, command)
+            else:
+                collected.append((lane, command))
         runs, self._runs, self._lane = self._runs, [], None
         self._window_ops += self._unsent_ops
         self._unsent_ops = 0

@@ -64,7 +64,7 @@ def gather(
         _raise_any(engine, list(replies.values()), fate)
         return build([replies[rank][1][0] for rank in lane.mesh._shape.ndslice])
 
-    future = Future(engine.fence(lane, ref, fails_fast), finish)
+    future = Future(engine.fence(lane, ref, fails_fast, cargo.handles), finish)
     engine.keep_pace()
     return future
 

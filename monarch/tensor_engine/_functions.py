@@ -4,6 +4,7 @@ Callers say and see "cuda". Inside a torch function, and in C++, that is the met
 """
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Final
 
@@ -11,7 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 
-from monarch.tensor_engine import _autocast, _constants, _dispatch, _misuse, _state
+from monarch.tensor_engine import _autocast, _constants, _dispatch, _misuse, _stacks, _state
 from monarch.tensor_engine._handles import OnWorkers
 from monarch.tensor_engine._layout import CPU, CUDA_STAND_IN
 from monarch.tensor_engine._state import Activation, state
@@ -79,6 +80,11 @@ def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     try:
         with _C.DisableTorchFunctionSubclass():
             return function(*args, **kwargs)
+    except TypeError as error:
+        if first is None and error is state.misuse and _stacks.is_in_operator():
+            # Torch is about to swallow it, and Python to say "unsupported operand".
+            warnings.warn(str(error), stacklevel=4)
+        raise
     finally:
         state.placing = outer
         if pushed:
@@ -154,6 +160,13 @@ for _function, _answer in zip(
     (*_getters("device is_cuda is_meta"), _Base.get_device), (_CUDA, True, False, 0), strict=True
 ):
     _answer_for_cuda(_function, _answer)
+
+
+@_handles(_Base.type)
+def _type(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    result = _call(function, args, kwargs)
+    is_name = isinstance(result, str) and isinstance(args[0], OnWorkers)
+    return result.replace(".meta.", ".cuda.") if is_name else result
 
 
 @_handles(_Base.to)

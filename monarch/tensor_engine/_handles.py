@@ -54,8 +54,8 @@ class Storage(Fate):
 class Bin(deque[tuple[Lane | None, Command]]):
     """Commands that free something. They may be added from any thread, at any moment."""
 
-    def noticed(self) -> None:
-        """One was added at a point that the program itself chose, and not the collector."""
+    def add(self, lane: Lane | None, command: Command) -> None:
+        self.append((lane, command))
 
 
 NOWHERE = Bin(maxlen=0)
@@ -88,9 +88,7 @@ class Handle:
         storage = self.storage
         if storage.views:
             storage.views.pop(self.ref, None)
-        self.bin.append((storage.lane, (FREE, 0, (self.ref,))))
-        if not collector.running:
-            self.bin.noticed()
+        self.bin.add(storage.lane, (FREE, 0, (self.ref,)))
 
 
 class _Collector:

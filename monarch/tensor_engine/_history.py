@@ -26,7 +26,7 @@ class Failure:
 
     def exception(self, serializer: Serializer) -> RemoteException:
         self.seen = True
-        seq, _, rank, actor, error, frames = self.report
+        seq, _, rank, actor, error, frames, _ = self.report
         # Code that was sent by value has its source here, and not on the worker.
         theirs = [FrameSummary(path, n, name, line=text or None) for path, n, name, text in frames]
         original = serializer.loads_error(error).exception

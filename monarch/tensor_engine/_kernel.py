@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -41,6 +41,15 @@ def bind(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Function:
     return function
 
 
+def _with_default_dtype(dtype: Any, function: Function, *arguments: Any) -> Any:
+    own = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        return function(*arguments)
+    finally:
+        torch.set_default_dtype(own)
+
+
 def flat_results(result: Any) -> list[Any]:
     if isinstance(result, list | tuple):
         return [leaf for part in result for leaf in flat_results(part)]
@@ -57,6 +66,7 @@ class Kernel:
         outputs: Sequence[Predicted],
         positions: Sequence[int] | None,
         mutated: Sequence[int],
+        default_dtype: Any,
     ) -> None:
         """`positions` places the outputs among the flat results; None if the result is the one."""
         self.name = name
@@ -66,6 +76,7 @@ class Kernel:
         self.outputs = outputs
         self.positions = positions
         self.mutated = mutated
+        self.default_dtype = default_dtype  # the controller's, if it decides an output's
         self.uses_cuda = any(it and it.cuda for it in (*inputs, *(o.layout for o in outputs)))
 
     @cached_property
@@ -75,12 +86,15 @@ class Kernel:
 
     @cached_property
     def run(self) -> Function:
-        return bind(self.op._op, self.args, self.kwargs)
+        function = bind(self.op._op, self.args, self.kwargs)
+        if self.default_dtype is None:
+            return function
+        return partial(_with_default_dtype, self.default_dtype, function)
 
     @cached_property
     def _fields(self) -> tuple[Any, ...]:
         names = ("name", "args", "kwargs", "inputs", "outputs", "positions", "mutated")
-        return tuple(getattr(self, name) for name in names)
+        return (*(getattr(self, name) for name in names), self.default_dtype)
 
     @cached_property
     def _packed(self) -> bytes:

@@ -17,7 +17,7 @@ _interned: WeakValueDictionary[tuple[Any, ...], "Layout"] = WeakValueDictionary(
 
 
 class Layout:
-    __slots__ = ("__weakref__", "cuda", "device", "dtype", "offset", "shape", "strides")
+    __slots__ = ("__weakref__", "cuda", "device", "dtype", "lazily", "offset", "shape", "strides")
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -25,6 +25,7 @@ class Layout:
     dtype: Any
     cuda: bool
     device: Any
+    lazily: tuple[bool, bool] | None  # whether it is conjugated, and whether negated
 
     @property
     def numel(self) -> int:
@@ -42,12 +43,21 @@ class Layout:
     def over(self, tensor: Any) -> Any:
         """A tensor of this layout on the storage of another."""
         if tensor.dtype is self.dtype:
-            return tensor.as_strided(self.shape, self.strides, self.offset)
-        view = torch.empty(0, dtype=self.dtype, device=tensor.device)
-        return view.set_(tensor.untyped_storage(), self.offset, self.shape, self.strides)
+            view = tensor.as_strided(self.shape, self.strides, self.offset)
+        else:
+            view = torch.empty(0, dtype=self.dtype, device=tensor.device)
+            view.set_(tensor.untyped_storage(), self.offset, self.shape, self.strides)
+        if self.lazily or view.is_conj() or view.is_neg():
+            self.set_flags(view)
+        return view
+
+    def set_flags(self, tensor: Any) -> None:
+        conjugated, negated = self.lazily or (False, False)
+        torch._C._set_conj(tensor, conjugated)
+        torch._C._set_neg(tensor, negated)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return layout, (self.shape, self.strides, self.offset, self.dtype, self.cuda)
+        return layout, (self.shape, self.strides, self.offset, self.dtype, self.cuda, self.lazily)
 
     def __repr__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
@@ -58,7 +68,7 @@ def layout(*fields: Any) -> Layout:
     found = _interned.get(fields)
     if found is None:
         found = Layout()
-        found.shape, found.strides, found.offset, found.dtype, found.cuda = fields
+        found.shape, found.strides, found.offset, found.dtype, found.cuda, found.lazily = fields
         found.device = CUDA_STAND_IN if found.cuda else CPU
         found = _interned.setdefault(fields, found)
     return found
@@ -67,9 +77,11 @@ def layout(*fields: Any) -> Layout:
 def layout_of(tensor: Any, cuda: bool) -> Layout:
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         raise NotImplementedError("a Tensor on a mesh cannot be sparse, quantized or nested")
-    return layout(tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype, cuda)
+    flags = (tensor.is_conj(), tensor.is_neg())
+    form = (tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
+    return layout(*form, tensor.dtype, cuda, flags if any(flags) else None)
 
 
 def dense(shape: Sequence[int], dtype: Any, cuda: bool) -> Layout:
     strides = row_major_strides([max(size, 1) for size in shape])
-    return layout(tuple(shape), tuple(strides), 0, dtype, cuda)
+    return layout(tuple(shape), tuple(strides), 0, dtype, cuda, None)

@@ -30,12 +30,12 @@ _NAME: Final = "monarch.tensor_engine"
 _METHOD: Final = TensorWorker._monarch_run._method.__name__
 
 
-def block_on(future: Future[Any]) -> Any:
+def block_on(future: Future[Any], timeout: float | None = None) -> Any:
     """A torch op cannot be awaited, so its waits block, even in async code."""
     loop = asyncio.events._get_running_loop()
     asyncio.events._set_running_loop(None)
     try:
-        wait_for(future, None)
+        wait_for(future, timeout)
         return future.get()
     finally:
         asyncio.events._set_running_loop(loop)
@@ -131,6 +131,10 @@ class Link:
     def is_over(self) -> bool:
         return self.loss is None and self._workers.stopping is not None
 
+    @property
+    def stop_timeout_s(self) -> float:
+        return self.proc.settings.stop_timeout
+
     def require_workers(self) -> None:
         if self.loss is not None:
             self.raise_loss()
@@ -173,7 +177,7 @@ class Link:
 
     def stop(self) -> Future[None]:
         with self.lock:
-            return self._workers.stop("its engine has ended", self.proc.settings.stop_timeout)
+            return self._workers.stop("its engine has ended", self.stop_timeout_s)
 
     def drain(self, then: Callable[[], None]) -> None:
         if self.loss is not None or self._engine.exited:

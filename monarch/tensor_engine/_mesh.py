@@ -26,6 +26,9 @@ class DeviceMesh(MeshTrait):
     def __init__(self, engine: Engine, shape: Shape) -> None:
         self._engine = engine
         self._shape = shape
+        ranks = shape.ndslice
+        steps = [step * (size > 1) for size, step in zip(ranks.sizes, ranks.strides, strict=True)]
+        self._key = (shape.extent, ranks.offset, *steps)
         self._lanes: dict[Stream, Lane] = {}
 
     @property
@@ -65,10 +68,10 @@ class DeviceMesh(MeshTrait):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, DeviceMesh):
             return NotImplemented
-        return self._engine is other._engine and self._shape == other._shape
+        return self._engine is other._engine and self._key == other._key
 
     def __hash__(self) -> int:
-        return hash(self._shape)
+        return hash(self._key)
 
     def __repr__(self) -> str:
         ranks = self._shape.ndslice
@@ -133,6 +136,7 @@ class RemoteProcessGroup:
         self.device_mesh = mesh
         self.dims = dims
         self.dropped = False
+        mesh._engine.has_user_groups = True
         self._spec = GroupSpec(next(mesh._engine.numbers), mesh._shape, dims)
 
     def size(self) -> int:
@@ -145,7 +149,7 @@ class RemoteProcessGroup:
                 self.__del__()
 
     def __del__(self) -> None:
-        self.device_mesh._engine.bin.append((None, (DROP_GROUP, 0, (), (), self._spec.id)))
+        self.device_mesh._engine.bin.add(None, (DROP_GROUP, 0, (), (), self._spec.id))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return gates.supplied, (carry(self).add_group(self),)

@@ -38,7 +38,7 @@ def check(
 def _show(value: Any) -> str:
     if isinstance(value, OnWorkers):
         return f"<{value._handle.layout or 'opaque'}>"
-    return f"<local {list(value.shape)}>"
+    return f"<local {list(value.shape)}>" if isinstance(value, torch.Tensor) else repr(value)
 
 
 def _problems(value: Any, lane: Lane | None, writes: bool, differentiable: bool) -> dict[str, str]:

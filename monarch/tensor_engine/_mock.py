@@ -15,6 +15,8 @@ from monarch.tensor_engine._mesh import DeviceMesh
 
 
 class _NoWorkers:
+    stop_timeout_s = None
+
     def __init__(self, shape: Shape) -> None:
         self.lock = threading.RLock()
         self.serializer = cloudpickle

@@ -83,8 +83,17 @@ class Plan:
                 positions.append(position)
         is_plain = len(outputs) == 1 and isinstance(result, torch.Tensor)
         self.result = _map(result, lambda leaf: slots.get(id(leaf), leaf))
+        default = torch.get_default_dtype()
+        is_decisive = default is not torch.float32 and all(it.dtype != default for it in inputs)
         self.kernel = Kernel(
-            str(op), args, kwargs, inputs, outputs, None if is_plain else positions, mutated
+            str(op),
+            args,
+            kwargs,
+            inputs,
+            outputs,
+            None if is_plain else positions,
+            mutated,
+            default if is_decisive else None,
         )
         # Inputs whose own shape or storage the op changes, as `t_` and `resize_` do.
         self.reshaped = [

@@ -131,9 +131,12 @@ class Remote:
 
     def choose(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
         ranks = self._active()
-        rank = ranks._engine.link.random.choice(ranks._shape.ranks())
-        one = ranks.slice(**ranks._shape.coordinates(rank))
-        return self._gather(lambda _: one, args, kwargs, _fetch.only)
+
+        def one(mesh: DeviceMesh) -> DeviceMesh:
+            rank = ranks._engine.link.random.choice(ranks._shape.ranks())
+            return ranks.slice(**ranks._shape.coordinates(rank)) if mesh._includes(ranks) else ranks
+
+        return self._gather(one, args, kwargs, _fetch.only)
 
     def stream(self, /, *args: Any, **kwargs: Any) -> ValueStream[Any]:
         refuse_fetch("stream")

@@ -1,5 +1,6 @@
 """Where the controller was. Capturing is cheap; a stack is formatted only when it is shown."""
 
+import dis
 import itertools
 import os
 import sys
@@ -10,7 +11,7 @@ from typing import Any, Final
 Stack = list[tuple[CodeType, int]]  # innermost first
 
 _DEPTH: Final = range(32)
-_OURS: Final = os.path.dirname(__file__) + os.sep
+_OURS: Final = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def capture() -> Stack:
@@ -25,7 +26,7 @@ def capture() -> Stack:
 
 
 def frames(stack: Stack) -> list[traceback.FrameSummary]:
-    """Outermost first, without the engine's own."""
+    """Outermost first, without Monarch's own."""
     return [
         traceback.FrameSummary(code.co_filename, _line(code, offset), code.co_name)
         for code, offset in reversed(stack)
@@ -35,6 +36,12 @@ def frames(stack: Stack) -> list[traceback.FrameSummary]:
 
 def describe(stack: Stack, innermost: int = 4) -> str:
     return "".join(traceback.format_list(frames(stack)[-innermost:])).rstrip()
+
+
+def is_in_operator() -> bool:
+    """Whether the user's code has called torch by an infix operator."""
+    code, offset = next(entry for entry in capture() if not is_ours(entry[0].co_filename))
+    return dis.opname[code.co_code[offset]] in ("BINARY_OP", "COMPARE_OP")
 
 
 def is_ours(path: str) -> bool:

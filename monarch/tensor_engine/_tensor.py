@@ -121,6 +121,8 @@ def wrap(handle: Handle) -> Tensor:
         device=layout.device,
     )
     tensor._handle = handle
+    if layout.lazily:
+        layout.set_flags(tensor)
     return tensor
 
 

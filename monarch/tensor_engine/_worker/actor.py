@@ -2,6 +2,7 @@
 
 import pickle
 from collections import deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Final, cast
 
 from monarch.actor._actor import Actor
@@ -110,9 +111,12 @@ class TensorWorker(Actor):
     def note(self, report: Report) -> None:
         self._reports.setdefault(report.seq, report)
 
-    def reply(self, port: Port[Any], values: list[Any], failed_at: int | None = None) -> None:
-        status = messages.RAISED if failed_at in self._reports else messages.VALUE
-        port._send(status, self.proc.serializer.dumps((list(self._reports.values()), values)))
+    def reply(
+        self, port: Port[Any], values: list[Any], is_decisive: Callable[[Report], bool]
+    ) -> None:
+        reports = list(self._reports.values())
+        status = messages.RAISED if any(map(is_decisive, reports)) else messages.VALUE
+        port._send(status, self.proc.serializer.dumps((reports, values)))
 
     def acknowledge(self, countdown: Countdown) -> None:
         with self.proc.mailbox.lock:
@@ -121,7 +125,7 @@ class TensorWorker(Actor):
                 return
             for seq in list(self._reports):
                 self._acked_in.setdefault(seq, countdown.number)
-        self.reply(countdown.port, [])
+        self.reply(countdown.port, [], lambda _: False)
 
     def _forget(self, retired: int) -> None:
         with self.proc.mailbox.lock:

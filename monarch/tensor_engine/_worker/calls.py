@@ -70,6 +70,8 @@ def call(stream: "StreamRunner", command: Command) -> None:
     values = [stream.values.get(ref) for ref in inputs]
     if purpose != PROBE and any(value is None for value in values):
         stream.fail(command, None, task.mutated)
+        if task.groups:
+            _keep_peers_company(stream, command, values)
         return
     try:
         if purpose == PROBE:
@@ -83,11 +85,25 @@ def call(stream: "StreamRunner", command: Command) -> None:
             groups = [stream.groups.for_user(spec) for spec in task.groups]
             result = _run(stream, _present(stream, task, values), groups, payload)
         if purpose == KEEP:
-            _keep(stream, task, outputs, result)
+            _keep(stream, task, values, outputs, result)
         else:
             to_host = partial(tensors.to_host, queue=stream.device)
             stream.values[outputs[0]] = [tree_map_only(torch.Tensor, to_host, result)]
     except BaseException as error:
+        stream.fail(command, error, task.mutated)
+
+
+def _keep_peers_company(stream: "StreamRunner", command: Command, values: list[Any]) -> None:
+    """The other ranks may be waiting in its collectives, so it runs on zeros."""
+    _, seq, _, _, task, _, payload = command
+    try:
+        for index, layout in enumerate(task.inputs):
+            if layout is not None and values[index] is None:
+                values[index] = layout.zeros(tensors.device_for(layout, stream.device))
+        with stream.device.meeting(task.name, seq):
+            groups = [stream.groups.for_user(spec) for spec in task.groups]
+            _run(stream, _present(stream, task, values), groups, payload)
+    except Exception as error:
         stream.fail(command, error, task.mutated)
 
 
@@ -96,8 +112,12 @@ def _run(stream: "StreamRunner", values: list[Any], groups: list[Any], payload: 
         payload = [part if isinstance(part, bytes) else bytearray(part) for part in payload]
     with supplying(partial(_supply, stream.worker.rank, values, groups)):
         function, args, kwargs = stream.worker.proc.serializer.loads(payload)
-    with stream.groups.with_default() if groups else contextlib.nullcontext():
-        return function(*args, **kwargs)
+    try:
+        with stream.groups.with_default() if groups else contextlib.nullcontext():
+            return function(*args, **kwargs)
+    finally:
+        for device in ("cpu", "cuda") if torch._C._is_any_autocast_enabled() else ():
+            torch.set_autocast_enabled(device, False)  # or it would change the ops that follow
 
 
 def _probe(stream: "StreamRunner", task: Task, values: list[Any], payload: Any) -> Any:
@@ -138,7 +158,9 @@ def _identity(value: Any) -> int:
     return tensors.storage_id(value) if isinstance(value, torch.Tensor) else id(value)
 
 
-def _keep(stream: "StreamRunner", task: Task, refs: Sequence[int], result: Any) -> None:
+def _keep(
+    stream: "StreamRunner", task: Task, inputs: list[Any], refs: Sequence[int], result: Any
+) -> None:
     if not refs:
         return
     results = in_order(result, _KEPT)
@@ -155,8 +177,11 @@ def _keep(stream: "StreamRunner", task: Task, refs: Sequence[int], result: Any) 
             f"{task.name} was predicted to return {', '.join(shown[0])}, but it returned"
             f" {', '.join(shown[1]) or 'no tensor'}. Correct its propagator."
         )
+    sources = set(map(_identity, inputs))
     kept = [
-        value if predicted.layout is None else tensors.conform(value.detach(), predicted)
+        value
+        if predicted.layout is None
+        else tensors.as_predicted(value.detach(), predicted, _identity(value) in sources)
         for value, predicted in zip(results, task.outputs, strict=True)
     ]
     stream.keep(task.name, refs, kept)
@@ -183,7 +208,7 @@ def gate(stream: "StreamRunner", command: Command) -> None:
         stream.device.synchronize()
     try:
         if healthy and error is None:
-            _keep(stream, task, outputs, result)
+            _keep(stream, task, values, outputs, result)
         elif keeps_outcome or task.mutated:
             stream.fail(command, error if healthy else None, task.mutated)
     except Exception as mismatch:

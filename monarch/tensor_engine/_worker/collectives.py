@@ -63,6 +63,10 @@ def reduce(stream: "StreamRunner", command: Command) -> None:
 
 
 def _reduce(group: Any, size: int, flat: Any, reduction: str, scatter: bool) -> Any:
+    dtype = flat.dtype
+    is_exact = not (dtype.is_floating_point or dtype.is_complex)
+    if reduction == "avg" and (is_exact or dtype is torch.float16):
+        flat = flat.to(torch.int64 if is_exact else torch.float32)  # the sum may not fit
     if reduction in _NATIVE_OPS and flat.dtype in _NATIVE_DTYPES:
         options = ReduceScatterOptions() if scatter else AllreduceOptions()
         options.reduceOp = getattr(dist.ReduceOp, _NATIVE_OPS[reduction])
@@ -83,9 +87,8 @@ def _reduce(group: Any, size: int, flat: Any, reduction: str, scatter: bool) -> 
         wide = rows.float() if rows.dtype.is_floating_point else rows  # float8 has no arithmetic
         result = functools.reduce(_COMBINE[reduction], wide)
     if reduction == "avg":
-        exact = not (result.dtype.is_floating_point or result.dtype.is_complex)
-        result = torch.div(result, size, rounding_mode="trunc" if exact else None)
-    return result.to(flat.dtype)
+        result = torch.div(result, size, rounding_mode="trunc" if is_exact else None)
+    return result.to(dtype)
 
 
 def transfer(stream: "StreamRunner", command: Command) -> None:

@@ -73,8 +73,9 @@ class Ledger:
     def _allocate(self, stream: "StreamRunner", op: str, size_bytes: int) -> Block:
         if self.held_bytes + size_bytes > self._capacity_bytes:
             raise torch.OutOfMemoryError(
-                f"CUDA out of memory (simulated). {op} tried to allocate {size_bytes / 1e6:,.1f} MB,"
-                f" with {self.held_bytes / 1e6:,.1f} of {self._capacity_bytes / 1e6:,.1f} MB in use."
+                f"CUDA out of memory (simulated). {op} tried to allocate {size_bytes / 1e6:,.1f}"
+                f" MB, with {self.held_bytes / 1e6:,.1f} of {self._capacity_bytes / 1e6:,.1f} MB"
+                " in use."
             )
         number = self._streams.setdefault(stream.name, len(self._streams))
         block = Block(self._next_address, size_bytes, number, op)

@@ -83,8 +83,9 @@ class StreamRunner:
                 for frame in traceback.extract_tb(error.__traceback__)
                 if not is_ours(frame.filename) and frame.filename != "<string>"
             ]
-            actor = worker.cell.id
-            worker.note(Report(self._replaying or seq, seq, worker.rank, actor, packed, frames))
+            had_groups = command[0] in (kinds.CALL, kinds.GATE) and bool(command[4].groups)
+            facts = (worker.rank, worker.cell.id, packed, frames, had_groups)
+            worker.note(Report(self._replaying or seq, seq, *facts))
 
     def give(self, queue: int, value: object) -> None:
         self.device.settle()
@@ -159,7 +160,7 @@ class StreamRunner:
                 self.starting(kernel.name, seq, kernel)
             with _without_modes():
                 if device.shapes_only and kernel.uses_cuda:
-                    results = tensors.pretend(kernel, operands, device.cuda())
+                    results = tensors.pretend(kernel, operands, device)
                 else:
                     result = kernel.run(operands, scalars, device.cuda)
                     if kernel.positions is None and not self.worker.on_results:
@@ -216,14 +217,21 @@ class StreamRunner:
         self.worker.wake_streams()
 
     def _fence(self, command: Command) -> None:
-        _, _, (ref,), _, marks, fails_fast, port = command
-        marked = [(self.worker.stream(name), mark) for name, mark in marks.items()]
+        _, _, inputs, (ref,), marks, fails_fast, holders, port = command
+        worker = self.worker
+        marked = [(worker.stream(name), mark) for name, mark in marks.items()]
         self._wait_until(lambda: all(it.mark >= mark for it, mark in marked), "other streams")
+        is_holder = holders is not None and worker.rank in holders.ndslice
+        lacks_input = is_holder and any(it not in self.values for it in inputs)
+
+        def is_decisive(report: Report) -> bool:
+            return (fails_fast and report.seq == ref) or (lacks_input and report.had_groups)
+
         try:
-            self.worker.reply(port, self.values.pop(ref, []), ref if fails_fast else None)
+            worker.reply(port, self.values.pop(ref, []), is_decisive)
         except Exception as error:  # the result cannot be pickled
-            self.fail((kinds.CALL, ref, (), ()), error, ())
-            self.worker.reply(port, [], ref if fails_fast else None)
+            self.fail((kinds.FENCE, ref, (), ()), error, ())
+            worker.reply(port, [], is_decisive)
 
     def _ack(self, command: Command) -> None:
         self.device.settle()

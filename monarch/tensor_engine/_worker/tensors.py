@@ -1,6 +1,5 @@
 """Making a worker's tensors match what the controller was told to expect."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,21 +20,36 @@ def device_for(layout: Layout, queue: DeviceQueue) -> Any:
     return queue.cuda() if layout.cuda else CPU
 
 
+def _has_strides(tensor: Any, layout: Layout) -> bool:
+    steps = zip(layout.shape, layout.strides, tensor.stride(), strict=True)
+    return all(size == 1 or ours == theirs for size, ours, theirs in steps) or not layout.numel
+
+
+def _copy_as(layout: Layout, tensor: Any) -> Any:
+    if 0 in layout.strides:  # nothing can be copied into an expanded view
+        return tensor.clone()
+    with torch._C.DisableTorchFunction():
+        memory = torch.empty(layout.span, dtype=tensor.dtype, device=tensor.device)
+        return memory.as_strided(layout.shape, layout.strides, layout.offset).copy_(tensor)
+
+
 def conform(tensor: Any, predicted: Predicted) -> Any:
     """A kernel may choose other strides than predicted, and views made later rely on them."""
     layout = predicted.layout
     assert layout is not None
     if tensor is None or predicted.source >= 0 or tensor.shape != layout.shape:
         return tensor  # such as a by-product that only this device's backward reads
-    steps = zip(layout.shape, layout.strides, tensor.stride(), strict=True)
-    if all(size == 1 or ours == theirs for size, ours, theirs in steps) or not tensor.numel():
+    return tensor if _has_strides(tensor, layout) else _copy_as(layout, tensor)
+
+
+def as_predicted(tensor: Any, predicted: Predicted, aliases_input: bool) -> Any:
+    """For a function's result, of which only the shape, dtype and device need be as predicted."""
+    layout = predicted.layout
+    assert layout is not None
+    fits = _has_strides(tensor, layout) and tensor.storage_offset() == layout.offset
+    if fits and (predicted.source >= 0 or not aliases_input):
         return tensor
-    if 0 in layout.strides:
-        return tensor
-    copy = torch.empty_strided(
-        layout.shape, layout.strides, dtype=tensor.dtype, device=tensor.device
-    )
-    return copy.copy_(tensor)
+    return _copy_as(layout, tensor)
 
 
 def results_of(kernel: Kernel, result: Any) -> list[Any]:
@@ -48,11 +62,11 @@ def results_of(kernel: Kernel, result: Any) -> list[Any]:
     return [conform(flat[at], it) for at, it in zip(kernel.positions, kernel.outputs, strict=True)]
 
 
-def pretend(kernel: Kernel, operands: Sequence[Any], cuda: Any) -> list[Any]:
+def pretend(kernel: Kernel, operands: Sequence[Any], queue: DeviceQueue) -> list[Any]:
     """An op's results where cuda tensors have no data."""
     for index in kernel.mutated:
         if not kernel.inputs[index].cuda:
-            warn_of_zeros()
+            queue.warn_of_zeros()
             operands[index].zero_()
     results = []
     for layout, source, _ in kernel.outputs:
@@ -60,16 +74,12 @@ def pretend(kernel: Kernel, operands: Sequence[Any], cuda: Any) -> list[Any]:
         if source >= 0:
             results.append(layout.over(operands[source]))
         elif layout.cuda:
-            shape, strides = layout.shape, layout.strides
+            shape, strides, cuda = layout.shape, layout.strides, queue.cuda()
             results.append(torch.empty_strided(shape, strides, dtype=layout.dtype, device=cuda))
         else:
-            warn_of_zeros()
+            queue.warn_of_zeros()
             results.append(layout.zeros(CPU))
     return results
-
-
-def warn_of_zeros() -> None:
-    warnings.warn('with tensors="fake", cuda tensors have no data and read as zeros', stacklevel=1)
 
 
 def from_bytes(layout: Layout, data: bytes, queue: DeviceQueue) -> Any:
@@ -86,6 +96,6 @@ def from_bytes(layout: Layout, data: bytes, queue: DeviceQueue) -> Any:
 def to_host(tensor: Any, queue: DeviceQueue) -> Any:
     with torch._C.DisableTorchFunction():
         if queue.shapes_only and tensor.is_meta:
-            warn_of_zeros()
+            queue.warn_of_zeros()
             return torch.zeros(tensor.shape, dtype=tensor.dtype, device=CPU)
         return tensor.detach().to(CPU, copy=queue.is_cuda(tensor))
