@@ -10,6 +10,7 @@ from monarch.opaque_object import OpaqueObject
 from monarch.tensor_engine._opaque import OpaqueRef
 from monarch.tensor_engine._remote import Remote
 from monarch.tensor_engine._trees import flatten, in_order
+from monarch.tensor_engine._worker.tensors import storage_id
 
 __all__ = ["OpaqueModule"]
 
@@ -29,13 +30,26 @@ def _forward(module: OpaqueRef, call: Any, parameters: object, needed: Sequence[
     """`parameters` is there so that the call fails, and waits, with them."""
     tensors, rebuild = flatten(call, _is_tensor)
     inputs = [it.detach().requires_grad_(need) for it, need in zip(tensors, needed, strict=False)]
-    # A module may change its input in place, which a leaf would refuse.
-    args, kwargs = rebuild([it.clone() if it.requires_grad else it for it in inputs])
+    # Copies, since a module may write to its input or return it, and the controller cannot know.
+    args, kwargs = rebuild([it.clone() for it in inputs])
+    sources = [*inputs, *module.value.parameters()]
+    wanted = [it.requires_grad_() for it, need in zip(sources, needed, strict=True) if need]
     with torch.set_grad_enabled(any(needed)):
         result = module.value(*args, **kwargs)
-    sources = [*inputs, *module.value.parameters()]
-    wanted = [source for source, need in zip(sources, needed, strict=True) if need]
+        result = _unshared(result, [*module.value.parameters(), *module.value.buffers()])
     return result, OpaqueRef((in_order(result, (torch.Tensor,)), wanted))
+
+
+def _unshared(result: Any, others: Sequence[Any]) -> Any:
+    """The controller takes each output to have memory of its own."""
+    taken = set(map(storage_id, others))
+
+    def own(tensor: Any) -> Any:
+        tensor = tensor.clone() if storage_id(tensor) in taken else tensor
+        taken.add(storage_id(tensor))
+        return tensor
+
+    return tree_map_only(torch.Tensor, own, result)
 
 
 def _backward(graph: OpaqueRef, grads: Sequence[Any]) -> list[Any]:
@@ -43,16 +57,14 @@ def _backward(graph: OpaqueRef, grads: Sequence[Any]) -> list[Any]:
     pairs = [
         (o, g) for o, g in zip(outputs, grads, strict=True) if o.requires_grad and g is not None
     ]
-    live = [source for source in wanted if source.requires_grad]
-    found: Any = [None] * len(live)
-    if pairs and live:
+    found: Any = [None] * len(wanted)
+    if pairs:
         roots, root_grads = zip(*pairs, strict=True)
-        found = torch.autograd.grad(roots, live, root_grads, retain_graph=True, allow_unused=True)
-    by_source = dict(zip(live, found, strict=True))
+        found = torch.autograd.grad(roots, wanted, root_grads, retain_graph=True, allow_unused=True)
     # Fresh copies, as autograd may give one tensor for several sources.
     return [
-        torch.zeros_like(source) if (grad := by_source.get(source)) is None else grad.clone()
-        for source in wanted
+        torch.zeros_like(source) if grad is None else grad.clone()
+        for source, grad in zip(wanted, found, strict=True)
     ]
 
 
@@ -80,19 +92,25 @@ class _OnWorkers(torch.autograd.Function):  # type: ignore[misc]
 
 
 class OpaqueModule:
+    """Built on each rank by a callable or a dotted name. Given an OpaqueRef, it wraps that."""
+
     def __init__(self, constructor: Any, /, *args: Any, **kwargs: Any) -> None:
         self._object = OpaqueObject(constructor, *args, **kwargs)
-        self._named: dict[str, Any] | None = None
-
-    def named_parameters(self) -> list[tuple[str, Any]]:
-        """Tensors on the memory of the workers' own parameters. The first call waits for them."""
-        if self._named is None:
-            found = Remote(_named_parameters)(self._object)
-            self._named = {name: it.requires_grad_(trained) for name, it, trained in found}
-        return list(self._named.items())
+        self._names: list[str] = []
+        self._parameters: list[Any] | None = None
 
     def parameters(self) -> list[Any]:
-        return [parameter for _, parameter in self.named_parameters()]
+        """Tensors on the memory of the workers' own parameters. The first call waits for them."""
+        if self._parameters is None:
+            with self._object.stream.activate():
+                found = Remote(_named_parameters)(self._object)
+            self._names = [name for name, _, _ in found]
+            self._parameters = [it.requires_grad_(trained) for _, it, trained in found]
+        return self._parameters
+
+    def named_parameters(self) -> list[tuple[str, Any]]:
+        parameters = self.parameters()
+        return list(zip(self._names, parameters, strict=True))
 
     def call_method(self, name: str, propagation: Any, /, *args: Any, **kwargs: Any) -> Any:
         """No gradient flows through it."""

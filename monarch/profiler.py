@@ -5,6 +5,7 @@ elsewhere the engine records its own ops instead.
 """
 
 import contextlib
+import inspect
 import json
 import os
 import threading
@@ -49,6 +50,10 @@ class profile:
             raise TypeError(f"on_trace_ready is the folder for the traces, not {on_trace_ready!r}")
         if not isinstance(schedule, Schedule | None):
             raise TypeError(f"schedule must be a monarch.profiler.Schedule, not {schedule!r}")
+        if schedule is not None and (schedule.active < 1 or min(schedule) < 0):
+            raise ValueError(f"{schedule} needs an active step, and no negative count")
+        inspect.signature(torch.profiler.profile).bind(**options)
+        self._session: Any = None
         self._arguments = (os.fspath(on_trace_ready), schedule, options)
 
     def __enter__(self) -> Self:
@@ -56,13 +61,16 @@ class profile:
         return self
 
     def step(self) -> None:
+        if self._session is None:
+            raise RuntimeError("a profile takes steps only inside its `with` block")
         with self._session.stream.activate():
             self._session.call_method("step", "inspect")
 
     def __exit__(self, *_: object) -> None:
         """Waits until `trace_<rank>.json` is written."""
-        with self._session.mesh.activate(), self._session.stream.activate():
-            block_on(Remote(_stop, "inspect", "profile").call(self._session))
+        session, self._session = self._session, None
+        with session.mesh.activate(), session.stream.activate():
+            block_on(Remote(_stop, "inspect", "profile").call(session))
 
 
 @contextlib.contextmanager
@@ -92,17 +100,18 @@ class _Session:
         self._steps = 0
         self._events: list[dict[str, Any]] = []
         self._last_s = stream.device.now()
+        self._trace: dict[str, Any] = {}
         self._torch: Any = None
-        if stream.device.charge is None and not _torch_profiler_taken.locked():
-            self._torch = torch.profiler.profile(
-                schedule=self._action,
-                on_trace_ready=lambda it: it.export_chrome_trace(str(self._path)),
-                **options,
-            )
-        if self._torch is not None and _torch_profiler_taken.acquire(blocking=False):
-            self._torch.start()
+        if stream.device.charge is None and _torch_profiler_taken.acquire(blocking=False):
+            try:
+                self._torch = torch.profiler.profile(
+                    schedule=self._action, on_trace_ready=self._on_cycle, **options
+                )
+                self._torch.start()
+            except BaseException:
+                _torch_profiler_taken.release()
+                raise
         else:
-            self._torch = None
             stream.worker.on_results.append(self._on_results)
             stream.profile = self
 
@@ -117,10 +126,10 @@ class _Session:
                 self._torch.stop()
             finally:
                 _torch_profiler_taken.release()
-            return
-        self._stream.worker.on_results.remove(self._on_results)
-        self._stream.profile = None
-        self._path.write_text(json.dumps({"traceEvents": self._events}))
+        else:
+            self._stream.worker.on_results.remove(self._on_results)
+            self._stream.profile = None
+        self._path.write_text(json.dumps(self._trace | {"traceEvents": self._events}))
 
     def add(self, name: str, start_s: float) -> None:
         self._last_s = end_s = self._stream.device.now()
@@ -128,6 +137,11 @@ class _Session:
             place = {"pid": self._stream.worker.rank, "tid": self._stream.name}
             times = {"ts": start_s * 1e6, "dur": (end_s - start_s) * 1e6}
             self._events.append({"name": name, "ph": "X", **place, **times})
+
+    def _on_cycle(self, profiler: Any) -> None:
+        profiler.export_chrome_trace(str(self._path))
+        self._trace = json.loads(self._path.read_text())
+        self._events += self._trace["traceEvents"]
 
     def _on_results(self, stream: StreamRunner, name: str, results: object) -> None:
         if stream is self._stream:

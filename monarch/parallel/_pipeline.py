@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-from monarch.parallel import _schedules, _stages
+from monarch.parallel import _placement, _schedules, _stages
 from monarch.parallel._schedules import BACKWARD, FORWARD, Action
 from monarch.tensor_engine._actors import spawn_tensor_engine
 from monarch.tensor_engine._borrows import Borrow
 from monarch.tensor_engine._mesh import DeviceMesh
+from monarch.tensor_engine._opaque import OpaqueRef
 from monarch.tensor_engine._stream import Stream
 
 
@@ -28,6 +29,13 @@ class PipelineParallelism:
         loss_fn: Any = None,
         loss_list: Any = None,
     ) -> None:
+        for name, size in (("batch_size", batch_size), ("microbatch_size", microbatch_size)):
+            if not isinstance(size, int):
+                raise TypeError(f"{name} must be an int, not {size!r}")
+        if not (callable(loss_fn) or isinstance(loss_fn, OpaqueRef | None)):
+            raise TypeError(f"loss_fn must be a function or an OpaqueRef to one, not {loss_fn!r}")
+        if not isinstance(loss_list, list | OpaqueRef | None):
+            raise TypeError(f"loss_list must be a list or an OpaqueRef to one, not {loss_list!r}")
         if microbatch_size < 1 or batch_size < 1 or batch_size % microbatch_size:
             raise ValueError(
                 f"a batch of {batch_size} does not divide into microbatches of {microbatch_size}"
@@ -57,8 +65,7 @@ class PipelineParallelism:
 
     def initialize(self) -> None:
         """Moves each module's parameters and buffers to its mesh. Make optimizers afterwards."""
-        for index, stage in enumerate(self._stages):
-            stage.place(self._mesh(index), self.compute_stream)
+        _placement.place(self._strays(), self.compute_stream)
 
     def run(self, x: Any, y: Any) -> Any:
         """Adds the batch's gradients to the parameters', and returns its loss, on the last mesh."""
@@ -69,9 +76,14 @@ class PipelineParallelism:
                 raise ValueError(
                     f"{name} has shape {list(batch.shape)}, and batch_size is {self.batch_size}"
                 )
+        if strays := self._strays():
+            raise RuntimeError(
+                f"a stage's {strays[0].name!r} is not on its mesh: call initialize(), and make"
+                " optimizers after that"
+            )
         with self.compute_stream.activate():
             inputs, targets = (
-                _stages.move(batch, mesh, self.compute_stream).split(self.microbatch_size)
+                _placement.move(batch, mesh, self.compute_stream).split(self.microbatch_size)
                 for batch, mesh in ((x, self.meshes[0]), (y, self.meshes[-1]))
             )
             run = _Run(self, inputs, targets)
@@ -79,12 +91,18 @@ class PipelineParallelism:
                 for action, is_send in self._steps:
                     with self._mesh(action.stage).activate():
                         (run.send if is_send else run.compute)(action)
+            except Exception as error:
+                direction, stage, microbatch = action
+                way = "forward" if direction == FORWARD else "backward"
+                error.add_note(f"in the {way} of stage {stage}, on microbatch {microbatch}")
+                raise
             finally:
                 run.end_borrows()
-            self.loss = torch.stack(run.losses).mean()
+            self.loss = run.loss()
         return self.loss
 
     def configure_optimizers(self, config: Any, config_fn: Callable[..., Any]) -> list[Any]:
+        self.initialize()  # or they would hold parameters that are about to be replaced
         betas = (config.beta1, config.beta2)
         options = (config.weight_decay, config.learning_rate, betas, config.device_type)
         optimizers = []
@@ -101,8 +119,13 @@ class PipelineParallelism:
         with first.activate(), stream.activate():
             for stage, ref in zip(self._stages, refs, strict=True):
                 named = stage.named_parameters().items()
-                moved = {name: _stages.move(value, first, stream) for name, value in named}
+                moved = {name: _placement.move(value, first, stream) for name, value in named}
                 _stages.load_parameters(ref, moved)
+
+    def _strays(self) -> list[_placement.Stray]:
+        modules = [stage.module for stage in self._stages]
+        meshes = [self._mesh(index) for index in range(len(modules))]
+        return _placement.strays(modules, meshes, self.compute_stream)
 
     def _mesh(self, stage: int) -> DeviceMesh:
         return self.meshes[self.stage_to_rank(stage)]
@@ -114,7 +137,8 @@ class _Run:
     def __init__(
         self, pipeline: PipelineParallelism, inputs: Sequence[Any], targets: Sequence[Any]
     ):
-        self.losses: list[Any] = []
+        self._losses: list[Any] = []
+        self._receipts: list[Any] = []  # each a False, unless the first stage's backward failed
         self._pipeline = pipeline
         self._targets = targets
         self._last = len(pipeline._stages) - 1
@@ -138,10 +162,12 @@ class _Run:
         if direction == FORWARD and stage == self._last:
             target, share = self._targets[microbatch], 1 / len(self._targets)
             loss, self._arrived[back] = _stages.loss_and_grad(pipeline.loss_fn, made, target, share)
-            self.losses.append(loss)
+            self._losses.append(loss)
             _stages.keep_loss(pipeline.loss_list, loss)
-        elif made is not None:
+        elif direction == FORWARD or stage > 0:
             self._made[action] = made
+        elif made is not None:
+            self._receipts.append(made)
         # Only now, so that the last send has gone on beside this work.
         for borrow in self._lent.pop(pipeline._mesh(stage), ()):
             borrow.drop()
@@ -159,6 +185,12 @@ class _Run:
         self._lent.setdefault(made.mesh, []).append(borrow)
         with pipeline.p2p_stream.activate():
             self._arrived[onward] = borrowed.to_mesh(target)
+
+    def loss(self) -> Any:
+        loss = torch.stack(self._losses).mean()
+        if self._receipts:
+            loss = loss + torch.stack(self._receipts).any().to_mesh(loss.mesh)
+        return loss
 
     def end_borrows(self) -> None:
         for borrows in self._lent.values():

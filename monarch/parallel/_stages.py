@@ -8,36 +8,38 @@ import torch
 
 from monarch.opaque_module import OpaqueModule
 from monarch.opaque_object import OpaqueObject
-from monarch.tensor_engine._communication import MeshSliceTensor
-from monarch.tensor_engine._dispatch import from_data
-from monarch.tensor_engine._mesh import DeviceMesh
+from monarch.parallel._placement import ref_of
+from monarch.tensor_engine._link import block_on
 from monarch.tensor_engine._opaque import OpaqueRef
 from monarch.tensor_engine._propagation import declare_written
 from monarch.tensor_engine._remote import Remote, sendable
-from monarch.tensor_engine._stream import Stream
 from monarch.tensor_engine._tensor import Tensor
 
 Backward = Callable[[Any], Any]  # from the output's gradient to the input's, or None
 
 
-def move(tensor: Any, mesh: DeviceMesh, stream: Stream) -> Any:
-    """From the controller, or from any mesh; from a larger one, each rank keeps its own shard."""
-    if not isinstance(tensor, Tensor):
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            local, cuda = tensor.detach().cpu(), tensor.is_cuda
-        with mesh.activate(), stream.activate():
-            return from_data(local, cuda)
-    if tensor.mesh == mesh and tensor.stream is stream:
-        return tensor.detach()
-    source = mesh if tensor.mesh._includes(mesh) else tensor.mesh
-    with tensor.stream.activate():
-        return MeshSliceTensor(tensor.detach(), source).to_mesh(mesh, stream)
+def _wants_position(module: Any) -> bool:
+    """A stage gets its input as `input_tensor=`, unless it calls it something else."""
+    module = module.value if isinstance(module, OpaqueRef) else module
+    parameters = inspect.signature(getattr(module, "forward", module)).parameters
+    by_position = any(it.kind < it.KEYWORD_ONLY for it in parameters.values())
+    return by_position and "input_tensor" not in parameters
 
 
 def _apply(module: Any, tensor: Any) -> Any:
-    parameters = inspect.signature(getattr(module, "forward", module)).parameters.values()
-    by_name = any(it.name == "input_tensor" or it.kind is it.VAR_KEYWORD for it in parameters)
-    return module(input_tensor=tensor) if by_name else module(tensor)
+    return module(tensor) if _wants_position(module) else module(input_tensor=tensor)
+
+
+class _Writable(torch.autograd.Function):  # type: ignore[misc]
+    """The same memory, but no leaf, so that a stage may begin with an in-place op."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: Any) -> Any:
+        return leaf.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> Any:
+        return grad
 
 
 def _with_graph(
@@ -45,7 +47,7 @@ def _with_graph(
 ) -> tuple[Any, Backward]:
     leaf = tensor.detach().requires_grad_(wants_grad and tensor.is_floating_point())
     with torch.enable_grad():
-        output = function(leaf)
+        output = function(_Writable.apply(leaf))
     if not isinstance(output, torch.Tensor):
         raise TypeError(f"a pipeline's stage must return a tensor, not {type(output).__name__}")
 
@@ -60,89 +62,86 @@ def _with_graph(
 
 
 class ModuleStage:
-    """An `nn.Module` or an `OpaqueModule`, whose parameters and gradients are Tensors."""
+    """An `nn.Module`, whose parameters and gradients become Tensors."""
 
     def __init__(self, module: Any) -> None:
-        self._module = module
-
-    def place(self, mesh: DeviceMesh, stream: Stream) -> None:
-        if isinstance(self._module, OpaqueModule):
-            _require_on(self._module._object, mesh)
-            return
-        moved: dict[int, tuple[Any, Any]] = {}  # so that tied parameters stay tied
-        for part in self._module.modules():
-            for table in (part._parameters, part._buffers):
-                for name, old in table.items():
-                    if old is None or (
-                        isinstance(old, Tensor) and (old.mesh, old.stream) == (mesh, stream)
-                    ):
-                        continue
-                    if id(old) not in moved:
-                        new = move(old, mesh, stream)
-                        if table is part._parameters:
-                            new = torch.nn.Parameter(new, old.requires_grad)
-                        moved[id(old)] = (old, new)
-                    table[name] = moved[id(old)][1]
+        self.module = module
 
     def forward(self, tensor: Any, wants_grad: bool) -> tuple[Any, Backward]:
-        def run(leaf: Any) -> Any:
-            if isinstance(self._module, OpaqueModule):
-                return self._module(
-                    input_tensor=leaf, propagator=lambda _, input_tensor: input_tensor
-                )
-            return _apply(self._module, leaf)
-
-        return _with_graph(run, tensor, wants_grad)
+        return _with_graph(self._call, tensor, wants_grad)
 
     def named_parameters(self) -> dict[str, Any]:
-        return dict(self._module.named_parameters())
+        return dict(self.module.named_parameters())
 
     def make_optimizer(self, make: Any, options: Sequence[Any]) -> Any:
-        return make(*options, list(self._module.parameters()))
+        return make(*options, list(self.module.parameters()))
+
+    def _call(self, tensor: Any) -> Any:
+        return _apply(self.module, tensor)
+
+
+class OpaqueStage(ModuleStage):
+    """An `OpaqueModule`."""
+
+    def __init__(self, module: OpaqueModule) -> None:
+        super().__init__(module)
+        ask = Remote(_wants_position, "inspect").call_on_shard_and_fetch
+        with module._object.stream.activate():
+            self._by_position = block_on(ask(module._object))
+
+    def _call(self, tensor: Any) -> Any:
+        if self._by_position:
+            return self.module(tensor, propagator=_same_shape)
+        return self.module(input_tensor=tensor, propagator=_same_shape)
+
+
+def _same_shape(_: object, input_tensor: Any) -> Any:
+    return torch.empty_like(input_tensor)
 
 
 class RefStage:
-    """A module behind an `OpaqueRef`. Its gradients accumulate on the workers, in `.grad`."""
+    """A module behind an `OpaqueRef`. Its gradients accumulate on the workers, in `.grad`.
+
+    So no Tensor would carry a failure of the first stage's backward, and that returns a False.
+    """
 
     def __init__(self, module: OpaqueRef) -> None:
-        self._module = module
-
-    def place(self, mesh: DeviceMesh, stream: Stream) -> None:
-        _require_on(self._module, mesh)
+        self.module = module
 
     def forward(self, tensor: Any, wants_grad: bool) -> tuple[Any, Backward]:
-        def predict_backward(module: OpaqueRef, _: object, grad: Any) -> Any:
-            declare_written(module)
-            return torch.empty_like(grad) if wants_grad else None
+        like_input = tensor._handle.layout
+
+        def predict_backward(*_: object) -> Any:
+            if not wants_grad:
+                return torch.empty((), dtype=torch.bool, device="cpu")
+            device = "cuda" if like_input.cuda else "cpu"
+            return torch.empty(like_input.shape, dtype=like_input.dtype, device=device)
 
         forward = Remote(
             _forward_ref, lambda _, it, __: (torch.empty_like(it), OpaqueRef()), "stage"
         )
         backward = Remote(_backward_ref, predict_backward, "stage backward")
-        output, graph = forward(self._module, tensor, wants_grad)
-        return output, lambda grad: backward(self._module, graph, grad)
+        output, graph = forward(self.module, tensor, wants_grad)
+        return output, lambda grad: backward(graph, grad)
 
     def named_parameters(self) -> dict[str, Any]:
-        return dict(OpaqueModule(self._module).named_parameters())
+        return dict(OpaqueModule(self.module).named_parameters())
 
     def make_optimizer(self, make: Any, options: Sequence[Any]) -> Any:
         if isinstance(make, Remote):
-            return make(*options, self._module)
-        return OpaqueObject(_make_optimizer, sendable(make), options, self._module)
+            return make(*options, self.module)
+        return OpaqueObject(_make_optimizer, sendable(make), options, self.module)
 
 
 def stage_for(index: int, stage: Any) -> ModuleStage | RefStage:
     module = stage[0] if isinstance(stage, list | tuple) and stage else stage
     if isinstance(module, OpaqueRef):
         return RefStage(module)
-    if isinstance(module, torch.nn.Module | OpaqueModule):
+    if isinstance(module, OpaqueModule):
+        return OpaqueStage(module)
+    if isinstance(module, torch.nn.Module):
         return ModuleStage(module)
     raise TypeError(f"stage {index} must be [an nn.Module, OpaqueModule or OpaqueRef]: {stage!r}")
-
-
-def _require_on(ref: OpaqueRef, mesh: DeviceMesh) -> None:
-    if ref.mesh != mesh:
-        raise ValueError(f"an opaque stage cannot move: it is on {ref.mesh}, and belongs on {mesh}")
 
 
 def loss_and_grad(loss_fn: Any, output: Any, target: Any, share: float) -> tuple[Any, Any]:
@@ -162,7 +161,7 @@ def keep_loss(losses: Any, loss: Any) -> None:
 
 
 def load_parameters(target: Any, parameters: dict[str, Any]) -> None:
-    target = target._object if isinstance(target, OpaqueModule) else target
+    target = ref_of(target)
     if isinstance(target, OpaqueRef):
         Remote(_load_into_ref, lambda ref, _: declare_written(ref))(target, parameters)
         return
@@ -171,9 +170,12 @@ def load_parameters(target: Any, parameters: dict[str, Any]) -> None:
             target.get_parameter(name).copy_(value)
 
 
-def get_parameter_udf(module_ref: OpaqueRef, param_name: str, param_shape: Sequence[int]) -> Any:
+def get_parameter_udf(module_ref: Any, param_name: str, param_shape: Sequence[int]) -> Any:
     """That parameter of a module behind an OpaqueRef, as a Tensor on the same memory."""
-    dtype, device = _parameter_type(module_ref, param_name).get()
+    module_ref = ref_of(module_ref)
+    if not isinstance(module_ref, OpaqueRef):
+        raise TypeError(f"get_parameter_udf takes an OpaqueRef to a module, not {module_ref!r}")
+    dtype, device = block_on(_parameter_type(module_ref, param_name)) or (None, "cpu")
     get = Remote(_get_parameter, lambda *_: torch.empty(param_shape, dtype=dtype, device=device))
     return get(module_ref, param_name)
 
@@ -186,8 +188,9 @@ def _forward_ref(module: OpaqueRef, tensor: Any, wants_grad: bool) -> tuple[Any,
     return output, OpaqueRef(backward)
 
 
-def _backward_ref(module: OpaqueRef, graph: OpaqueRef, grad: Any) -> Any:
-    return graph.value(grad)
+def _backward_ref(graph: OpaqueRef, grad: Any) -> Any:
+    found = graph.value(grad)
+    return torch.tensor(False, device="cpu") if found is None else found
 
 
 def _make_optimizer(make: Any, options: Sequence[Any], module: OpaqueRef) -> Any:
@@ -206,9 +209,9 @@ def _get_parameter(module: OpaqueRef, name: str) -> Any:
     return module.value.get_parameter(name)
 
 
-def _type_of_parameter(module: OpaqueRef, name: str) -> tuple[Any, str]:
+def _type_of_parameter(module: OpaqueRef, name: str) -> tuple[Any, str] | None:
     found = dict(module.value.named_parameters(remove_duplicate=False)).get(name)
-    return (None, "cpu") if found is None else (found.dtype, found.device.type)
+    return None if found is None else (found.dtype, found.device.type)
 
 
 _parameter_type = Remote(_type_of_parameter).call_on_shard_and_fetch

@@ -8,7 +8,7 @@ import os
 import pickle
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, Self
 
 from monarch.actor._constructors import _start_hosts
 from monarch.runtime.messages import INTERNAL
@@ -54,6 +54,9 @@ class Simulator:
         group_workers: bool = False,
         build_ir: bool = False,
     ) -> None:
+        for name, count in (("hosts", hosts), ("gpus", gpus)):
+            if not isinstance(count, int) or count < 1:
+                raise ValueError(f"{name} must be an int above 0, not {count!r}")
         self._mode = _one_of("simulate_mode", simulate_mode, _SIMULATE_MODES)
         self._trace_mode = _one_of("trace_mode", trace_mode, _TRACE_MODES)
         if upload_trace:
@@ -91,9 +94,17 @@ class Simulator:
         self.mesh._engine.before_exit = self._last_step
         self.mesh._engine.after_exit = self._close
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.mesh.exit()
+
     def step(self) -> Step:
         """Runs all that was issued since the last step. Raises what failed, such as memory."""
         engine = self.mesh._engine
+        if engine.exited:
+            raise RuntimeError("this Simulator's mesh has exited; make another")
         block_on(engine.close_window())
         engine.retire()
         start_s, end_s = self._started_s, self._simulation.now
@@ -141,6 +152,7 @@ class Simulator:
 
     def _write(self, step: Step, ops: list[Op], memories: list[Memory], start_s: float) -> None:
         if self._mode in ("command_history", "everything"):
+            self._history_path.parent.mkdir(parents=True, exist_ok=True)
             self._history_path.write_bytes(pickle.dumps(self._history()))
         if self._mode not in ("simulate", "everything"):
             return
