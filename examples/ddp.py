@@ -81,7 +81,7 @@ class Trainer(Actor):
             loss = loss_on_batch(self.model, STEPS, dist.get_rank())
         dist.all_reduce(loss)
         dist.destroy_process_group()
-        return loss.item() / RANKS
+        return float(loss) / RANKS
 
     def _save(self) -> None:
         """Whenever this is cut short, the checkpoint is whole: the old one or the new."""

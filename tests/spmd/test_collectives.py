@@ -149,7 +149,7 @@ def check_all(ranks, device, checks=(*COLLECTIVES, ddp, fsdp2)):
 
 
 def test_gloo_works_until_a_rank_dies(isolated_backend):
-    ranks = start("gloo", gpus=RANKS)
+    ranks = start("gloo", gpus=2)
     check_all(ranks, "cpu", COLLECTIVES)
 
     ranks.slice(gpus=1).run.call_one(os._exit, 1).exception()
@@ -157,9 +157,9 @@ def test_gloo_works_until_a_rank_dies(isolated_backend):
     assert "by peer" in outcome
 
 
-def test_simulated_gloo_trains():
+def test_simulated_gloo_works_and_trains():
     with Simulation():
-        check_all(start("gloo", gpus=RANKS), "cpu", [ddp, fsdp2])
+        check_all(start("gloo", gpus=RANKS), "cpu")
 
 
 def test_simulated_nccl_works_and_replays():
@@ -184,6 +184,23 @@ def test_ranks_on_greenlets_keep_their_groups_apart():
             each(ranks, check, "cuda")
         with pytest.raises(ActorError, match='carrier="thread"'):
             each(ranks, ddp, "cuda")
+
+
+def test_sync_batch_norm_matches_one_large_batch():
+    def compare():
+        torch.manual_seed(0)
+        batch = torch.randn(5, 3, 2, device="cuda") * 2 + 1
+        mine, found = [slice(2), slice(2, 5)][rank()], []
+        for norm, rows in (nn.BatchNorm1d(3), slice(5)), (nn.SyncBatchNorm(3), mine):
+            inputs = batch.clone().requires_grad_()
+            norm.cuda()(inputs[rows]).exp().sum().backward()
+            found.append([inputs.grad[mine], norm.running_var, norm.weight.grad, norm.bias.grad])
+        for gradient in found[1][2:]:
+            dist.all_reduce(gradient)
+        torch.testing.assert_close(*found)
+
+    with Simulation():
+        each(start("nccl", gpus=2), compare)
 
 
 def test_a_mesh_of_two_dimensions_shards_and_replicates():

@@ -44,9 +44,13 @@ def test_each_proc_gets_torchruns_variables(isolated_backend):
         expected = {
             **dict.fromkeys(["RANK", "ROLE_RANK"], rank),
             **dict.fromkeys(["WORLD_SIZE", "ROLE_WORLD_SIZE"], 6),
-            **{"LOCAL_RANK": rank % 3, "LOCAL_WORLD_SIZE": 3, "ROLE_NAME": "rank"},
-            **{"GROUP_RANK": rank // 3, "GROUP_WORLD_SIZE": 2},
-            **{"MASTER_ADDR": "master.invalid", "MASTER_PORT": 1234},
+            "LOCAL_RANK": rank % 3,
+            "LOCAL_WORLD_SIZE": 3,
+            "ROLE_NAME": "rank",
+            "GROUP_RANK": rank // 3,
+            "GROUP_WORLD_SIZE": 2,
+            "MASTER_ADDR": "master.invalid",
+            "MASTER_PORT": 1234,
         }
         assert {name: variables[name] for name in expected} == {
             name: str(value) for name, value in expected.items()

@@ -4,10 +4,11 @@
 def register_stand_ins() -> None:
     import torch.distributed
 
-    from monarch.sim._torch import cuda_api, cuda_entries
+    from monarch.sim._torch import batch_norm, cuda_api, cuda_entries
 
     cuda_entries.install()
     cuda_api.install()
+    batch_norm.install()
     if torch.distributed.is_available():
         from monarch.sim._torch import distributed
 

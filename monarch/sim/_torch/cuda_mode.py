@@ -76,17 +76,29 @@ class CudaMode(TorchFunctionMode):  # type: ignore[misc]
             return func(*args) or all(type(tensor) in labels.PLAIN for tensor in tensors)
         if name in _MOVES and tensors:
             func, args, kwargs = _as_move(name, *args, **kwargs)
-        device = kwargs.get("device")
-        if device is None and index is None:
+        if kwargs.get("device") is None and index is None:
             return func(*args, **kwargs)
+        if name in _NEED_ONE_DEVICE and index is not None and None in indices:
+            _refuse_cpu_tensors(name, index, tensors, indices)
+        return self._place(func, name, args, kwargs, index, memories)
+
+    def _place(
+        self,
+        func: Any,
+        name: str,
+        args: Args,
+        kwargs: Kwargs,
+        index: int | None,
+        memories: list[Any],
+    ) -> Any:
+        """Runs it and labels the result. The inputs are on GPU `index`, in `memories`."""
+        device = kwargs.get("device")
         if device is not None and (target := self._gpus.index_for(device)) is not None:
             kwargs = {**kwargs, "device": self._gpus.backing}
         else:
             target = index if device is None else None
         if target is None and index is None and not self._gpus.fake:
             return func(*args, **kwargs)
-        if name in _NEED_ONE_DEVICE and index is not None and None in indices:
-            _refuse_cpu_tensors(name, index, tensors, indices)
         if torch.is_autocast_enabled("cuda") and device is None:
             args, kwargs = autocast.cast(name, args, kwargs)
         with self._running(func, name if target is not None else ""):
