@@ -7,6 +7,7 @@ To add a table, append it to `TABLES`; a new peer also needs an entry in `conten
 from dataclasses import dataclass
 
 OURS = "ours"
+GROWTH_MAX = 1.25  # 1 is linear; the rest is room for noise
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ MILLISECONDS = Unit(" ms", 1e-3, 2)
 SECONDS = Unit(" s", 1, 2)
 MEGABYTES = Unit(" MB", 1e6, 0)
 TIMES = Unit("\N{MULTIPLICATION SIGN}", 1, 1)
+RATIO = Unit("\N{MULTIPLICATION SIGN}", 1, 2)
 PERCENT = Unit("%", 0.01, 0, higher_is_better=True)
 COUNT = Unit("", 1, 0)
 PER_SECOND = Unit("/s", 1, 0, higher_is_better=True)
@@ -63,9 +65,11 @@ TABLES = (
         scripts={OURS: "actors.py", "torchmonarch": "actors.py", "ray": "actors_ray.py"},
         rows=(
             Row("round_trip", "`call_one(1).get()` round trip", MICROSECONDS, 4),
+            Row("round_trip_p99", "Its 99th percentile", MICROSECONDS, None),
             Row("in_flight", "1,000 calls in flight", PER_SECOND, 8),
             Row("one_way", "One-way messages", PER_SECOND, 5, without=("ray",)),
             Row("call_8", "`call` on 8 procs", MILLISECONDS, 4),
+            Row("call_8_p99", "Its 99th percentile", MILLISECONDS, None),
             Row("start_8", "Start 8 procs, to the first reply", SECONDS, 3, cold=True),
             Row("idle_memory", "Resident memory of an idle proc", MEGABYTES, 3),
             # Last, so that the rows above run in a driver that has not loaded numpy or torch.
@@ -97,6 +101,54 @@ TABLES = (
                 PERCENT,
                 0.8,
             ),
+        ),
+    ),
+    Table(
+        "Tensors",
+        baseline="torchmonarch",
+        scripts={OURS: "tensors.py", "torchmonarch": "tensors.py"},
+        rows=(
+            Row(
+                "tensor_op", "`x + 1` on 16\N{MULTIPLICATION SIGN}16, end to end", MICROSECONDS, 25
+            ),
+            Row("sgd_step", "SGD step, four layers of 256, batch 64", MILLISECONDS, 20),
+        ),
+    ),
+    Table(
+        "Tensors against plain torch",
+        baseline=None,
+        scripts={OURS: "tensors.py"},
+        rows=(
+            Row("sgd_against_eager", "That step's time over eager's", RATIO, None),
+            Row("replay_against_eager", "The same, replayed by `compile`", RATIO, 1.3),
+        ),
+    ),
+    Table(
+        "Calls on many procs",
+        baseline=None,
+        scripts={OURS: "scale.py"},
+        rows=(
+            Row("call_4", "`call` on 4 real procs", MILLISECONDS, None),
+            Row("call_16", "On 16", MILLISECONDS, None),
+            Row("call_64", "On 64", MILLISECONDS, None),
+            Row("call_2048_hosts", "On 2,048 simulated hosts, in virtual time", MILLISECONDS, None),
+            Row("busiest_of_2048", "Most messages to or from one process in that", COUNT, 64),
+        ),
+    ),
+    Table(
+        "Cost of each unit of work at ten times the size, over that at the usual size",
+        baseline=None,
+        scripts={OURS: "growth.py"},
+        rows=tuple(
+            Row(f"{workload}_{what}", f"{label}: {what}", RATIO, GROWTH_MAX, cold=True)
+            for workload, label in (
+                ("calls", "10,000 calls in flight"),
+                ("actors", "500 actors on a proc"),
+                ("payload", "A 640 MB argument"),
+                ("ops", "100,000 tensor ops queued"),
+                ("virtual", "Ten virtual hours of a call a second"),
+            )
+            for what in ("time", "memory")
         ),
     ),
     Table(

@@ -58,10 +58,14 @@ def spawned(count: int) -> Iterator[Any]:
     procs.stop().get()
 
 
-def round_trip() -> float:
+def round_trip(statistic: Any = measure.median_s) -> float:
     with spawned(1) as worker:
         measure.expect(worker.echo.call_one(1).get(), 1)
-        return measure.median_s(lambda: worker.echo.call_one(1).get())
+        return statistic(lambda: worker.echo.call_one(1).get())
+
+
+def round_trip_p99() -> float:
+    return round_trip(measure.p99_s)
 
 
 def in_flight() -> float:
@@ -89,10 +93,14 @@ def one_way() -> float:
         return measure.ONE_WAY_BATCH / measure.median_s(burst)
 
 
-def call_8() -> float:
+def call_8(statistic: Any = measure.median_s) -> float:
     with spawned(8) as workers:
         measure.expect(list(workers.echo.call(1).get().values()), [1] * 8)
-        return measure.median_s(lambda: workers.echo.call(1).get())
+        return statistic(lambda: workers.echo.call(1).get())
+
+
+def call_8_p99() -> float:
+    return call_8(measure.p99_s)
 
 
 def start_8() -> float:
@@ -126,5 +134,5 @@ def big_tensor() -> float:
 
 
 if __name__ == "__main__":
-    calls = [round_trip, in_flight, one_way, call_8]
+    calls = [round_trip, round_trip_p99, in_flight, one_way, call_8, call_8_p99]
     measure.main(monarch, [*calls, start_8, idle_memory, big_bytes, big_array, big_tensor])

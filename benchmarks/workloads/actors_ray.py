@@ -39,10 +39,14 @@ def call(workers: list[Any]) -> Any:
     return ray.get([worker.echo.remote(1) for worker in workers])
 
 
-def round_trip() -> float:
+def round_trip(statistic: Any = measure.median_s) -> float:
     with spawned(1) as [worker]:
         measure.expect(ray.get(worker.echo.remote(1)), 1)
-        return measure.median_s(lambda: ray.get(worker.echo.remote(1)))
+        return statistic(lambda: ray.get(worker.echo.remote(1)))
+
+
+def round_trip_p99() -> float:
+    return round_trip(measure.p99_s)
 
 
 def in_flight() -> float:
@@ -56,10 +60,14 @@ def in_flight() -> float:
         return measure.IN_FLIGHT / measure.median_s(burst)
 
 
-def call_8() -> float:
+def call_8(statistic: Any = measure.median_s) -> float:
     with spawned(8) as workers:
         measure.expect(call(workers), [1] * 8)
-        return measure.median_s(lambda: call(workers))
+        return statistic(lambda: call(workers))
+
+
+def call_8_p99() -> float:
+    return call_8(measure.p99_s)
 
 
 def start_8() -> float:
@@ -96,5 +104,5 @@ def big_tensor() -> float:
 
 
 if __name__ == "__main__":
-    calls = [round_trip, in_flight, call_8]
+    calls = [round_trip, round_trip_p99, in_flight, call_8, call_8_p99]
     measure.main(ray, [*calls, start_8, idle_memory, big_bytes, big_array, big_tensor])

@@ -37,6 +37,11 @@ def median_s(operation: Callable[[], object], warm_up_s: float = WARM_UP_S) -> f
     return statistics.median(_repeat(operation, MEASURE_S, SAMPLES_MIN))
 
 
+def p99_s(operation: Callable[[], object]) -> float:
+    _repeat(operation, WARM_UP_S, 1)
+    return statistics.quantiles(_repeat(operation, MEASURE_S, 500), n=100)[-1]
+
+
 def _repeat(operation: Callable[[], object], duration_s: float, count_min: int) -> list[float]:
     # Bounded by time, so a slow contender does not lengthen the run.
     samples: list[float] = []

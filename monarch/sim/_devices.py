@@ -52,7 +52,8 @@ class SimQueue:
         self._rank = ids.rank_of(proc.id)
         self._lane = f"stream {stream} of {proc.name}"
         self._observer = proc.world.observer
-        self._op_time, self._record = self._observer.meter or (lambda _: OP_TIME_S, None)
+        meter: tuple[Any, Any] = self._observer.meter or (lambda _: OP_TIME_S, None)
+        self._op_time, self._record = meter
         self._device = torch.device("meta" if self.shapes_only else "cpu")
         self._owed_s = 0.0
         self._ops = 0

@@ -4,7 +4,7 @@ import warnings
 from typing import Any, Self
 
 from monarch.tensor_engine import _misuse, _stacks, _tensor
-from monarch.tensor_engine._commands import FREE, GIVE, TAKE
+from monarch.tensor_engine._commands import FREE, GIVE, TAKE, Command
 from monarch.tensor_engine._handles import Handle, OnWorkers, Storage, collector
 from monarch.tensor_engine._state import state
 from monarch.tensor_engine._stream import Stream
@@ -57,7 +57,13 @@ class Loan:
         self._issue(self._borrower, GIVE, [self.handle], self._back, [])
         _free(self.handle.storage, self._sink)
         reads, writes = [self._lent, self.handle], [self._lent] * self.mutable
-        command = (TAKE, next(self.engine.numbers), [self._lent.ref, self._back], [], self.mutable)
+        command: Command = (
+            TAKE,
+            next(self.engine.numbers),
+            [self._lent.ref, self._back],
+            [],
+            self.mutable,
+        )
         self._sink.issue(self._lender, command, reads, [], writes)
         if self.mutable:
             self._sink.cross(self._borrower, self._lender, by_every_rank=True)
@@ -77,7 +83,7 @@ class Loan:
         return self.recording or self.engine
 
     def _issue(self, lane: Any, kind: int, reads: list[Handle], queue: int, makes: Any) -> None:
-        command = (kind, next(self.engine.numbers), [reads[0].ref, queue], [])
+        command: Command = (kind, next(self.engine.numbers), [reads[0].ref, queue], [])
         self._sink.issue(lane, command, reads, makes, ())
 
 

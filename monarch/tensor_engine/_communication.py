@@ -6,7 +6,8 @@ from typing import Any, Final
 import torch
 from torch.utils._pytree import tree_map
 
-from monarch.tensor_engine import _actors, _misuse
+from monarch.tensor_engine import _misuse
+from monarch.tensor_engine._actors import spawn_tensor_engine
 from monarch.tensor_engine._commands import REDUCE, TRANSFER, Route
 from monarch.tensor_engine._dispatch import issue
 from monarch.tensor_engine._handles import Handle
@@ -72,7 +73,7 @@ class MeshSliceTensor:
 
     def to_mesh(self, mesh: Any, stream: Stream | None = None) -> Tensor:
         tensor, source = self._tensor, self._mesh
-        target = mesh if isinstance(mesh, DeviceMesh) else _actors.spawn_tensor_engine(mesh)
+        target = mesh if isinstance(mesh, DeviceMesh) else spawn_tensor_engine(mesh)
         if not isinstance(stream, Stream | None):
             raise TypeError(f"stream must be a monarch.Stream, not {stream!r}")
         if target._engine is not source._engine:

@@ -71,7 +71,8 @@ class _Replayable(Recording):
         return generations == self._generations and self._aliasing == self._aliasing_of(given)
 
     def require_same(self, other: "_Replayable") -> None:
-        pairs = itertools.zip_longest(self._essence(), other._essence(), fillvalue=(None, []))
+        end: tuple[object, _stacks.Stack] = (None, [])
+        pairs = itertools.zip_longest(self._essence(), other._essence(), fillvalue=end)
         for number, ((ours, first), (theirs, second)) in enumerate(pairs, 1):
             if ours != theirs:
                 raise RuntimeError(

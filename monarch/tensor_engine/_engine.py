@@ -215,7 +215,7 @@ class Engine:
             except TimeoutError:
                 # A function that raised before its collective leaves the other ranks in it.
                 with self.lock:
-                    idle = (_IDLE_STREAM, None, [(FENCE, 0, (), (None,), {}, False, None)])
+                    idle: Run = (_IDLE_STREAM, None, [(FENCE, 0, (), (None,), {}, False, None)])
                     replies = self.link.ask(([idle], self._retired))
                 reports = [it for its, _ in block_on(replies).values() for it in its]
                 if any(report.had_groups for report in reports):

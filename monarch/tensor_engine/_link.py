@@ -27,7 +27,7 @@ Batch = tuple[list[Run], int]  # and how many acknowledgements the controller ha
 Reply = tuple[list[Report], list[Any]]  # a rank's failures, and the value if it has one
 
 _NAME: Final = "monarch.tensor_engine"
-_METHOD: Final = TensorWorker._monarch_run._method.__name__
+_METHOD: Final = "_monarch_run"
 
 
 def block_on(future: Future[Any], timeout: float | None = None) -> Any:

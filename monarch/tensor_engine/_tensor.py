@@ -99,7 +99,7 @@ class Tensor(OnWorkers, torch.Tensor):  # type: ignore[misc]
         if not self.is_leaf:
             raise RuntimeError("only a Tensor that is a leaf of its graph can be deep-copied")
         copy: Tensor = self.detach().clone().requires_grad_(self.requires_grad)
-        vars(copy).update(vars(self), _handle=copy._handle)
+        copy.__dict__ = self.__dict__ | {"_handle": copy._handle}
         copy.grad = None if self.grad is None else self.grad.__deepcopy__(memo)
         return copy
 

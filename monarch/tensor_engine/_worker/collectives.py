@@ -42,7 +42,7 @@ _COMBINE: Final = {
 
 def reduce(stream: "StreamRunner", command: Command) -> None:
     _, seq, inputs, outputs, shape, dims, reduction, scatter, given, made = command
-    operands = [stream.values.get(ref) for ref in inputs]
+    operands: list[Any] = [stream.values.get(ref) for ref in inputs]
     mutated = range(1, len(inputs))
     name = f"reduce {reduction} over {', '.join(dims)}"
     healthy = _begin(stream, command, "reduce", operands, mutated)

@@ -3,6 +3,7 @@
 import itertools
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 import torch
@@ -32,7 +33,7 @@ class _Lease:
     """It sits on a storage, and so ends with it."""
 
     def __init__(self, ledger: "Ledger", block: Block, stream: "StreamRunner") -> None:
-        self._end = lambda: ledger.note(block, stream, is_free=True)
+        self._end = partial(ledger.note, block, stream, is_free=True)
 
     def __del__(self) -> None:
         self._end()

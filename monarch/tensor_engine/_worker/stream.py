@@ -43,7 +43,7 @@ class StreamRunner:
         self.profile: Any = None
         self.bell = backend.doorbell()
         self.ended: Promise[None] = Promise(backend, f"stream {name} to end")
-        self.groups = Groups(self)
+        self.groups: Groups = Groups(self)
         self._observer = backend.observer
         self._work: deque[list[Command]] = deque()
         self._replaying = 0
