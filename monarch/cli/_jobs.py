@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
@@ -91,21 +92,19 @@ def _pairs(_: object, __: object, words: tuple[str, ...]) -> dict[str, str]:
     return dict(word.split("=", 1) for word in words)
 
 
-def _point(_: object, __: object, text: str | None) -> dict[str, int] | None:
+def _rank(_: object, __: object, text: str | None) -> int | None:
     if text is None:
         return None
-    try:
-        pairs = [pair.split("=") for pair in text.split(",")]
-        return {label.strip(): int(index) for label, index in pairs}
-    except ValueError:
-        raise click.BadParameter(f"{text!r} is not like hosts=1") from None
+    if (found := re.fullmatch(r"\s*hosts\s*=\s*(\d+)\s*", text)) is None:
+        raise click.BadParameter(f"{text!r} is not like hosts=1")
+    return int(found[1])
 
 
 def _placement(function: Callable[..., None]) -> Callable[..., None]:
     for option in (
         click.option("--workdir", metavar="FOLDER", help="On the host."),
         click.option("--env", "-e", metavar="NAME=VALUE", multiple=True, callback=_pairs),
-        click.option("--point", metavar="hosts=N", callback=_point, help="That host of the mesh."),
+        click.option("--point", metavar="hosts=N", callback=_rank, help="That host of the mesh."),
         click.option("--mesh", metavar="NAME", help="Default: the first."),
     ):
         function = option(function)
@@ -113,19 +112,19 @@ def _placement(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def _hosts(
-    every_mesh: bool, mesh: str | None, point: dict[str, int] | None
+    every_mesh: bool, mesh: str | None, point: int | None, first_only: bool
 ) -> "dict[str, HostMesh]":
     """Single hosts, by label."""
-    meshes = _current_job()._attach()._hosts
+    meshes = _current_job()._each_host()
     if mesh is not None and mesh not in meshes:
         raise click.UsageError(f"the job has no mesh {mesh!r}; it has: {', '.join(meshes)}")
-    chosen: dict[str, HostMesh] = {}
+    chosen = {}
     for name in meshes if every_mesh else [mesh or next(iter(meshes))]:
-        try:
-            hosts = (meshes[name].slice(**point) if point else meshes[name]).flatten("host")
-        except (LookupError, TypeError, ValueError) as error:
-            raise click.UsageError(f"--point does not fit mesh {name}: {error}") from None
-        chosen |= {f"{name}/{rank}": hosts.slice(host=rank) for rank in range(hosts.size())}
+        size = len(meshes[name])
+        if point is not None and point >= size:
+            raise click.UsageError(f"--point does not fit mesh {name}, whose size is {size}")
+        for rank in [point or 0] if first_only or point is not None else range(size):
+            chosen[f"{name}/{rank}"] = meshes[name][rank]()
     return chosen
 
 
@@ -139,7 +138,7 @@ def exec_(
     one: bool,
     every: bool,
     mesh: str | None,
-    point: dict[str, int] | None,
+    point: int | None,
     env: dict[str, str],
     workdir: str | None,
     command: tuple[str, ...],
@@ -150,11 +149,9 @@ def exec_(
     """
     from monarch.job import _console
 
-    if every and (one or mesh or point):
+    if every and (one or mesh or point is not None):
         raise click.UsageError("--all goes with none of --one, --mesh and --point")
-    hosts = _hosts(every, mesh, point)
-    if one or not (every or mesh or point):
-        hosts = dict([next(iter(hosts.items()))])
+    hosts = _hosts(every, mesh, point, first_only=one or not (every or mesh))
     argv = command if len(command) > 1 else ("sh", "-c", *command)
     sys.exit(_console.run_everywhere(hosts, argv, env, workdir))
 
@@ -162,13 +159,12 @@ def exec_(
 @click.command()
 @_placement
 @_in_this_folder()
-def shell(
-    mesh: str | None, point: dict[str, int] | None, env: dict[str, str], workdir: str | None
-) -> None:
+def shell(mesh: str | None, point: int | None, env: dict[str, str], workdir: str | None) -> None:
     """Opens a shell on one of the current job's hosts: by default, the first."""
     from monarch.job import _console
 
-    sys.exit(_console.run_shell(next(iter(_hosts(False, mesh, point).values())), env, workdir))
+    [host] = _hosts(False, mesh, point, first_only=True).values()
+    sys.exit(_console.run_shell(host, env, workdir))
 
 
 @click.group()

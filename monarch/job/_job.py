@@ -5,7 +5,8 @@ import os
 import secrets
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sized
+from collections.abc import Callable, Mapping, Sized
+from functools import partial
 from typing import Any, Self
 
 from monarch.actor import HostMesh, _jobs, local_host_mesh
@@ -148,9 +149,13 @@ class JobTrait(ABC):
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if not key.startswith("_JobTrait_")}
 
-    def _attach(self) -> JobState:
-        """Like `state()`, but if it can, also when some of the hosts are lost."""
-        return self.state()
+    def _each_host(self) -> dict[str, list[Callable[[], HostMesh]]]:
+        """By mesh, a way to get each host alone, for a command that needs only some."""
+        meshes = {name: hosts.flatten("hosts") for name, hosts in self.state()._hosts.items()}
+        return {
+            name: [partial(hosts.slice, hosts=rank) for rank in range(hosts.size())]
+            for name, hosts in meshes.items()
+        }
 
     def _describe(self) -> str:
         return type(self).__name__

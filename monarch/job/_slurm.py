@@ -154,14 +154,10 @@ class SlurmJob(WorkerJob):
             raise ValueError(f"{allocation['job']!r} is not the number of a Slurm job")
         self._allocation = {key: allocation[key] for key in _Allocation.__annotations__}
 
-    def _attach(self) -> JobState:
-        try:
-            if self._allocation["hosts"] is not None:
-                self._require_alive(self._status())
-            state = super()._attach()
-        except _Useless as error:
-            self.kill()
-            raise JobError(str(error)) from None
+    def _state(self) -> JobState:
+        if self._attached_state():
+            self._addresses()  # raises if the job has ended since
+        state = super()._state()
         atexit.unregister(self._explain_loss)
         atexit.register(self._explain_loss)
         return state
@@ -173,12 +169,17 @@ class SlurmJob(WorkerJob):
                 say(f"{self._describe()} {ending}")
 
     def _addresses(self) -> list[str]:
-        if self._allocation["hosts"] is None:
-            hosts = slurm.hosts(self._wait_in_queue().nodes, self._allocation["cluster"])
-            if len(hosts) < (wanted := sum(self.meshes.values())):
-                raise _Useless(f"{self._describe()} has {len(hosts)} nodes, and needs {wanted}")
-            self._wait_for_workers(hosts[:wanted])
-            self._allocation["hosts"] = hosts[:wanted]
+        try:
+            status = self._wait_in_queue()
+            if self._allocation["hosts"] is None:
+                hosts = slurm.hosts(status.nodes, self._allocation["cluster"])
+                if len(hosts) < (wanted := sum(self.meshes.values())):
+                    raise _Useless(f"{self._describe()} has {len(hosts)} nodes, not {wanted}")
+                self._wait_for_workers(hosts[:wanted])
+                self._allocation["hosts"] = hosts[:wanted]
+        except _Useless as error:
+            self.kill()
+            raise JobError(str(error)) from None
         return [f"tcp://{host}:{self.monarch_port}" for host in self._allocation["hosts"]]
 
     def _damage(self) -> str | None:
@@ -239,10 +240,11 @@ class SlurmJob(WorkerJob):
                 break
             if str(status) != told:
                 say(f"{self._describe()} is {(told := str(status))}")
-            if self.job_start_timeout is not None and waited_s >= self.job_start_timeout:
+            limit_s = None if self._allocation["hosts"] else self.job_start_timeout
+            if limit_s is not None and waited_s >= limit_s:
                 raise _Useless(
                     f"{self._describe()} was still {status} after job_start_timeout"
-                    f" ({self.job_start_timeout:g} s), and has been cancelled"
+                    f" ({limit_s:g} s), and has been cancelled"
                 )
         return status
 

@@ -2,10 +2,12 @@
 
 import dataclasses
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from itertools import islice
 from typing import Any, ClassVar
 
-from monarch.actor import _jobs, attach_to_workers, default_bootstrap_cmd
+from monarch.actor import HostMesh, _jobs, attach_to_workers, default_bootstrap_cmd
 from monarch.job._errors import JobError
 from monarch.job._job import JobState, JobTrait
 from monarch.runtime.instance import Instance
@@ -56,27 +58,30 @@ class WorkerJob(JobTrait):
         return self
 
     def _state(self) -> JobState:
-        state = self._attach()
+        if state := self._attached_state():
+            return state
+        workers = self._workers()
+        state = JobState(
+            {name: attach_to_workers(workers=workers[name], name=name) for name in workers}
+        )
         try:
             for hosts in state._hosts.values():
                 hosts.initialized.get()
         except ConnectionError:
-            self._attached = None
             state._let_go("another host of its job could not be attached")
             raise
+        self._attached = (_jobs.for_meshes(), state)
         return state
 
-    def _attach(self) -> JobState:
-        state = self._attached_state()
-        if state is None:
-            addresses = iter(self._addresses())
-            meshes = {
-                name: attach_to_workers(workers=[next(addresses) for _ in range(size)], name=name)
-                for name, size in self._sizes().items()
-            }
-            state = JobState(meshes)
-            self._attached = (_jobs.for_meshes(), state)
-        return state
+    def _each_host(self) -> dict[str, list[Callable[[], HostMesh]]]:
+        return {
+            name: [partial(attach_to_workers, workers=[worker], name=name) for worker in workers]
+            for name, workers in self._workers().items()
+        }
+
+    def _workers(self) -> dict[str, list[str]]:
+        addresses = iter(self._addresses())
+        return {name: list(islice(addresses, size)) for name, size in self._sizes().items()}
 
     def _kill(self) -> None:
         # First, so that the end of the workers is no failure of the meshes on them.

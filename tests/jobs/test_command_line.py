@@ -12,6 +12,7 @@ from click.testing import CliRunner
 
 from jobs.support import AWKWARD, CACHE, TOKEN, Ledger, ledger, python
 from monarch.cli import main
+from monarch.job import LocalJob
 
 
 def monarch(*arguments, status=0):
@@ -98,6 +99,11 @@ def test_a_shell_on_a_terminal_has_its_size_and_takes_ctrl_c(in_applied):
         shell.wait()
         os.close(ours)
         os.close(theirs)
+
+
+def test_exec_works_on_a_job_that_has_no_workers(real_backend):
+    LocalJob(["a", "b"]).state()
+    assert sorted(monarch("exec", "--all", "echo", "x").splitlines()) == ["[a/0] x", "[b/0] x"]
 
 
 def test_each_context_has_its_own_job():

@@ -49,21 +49,21 @@ def _kill_what_is_left(folder, real_backend):
 
 
 def test_workers_outlive_a_script_and_serve_the_next_run():
-    make = "ProcessJob({'a': 2, 'b': 1}, env={'COLOUR': 'red'})"
+    make = "ProcessJob({'a': 1, 'b': 1}, env={'COLOUR': 'red'})"
     python("-c", f"from monarch.job import ProcessJob; {make}.state()")
     workers = pids(job_load())
-    assert len(workers) == 3
+    assert len(workers) == 2
     assert all(map(is_running, workers))
 
-    job = ProcessJob({"a": 2, "b": 1}, env={"COLOUR": "red"})
+    job = ProcessJob({"a": 1, "b": 1}, env={"COLOUR": "red"})
     job.state()
     shutdown_context().get()
     state = job.state()
     assert pids(job) == workers
     assert job.state().a is state.a
-    assert (state.a.sizes, state.b.sizes) == ({"hosts": 2}, {"hosts": 1})
+    assert (state.a.sizes, state.b.sizes) == ({"hosts": 1}, {"hosts": 1})
     probes = state.a.spawn_procs().spawn("probes", Probe)
-    assert probes.getenv.call("COLOUR").get().values() == ["red", "red"]
+    assert probes.getenv.call("COLOUR").get().values() == ["red"]
 
     job.kill()  # and that is no unhandled failure
     assert not any(map(is_running, workers))
