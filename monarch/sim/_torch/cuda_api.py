@@ -64,6 +64,10 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
+def _accelerator(gpus: Gpus, check_available: bool = False) -> torch.device:
+    return torch.device("cuda")
+
+
 def _index(gpus: Gpus, device: Any = None) -> int:
     index = gpus.current if device is None else gpus.index_for(device)
     if index is None:
@@ -144,7 +148,7 @@ _QUERIES: Final[dict[str, Callable[..., Any]]] = {
     "is_initialized": lambda gpus: gpus.has_chosen or bool(gpus.ledger.peak),
     "is_bf16_supported": lambda gpus, including_emulation=True: True,
     "is_current_stream_capturing": lambda gpus: False,
-    "current_accelerator": lambda gpus, *_, **__: torch.device("cuda"),
+    "current_accelerator": _accelerator,
 }
 _ACTIONS: Final[dict[str, Callable[..., Any]]] = {
     "init": lambda gpus: _set_device(gpus, None),
@@ -182,7 +186,7 @@ def install() -> None:
         for names, act in _ACTIONS.items():
             for name in names.split():
                 replace(module, name, _action(act))
-    replace(torch._C, "_get_accelerator", _query(_QUERIES["current_accelerator"]))
+    replace(torch._C, "_get_accelerator", _query(_accelerator))
     replace_class(torch.cuda, "device", _action(_on_device))
     replace_class(torch.cuda, "Stream", _action(cuda_streams.Stream), cuda_streams.Stream)
     replace_class(torch.cuda, "Event", _action(cuda_streams.Event), cuda_streams.Event)
