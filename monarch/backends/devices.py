@@ -91,6 +91,9 @@ class RealQueue:
     def meeting(self, name: str, seq: int) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
+    def drawing(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
     def keeping_generators(self) -> Any:
         return torch.random.fork_rng([] if self._device is None else [self._device])
 

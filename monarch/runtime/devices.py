@@ -32,6 +32,9 @@ class DeviceQueue(Protocol):
     def meeting(self, name: str, seq: int) -> AbstractContextManager[None]:
         """Surrounds a collective or a user's code."""
 
+    def drawing(self) -> AbstractContextManager[None]:
+        """Surrounds a random op on cuda tensors."""
+
     def keeping_generators(self) -> AbstractContextManager[None]:
         """Puts torch's random generators back afterwards."""
 

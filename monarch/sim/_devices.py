@@ -92,8 +92,18 @@ class SimQueue:
         if self._record is not None and self.now() > start_s:
             self._record(Span(self._rank, self._stream, name, seq, start_s, self.now()))
 
-    def keeping_generators(self) -> Any:
-        return torch.random.fork_rng([])
+    def drawing(self) -> contextlib.AbstractContextManager[None]:
+        return cuda.gpus_of(self._proc).generator.drawing()
+
+    @contextlib.contextmanager
+    def keeping_generators(self) -> Iterator[None]:
+        generator = cuda.gpus_of(self._proc).generator
+        place, cpu_state = (generator.seed, generator.offset), torch.get_rng_state()
+        try:
+            yield
+        finally:
+            generator.set(*place)
+            torch.set_rng_state(cpu_state)
 
     def record_event(self) -> object:
         return None

@@ -86,6 +86,8 @@ def hand_over(
         tensors = [value for value in cargo.values if isinstance(value, Tensor)]
         prediction = _propagation.by_propagator(propagate, lane, cargo, tensors, {})
         cargo.check(lane, ranks, prediction.mutated)
+    elif propagate != "inspect":
+        cargo.may_be_written()
     if not rref:
         prediction = Prediction(None, prediction.mutated)
     outputs, result = prediction.realize(lane, cargo)

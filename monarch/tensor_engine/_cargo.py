@@ -42,6 +42,11 @@ class Cargo:
             if not group.device_mesh._includes(ranks):
                 raise TypeError(f"{self.name} runs on {ranks}, the WRONG_MESH for {group}")
 
+    def may_be_written(self) -> None:
+        """By code that has no propagator to say so."""
+        for handle in self.handles:
+            handle.storage.constant = False
+
     def task(self, outputs: Sequence[Predicted] = (), mutated: Sequence[int] = ()) -> Task:
         layouts = tuple(handle.layout for handle in self.handles)
         groups = tuple(group._spec for group in self.groups)

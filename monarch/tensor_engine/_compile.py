@@ -50,6 +50,10 @@ class _Replayable(Recording):
             formals = [Handle(it.storage.lane, it.layout, it.storage) for it in given]
             results, self._rebuild = flatten(call([*map(wrap_any, formals)]), _is_placed)
             _misuse.check(name, results, None, differentiable=False)
+            if any(it.generation or it.storage.dropped is not None for it in formals):
+                raise RuntimeError(
+                    f"{name} drops an argument or reshapes it in place: compile cannot"
+                )
         outputs = [result._handle for result in results]
         self.capture(outputs)
         self._formals = [handle.ref for handle in formals]

@@ -1,5 +1,6 @@
 """The way of one aten op: find its plan, check its arguments, name its results, and issue it."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, Final
 
@@ -14,12 +15,17 @@ from monarch.tensor_engine._handles import Handle, Lane, OnWorkers, Storage
 from monarch.tensor_engine._kernel import Slot
 from monarch.tensor_engine._layout import dense
 from monarch.tensor_engine._plans import Plan, Traits, aten, traits_of
-from monarch.tensor_engine._state import state
+from monarch.tensor_engine._state import active_at, state
 
 _PLANS_MAX: Final = 16384
 _PLAIN: Final = frozenset({int, bool, str, type(None), torch.dtype, torch.device, torch.layout})
 _DETACH: Final = aten.detach.default
 _FROM_DATA: Final = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
+_RANDOM_IN_BACKWARD: Final = (
+    "a random op ran during backward(). If that is a checkpoint's recomputation, its gradients are"
+    " wrong: torch restores the controller's generator, and not the workers'. Save and restore"
+    " theirs with monarch.random.get_state and set_state."
+)
 _in_inference_mode = torch.is_inference_mode_enabled
 _default_dtype = torch.get_default_dtype
 
@@ -60,7 +66,7 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if lane.stream is not state.stream:
             lane = lane.mesh._lane(state.stream)
     else:
-        mesh = state.placing or state.mesh
+        mesh = _mesh_for_new_tensors()
         if _stays_local(op, traits, tensors, mesh):
             return op(*args, **kwargs)
         if op in _FROM_DATA:
@@ -102,6 +108,17 @@ def _scan(
         else:
             key.append(value if kind is torch.memory_format else kind)
     return all_remote
+
+
+def _mesh_for_new_tensors() -> Any:
+    mesh, node = state.mesh, torch._C._current_autograd_node()
+    is_built_in = node is not None and not isinstance(node, torch.autograd.function.FunctionCtx)
+    if state.placing is None and mesh is not None and is_built_in:
+        # A backward pass can go from mesh to mesh, through a user's own functions.
+        forward, _ = active_at(node._sequence_nr())
+        if forward is not None and forward._engine is mesh._engine and not forward._includes(mesh):
+            return forward
+    return state.placing or mesh
 
 
 def _stays_local(op: Any, traits: Traits, tensors: list[Any], mesh: object) -> bool:
@@ -153,6 +170,8 @@ def _issue(op: Any, plan: Plan, lane: Lane, tensors: list[Any], scalars: list[An
         if handle.storage.lane is not lane or handle.storage.restricted:
             _misuse.check(op, tensors, lane, kernel.mutated)
             break
+    if kernel.is_random and torch._C._current_graph_task_id() != -1:
+        warnings.warn(_RANDOM_IN_BACKWARD, stacklevel=2)
     if plan.is_query:
         return plan.result
     for index, now in plan.reshaped:

@@ -15,6 +15,7 @@ from torch.utils import _device
 from monarch.tensor_engine import _autocast, _constants, _dispatch, _misuse, _stacks, _state
 from monarch.tensor_engine._handles import OnWorkers
 from monarch.tensor_engine._layout import CPU, CUDA_STAND_IN
+from monarch.tensor_engine._plans import value_unknown
 from monarch.tensor_engine._state import Activation, state
 
 Handler = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
@@ -162,6 +163,30 @@ for _function, _answer in zip(
     _answer_for_cuda(_function, _answer)
 
 
+@_handles(_Base.__dlpack__, _Base.share_memory_, *_getters("__cuda_array_interface__"))
+def _export(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if isinstance(args[0], OnWorkers):
+        raise value_unknown("Sharing memory")
+    with _locally():
+        return function(*args, **kwargs)
+
+
+@_handles(torch.empty_like)
+def _empty_like(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """`Module.to_empty` brings a model from the meta device to the active mesh."""
+    like = args[0] if args else None
+    if (
+        isinstance(like, _Base)
+        and not isinstance(like, OnWorkers)
+        and kwargs.get("device") is not None
+    ):
+        with _locally():
+            form, is_meta = (like.shape, like.stride()), like.is_meta
+        if is_meta:
+            return _call(torch.empty_strided, form, {"dtype": like.dtype, **kwargs})
+    return _call(function, args, kwargs)
+
+
 @_handles(_Base.type)
 def _type(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     result = _call(function, args, kwargs)
@@ -193,13 +218,16 @@ def _from_python(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
         options.setdefault("device", _CUDA if like.layout.cuda else CPU)  # type: ignore[union-attr]
         mesh = like.storage.lane.mesh
     device = _device_asked(options)
+    if args and isinstance(args[0], list | tuple) and _first(args[0], {}) is not None:
+        raise value_unknown("A tensor made from a list of Tensors (try torch.stack)")
     if mesh is None or device.type == "meta" or _first(args, options) is not None:
         return _call(function, args, options)
     if args and isinstance(args[0], _Base) and function != torch.tensor:
         return _call(function, args, options)
     requires_grad = options.pop("requires_grad", False)
     with _locally():
-        local = function(*args, **options | {"device": CPU})
+        make = torch.as_tensor if args and isinstance(args[0], _Base) else function
+        local = make(*args, **options | {"device": CPU})
     return _upload(local, mesh, _in_cpp(device) != CPU).requires_grad_(bool(requires_grad))
 
 

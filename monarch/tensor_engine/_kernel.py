@@ -85,6 +85,10 @@ class Kernel:
         return getattr(getattr(getattr(torch.ops, library), packet), overload)
 
     @cached_property
+    def is_random(self) -> bool:
+        return torch.Tag.nondeterministic_seeded in self.op.tags
+
+    @cached_property
     def run(self) -> Function:
         function = bind(self.op._op, self.args, self.kwargs)
         if self.default_dtype is None:

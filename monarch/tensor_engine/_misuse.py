@@ -45,7 +45,8 @@ def _problems(value: Any, lane: Lane | None, writes: bool, differentiable: bool)
     if not isinstance(value, OnWorkers):
         return {
             "LOCAL_TENSOR": "an ordinary tensor cannot be part of a remote op. Make it while the"
-            " mesh is active, or work on it under no_mesh.activate()."
+            " mesh is active, send a copy there with torch.tensor(it), or work on it under"
+            " no_mesh.activate()."
         }
     storage = value._handle.storage
     if storage.restricted:

@@ -105,7 +105,7 @@ class Plan:
         layouts = [*inputs, *(output.layout for output in outputs)]
         self.foldable = (
             all(it and not it.cuda and it.span <= TINY_ELEMENTS_MAX for it in layouts)
-            and torch.Tag.nondeterministic_seeded not in op.tags
+            and not self.kernel.is_random
             and op.namespace == "aten"
             and not (name.startswith(_UNINITIALIZED) or self.reshaped)
         )

@@ -107,7 +107,6 @@ def by_trial(lane: Lane, cargo: Cargo) -> Prediction:
         if len(known) >= _PREDICTIONS_KEPT_MAX:
             del known[next(iter(known))]
         known[key] = Prediction(_fetch.probe(lane, cargo))
-    for storage in storages:
-        storage.constant = False  # it may write to them unseen
+    cargo.may_be_written()
     prediction: Prediction = known[key]
     return prediction

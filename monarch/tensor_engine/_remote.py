@@ -202,6 +202,8 @@ class Remote:
         cargo.check(lane, ranks)
         prediction = self._predict_mutation(lane, cargo, args, kwargs)
         prediction.written(cargo)
+        if self._propagate in (None, "cached"):
+            cargo.may_be_written()
         return ranks._lane(lane.stream), cargo, prediction
 
     def _gather(

@@ -161,6 +161,11 @@ class StreamRunner:
             with _without_modes():
                 if device.shapes_only and kernel.uses_cuda:
                     results = tensors.pretend(kernel, operands, device)
+                elif kernel.is_random and kernel.uses_cuda:
+                    with device.drawing():
+                        results = tensors.results_of(
+                            kernel, kernel.run(operands, scalars, device.cuda)
+                        )
                 else:
                     result = kernel.run(operands, scalars, device.cuda)
                     if kernel.positions is None and not self.worker.on_results:
