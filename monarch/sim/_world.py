@@ -210,6 +210,13 @@ class World:
                 _process_state.activate(state)
             raise self.interrupts.pop(0)
 
+    def overlay(self, kind: type[_process_state.AnyOverlay]) -> _process_state.AnyOverlay:
+        """The running proc's own copy of some globals, until the simulation closes."""
+        state = _process_state.active()
+        if not state.overlays:
+            self.on_close.append(state.drop_overlays)
+        return state.overlay(kind)
+
     def rescued(self) -> bool:
         """Whether the controller's last resort, before a wait fails, set something going."""
         return bool((ask := self.controller.last_resort) and ask())

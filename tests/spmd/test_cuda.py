@@ -190,6 +190,16 @@ def test_fake_tensors_of_any_size_travel_and_warn_once():
     assert [warning.filename for warning in caught] == [__file__]
 
 
+def test_deterministic_algorithms_are_each_procs_own_choice():
+    with Simulation():
+        ranks = proc_mesh(gpus=2).spawn("ranks", Rank)
+        each(ranks.slice(gpus=0), torch.use_deterministic_algorithms, True)
+        assert each(ranks, torch.are_deterministic_algorithms_enabled) == [True, False]
+        assert not torch.are_deterministic_algorithms_enabled()
+        torch.use_deterministic_algorithms(True)
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
 def test_nothing_stays_behind():
     before = torch.zeros, torch.Generator, dict(vars(torch.Tensor)), torch.cuda.is_available()
     with Simulation():

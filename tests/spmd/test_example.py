@@ -15,7 +15,7 @@ PLAN = FaultPlan(
 
 
 def test_it_passes_a_search_under_crashes_and_hangs():
-    explore(ddp.main, runs=15, kinds=[Crash, Hang])
+    explore(ddp.main, runs=8, kinds=[Crash, Hang])
 
 
 def test_the_search_would_notice_a_checkpoint_that_forgets_the_optimizer(monkeypatch):

@@ -50,7 +50,7 @@ class _OwnScript:
 
 
 def _run_as_main(proc: SimProc, argv: list[str]) -> None:
-    _process_state.active().overlay(_OwnScript)
+    proc.world.overlay(_OwnScript)
     _real_run_as_main(argv)
 
 

@@ -146,7 +146,7 @@ _QUERIES: Final[dict[str, Callable[..., Any]]] = {
     "is_available": lambda gpus: gpus.count > 0,
     "device_count": lambda gpus: gpus.count,
     "is_initialized": lambda gpus: gpus.has_chosen or bool(gpus.ledger.peak),
-    "is_bf16_supported": lambda gpus, including_emulation=True: True,
+    "is_bf16_supported": lambda *_, **__: True,
     "is_current_stream_capturing": lambda gpus: False,
     "current_accelerator": _accelerator,
 }

@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh
 
-from monarch.sim import _process_state
 from monarch.sim._backend import SimProc
 from monarch.sim._carriers import here
 from monarch.sim._stand_ins.registry import register
@@ -57,15 +56,8 @@ class OwnGlobals:
             c10d._register_process_group(name, group)
 
 
-def _own_globals(proc: SimProc) -> OwnGlobals:
-    state = _process_state.active()
-    if OwnGlobals not in state.overlays:
-        proc.world.on_close.append(state.drop_overlays)
-    return state.overlay(OwnGlobals)
-
-
 def _name_group(proc: SimProc, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    _own_globals(proc)  # this is the first step that changes any
+    proc.world.overlay(OwnGlobals)  # this is the first step that changes any
     return original(*args, **kwargs)
 
 
@@ -74,7 +66,7 @@ def _default_timeout(proc: SimProc, original: Any, backend: str) -> Any:
 
 
 def _new_store(proc: SimProc, original: Any, /, *args: Any, **kwargs: Any) -> SimStore:
-    stores = _own_globals(proc).stores
+    stores = proc.world.overlay(OwnGlobals).stores
     stores.append(SimStore(proc, *args, **kwargs))
     return stores[-1]
 
@@ -114,7 +106,7 @@ def _new_group(
     if backend == "fake":
         return original(size, rank, ranks, backend, store, name, backend_options, timeout, pg_tag)  # type: ignore[no-any-return]
     config = "cpu:gloo,cuda:nccl" if backend == "undefined" else _config(backend)
-    own = _own_globals(proc)
+    own = proc.world.overlay(OwnGlobals)
     if pg_tag and (existing := c10d._find_pg_by_ranks_and_tag(pg_tag, ranks)):
         return existing, c10d._world.pg_map[existing][1]
     if ranks and dist.get_rank() not in ranks:
