@@ -49,12 +49,14 @@ def _set_state(state: State) -> None:
 
 
 def _new_state(seed: Any) -> State:
-    live = _get_state()
+    cpu, cuda = torch.Generator().manual_seed(int(seed)).get_state(), _get_state().cuda
+    if not cuda.numel():
+        return State(cpu, cuda)
     try:
-        torch.manual_seed(int(seed))
-        return _get_state()
+        torch.cuda.manual_seed(int(seed))
+        return State(cpu, torch.cuda.get_rng_state())
     finally:
-        _set_state(live)
+        torch.cuda.set_rng_state(cuda)
 
 
 def _make_deterministic() -> None:

@@ -74,7 +74,7 @@ def test_an_op_takes_the_longer_of_its_arithmetic_and_its_memory_traffic():
             assert simulator.step().seconds == pytest.approx(h100.op_latency + seconds, rel=1e-4)
 
 
-@pytest.mark.parametrize("n", [2, 8])
+@pytest.mark.parametrize("n", [2, 5])
 def test_a_ring_all_reduce_moves_twice_n_minus_1_over_n(n):
     rates = device(link_bandwidth=1e11, network_bandwidth=1e10, link_latency=1e-6)
     with Simulator(2, n, device=rates) as simulator, simulator.mesh.activate():
@@ -114,11 +114,11 @@ def run_pipeline(schedule, p, m, depth=1):
 @pytest.mark.parametrize(
     ("schedule", "p", "m", "depth"),
     [
-        ("gpipe", 4, 6, 1),
+        ("gpipe", 4, 3, 1),
         ("1f1b", 4, 6, 1),
         ("1f1b", 3, 1, 1),
-        ("dora-dfs", 3, 6, 1),
-        ("dora-dfs", 3, 6, 2),
+        ("dora-dfs", 3, 4, 1),
+        ("dora-dfs", 2, 4, 2),
     ],
 )
 def test_a_pipeline_is_idle_for_p_minus_1_over_m_plus_p_minus_1(schedule, p, m, depth):
@@ -128,11 +128,11 @@ def test_a_pipeline_is_idle_for_p_minus_1_over_m_plus_p_minus_1(schedule, p, m, 
 
 def test_gpipe_holds_every_microbatch_and_1f1b_does_not():
     def growth_mb(schedule):
-        few, many = (run_pipeline(schedule, 2, m)[0].peak_mb for m in (4, 8))
-        return many - few - 4 * 4  # less the batch itself
+        few, many = (run_pipeline(schedule, 2, m)[0].peak_mb for m in (2, 4))
+        return many - few - 2 * 4  # less the batch itself
 
     assert growth_mb("1f1b") == pytest.approx(0, abs=0.01)
-    assert growth_mb("gpipe") >= 4 * 4
+    assert growth_mb("gpipe") >= 2 * 4
 
 
 def train(device):

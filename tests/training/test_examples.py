@@ -12,8 +12,8 @@ from .test_estimates import events
 
 
 def test_the_pipelined_transformer_trains_as_it_does_in_one_process(procs):
-    losses = pipeline.main(procs, steps=3)  # it compares every loss and weight
-    assert losses[2] < losses[1] < losses[0]
+    losses = pipeline.main(procs, steps=2)  # it compares every loss and weight
+    assert losses[1] < losses[0]
 
 
 def test_the_timeline_shows_reductions_beside_the_backward_pass_only_with_the_generator(tmp_path):

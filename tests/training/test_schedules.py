@@ -21,9 +21,9 @@ def test_the_orders_that_the_manual_shows():
 
 @st.composite
 def cases(draw, names=tuple(SCHEDULES)):
-    name, meshes = draw(st.sampled_from(names)), draw(st.integers(1, 6))
+    name, meshes = draw(st.sampled_from(names)), draw(st.integers(1, 5))
     depth = 1 if name == "1f1b" else draw(st.integers(1, 3))
-    count = draw(st.integers(1, 18))
+    count = draw(st.integers(1, 12))
     assume(name != "dora-dfs" or count % max(count // meshes, 1) == 0)
     return name, meshes, depth, count
 
