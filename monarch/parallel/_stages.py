@@ -147,7 +147,8 @@ def stage_for(index: int, stage: Any) -> ModuleStage | RefStage:
 def loss_and_grad(loss_fn: Any, output: Any, target: Any, share: float) -> tuple[Any, Any]:
     """The mean loss, and the output's gradient when that is `share` of the whole."""
     if isinstance(loss_fn, OpaqueRef) and isinstance(output, Tensor):
-        return _remote_loss(loss_fn, output, target, share)
+        loss, grad = _remote_loss(loss_fn, output, target, share)
+        return loss, grad
     function = loss_fn.value if isinstance(loss_fn, OpaqueRef) else loss_fn
     loss, backward = _with_graph(lambda it: function(it, target).mean(), output, True)
     return loss, backward(torch.full_like(loss, share))
