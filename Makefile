@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: test test-cluster lint demo bench soak clean
+.PHONY: test test-cluster test-wheel lint demo bench soak clean
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
@@ -10,6 +10,9 @@ test: $(INSTALLED)
 # Needs root, and the Debian packages that .ci/run installs. The machine's own network is untouched.
 test-cluster: $(INSTALLED)
 	$(BIN)/python -m pytest -m cluster tests/cluster --numprocesses=2 --dist=loadfile $(ARGS)
+
+test-wheel: $(INSTALLED)
+	tests/wheel.sh
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

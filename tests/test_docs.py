@@ -1,6 +1,7 @@
 """Holds the manual to the code: its examples run, its links resolve and its lists are whole."""
 
 import ast
+import importlib
 import re
 import runpy
 import subprocess
@@ -9,17 +10,20 @@ from pathlib import Path
 
 import pytest
 
-import monarch
-from monarch import actor, config, rdma, sim
-from monarch._aliases import ALIASES
-from monarch.sim import strategies
+from monarch import config, sim
+from monarch._aliases import ALIASES, names_in
 
 ROOT = Path(__file__).parent.parent
 README = ROOT / "README.md"
 DOCS = ROOT / "docs"
 SIMULATOR = DOCS / "simulator.md"
-SCRIPTED = [DOCS / f"{name}.md" for name in ("actors", "failures", "configuration", "rdma")]
-MANUAL = [README, SIMULATOR, *SCRIPTED]
+UNSCRIPTED = {"simulator", "tutorial", "fault-plans", "estimates"}  # these make their own runs
+MANUAL = [README, *sorted(DOCS.glob("*.md"))]
+SCRIPTED = [page for page in MANUAL[1:] if page.stem not in UNSCRIPTED]
+PUBLIC = """
+    actor builtins builtins.random config debugger gradient job memory opaque_module opaque_object
+    parallel profiler random rdma sim sim.strategies simulator spmd timer
+"""
 
 
 def examples(*pages):
@@ -42,7 +46,8 @@ def anchors(page):
 
 
 @pytest.fixture
-def script(code, tmp_path):
+def script(code, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     path = tmp_path / "example.py"
     path.write_text(code)
     yield str(path)
@@ -62,6 +67,11 @@ def test_the_readme_example_runs(runner, script):
 def test_an_example_runs_in_the_simulator(script):
     with sim.Simulation(max_time=3600):
         runpy.run_path(script, run_name="__main__")
+
+
+@pytest.mark.parametrize("code", examples(DOCS / "estimates.md"))
+def test_an_estimate_runs(script):
+    runpy.run_path(script, run_name="__main__")
 
 
 @pytest.mark.parametrize("code", examples(SIMULATOR))
@@ -91,8 +101,8 @@ def test_the_table_of_settings_has_each_with_its_default():
 
 
 def test_every_public_name_is_mentioned():
-    public = {"settings", "SimulationMachine", *ALIASES}
-    for module in (monarch, actor, config, rdma, sim, strategies):
-        public.update(module.__all__)
+    public = {"settings", "SimulationMachine", *ALIASES, *names_in("monarch")}
+    for module in PUBLIC.split():
+        public.update(importlib.import_module(f"monarch.{module}").__all__)
     quoted = " ".join(span for page in MANUAL for span in re.findall(r"`([^`]+)`", prose(page)))
     assert [name for name in sorted(public) if not re.search(rf"\b{name}\b", quoted)] == []

@@ -91,7 +91,7 @@ class Endpoint(Generic[P, R]):
 
     def broadcast(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
         """Wants no reply. With no caller to tell, an exception in the endpoint fails its actor."""
-        self._one_way(self._target, args, kwargs)
+        self._invoke(None, self._target, args, kwargs)
 
     def rref(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
         """Leaves the results on the workers, as Tensors that `propagate` has described."""
@@ -136,37 +136,25 @@ class Endpoint(Generic[P, R]):
 
     def _invoke(
         self,
-        kind: Callable[..., C],
+        kind: Callable[..., C] | None,
         target: Target,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         *options: object,
     ) -> C:
+        """With no `kind` of call, it is one-way."""
         sender = context.speaker(self._home)
-        call = kind(sender.proc, target, self._name, *options)
-        self._send(sender, target, args, kwargs, call)
-        return call
-
-    def _one_way(self, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._send(context.speaker(self._home), target, args, kwargs, None)
-
-    def _send(
-        self,
-        sender: Instance,
-        target: Target,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        call: Call[Any] | None,
-    ) -> None:
         proc = sender.proc
+        call: Any = kind and kind(proc, target, self._name, *options)
         try:
             payload = self._pickle(proc, args, kwargs)
         except NeedsGate:
-            pass
+            payload = None
+        if payload is None:
+            self._send_with_tensors(sender, target, args, kwargs, call, rref=False)
         else:
             proc.calls.invoke(sender, target, self._name, payload, call, self._explicit_port)
-            return
-        self._send_with_tensors(sender, target, args, kwargs, call, rref=False)
+        return call  # type: ignore[no-any-return]
 
     def _send_with_tensors(
         self,
@@ -262,7 +250,7 @@ def send(
     _require_endpoint("send", endpoint)
     target = endpoint._select(selection)
     if port is None:
-        endpoint._one_way(target, tuple(args), kwargs)
+        endpoint._invoke(None, target, tuple(args), kwargs)
         return
     if not isinstance(port, Port) or port._home.job != endpoint._home.job:
         raise TypeError(f"send needs a Port that was opened in the mesh's job, not {port!r}")

@@ -182,7 +182,8 @@ class Cell(Instance):
                 status, payload = messages.VALUE, NONE
             if payload is not None:
                 reply = (messages.REPLY, port, call[POSITION], status, payload)
-                self.proc.answers.send(call[ORIGIN], reply, self.key)
+                send = self.proc.answers.send if call[DETAIL][6] else mailbox.send
+                send(call[ORIGIN], reply, self.key)
 
     def fail(self, error: BaseException, where: str) -> None:
         cause = Cause(FAILED, f"{where} raised {headline(error)}", format_traceback(error))

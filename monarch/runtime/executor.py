@@ -144,7 +144,10 @@ class _Runner:
         self._cell.active[id(call)] = (name, self._backend.now())
         if observer := self._backend.observer:
             observer.call_started(self._cell.id, call)
-        args, kwargs = _load(self._cell, call[PAYLOAD], gate)
+        if gate is None:
+            args, kwargs = self._serializer.loads(call[PAYLOAD])
+        else:
+            args, kwargs = _load(self._cell, call[PAYLOAD], gate)
         if explicit_port:
             address = redirect or (call[ORIGIN], call[PORT])
             args = (Port(self._cell.proc, address, position=call[POSITION]), *args)

@@ -148,7 +148,7 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
         ring = bell.ring
         self._wakers.append(ring)
         try:
-            while not self._ready():
+            while self._finish is None and not self._ready():
                 left_s = None if deadline is None else max(0.0, deadline - threads.now())
                 if not bell.wait(left_s, self) and not self._ready():
                     text = f"no result from {self._reason} within {timeout} s; {self._holdup()}"

@@ -12,6 +12,7 @@ A link does no I/O and takes no lock; its mailbox does both.
 
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
+from functools import partial
 from typing import Any, Final, NamedTuple
 
 import msgpack
@@ -27,8 +28,9 @@ UNACKNOWLEDGED_FRAMES_MAX: Final = 256  # then an acknowledgement does not wait 
 
 
 # File names and environments may hold lone surrogates.
-def unpack(data: Buffer) -> Any:
-    return msgpack.unpackb(data, use_list=False, unicode_errors="surrogatepass")
+unpack: Callable[[Buffer], Any] = partial(
+    msgpack.unpackb, use_list=False, unicode_errors="surrogatepass"
+)
 
 
 def new_packer() -> Callable[[object], bytes]:
@@ -178,13 +180,13 @@ class Link:
     def _forget_until(self, acked: int) -> None:
         if acked - self._acked > len(self._unacked):
             raise wire.ProtocolError(f"frame {acked} is acknowledged, but was never sent")
-        for _ in range(acked - self._acked):
+        while self._acked < acked:
+            self._acked += 1
             frame = self._unacked.popleft()
-            if isinstance(frame, tuple):
-                self._chunks_in_flight -= 1
-            else:
+            if type(frame) is bytes:
                 self.queued_bytes -= len(frame) + MESSAGE_OVERHEAD_BYTES
-        self._acked = acked
+            else:
+                self._chunks_in_flight -= 1
         if self._lanes:
             self._pump()
 

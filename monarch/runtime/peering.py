@@ -37,7 +37,7 @@ class Peer:
         self._our_attempt = 0
         self._their_attempt = 0
         self._redialling_for_s = 0.0
-        self._ack_timer_set = False
+        self.ack_timer_set = False
 
     def dial(self) -> None:
         """Connects, or asks for the address and is called again."""
@@ -96,9 +96,8 @@ class Peer:
         self.mailbox.mark_gone(self.id, Cause(kind, why, host=ids.host_name(self.id)))
 
     def ack_soon(self) -> None:
-        if not self._ack_timer_set:
-            self._ack_timer_set = True
-            self.mailbox.call_later(ACK_DELAY_S, self._ack)
+        self.ack_timer_set = True
+        self.mailbox.call_later(ACK_DELAY_S, self._ack)
 
     def forget(self) -> None:
         self.forgotten = True
@@ -125,7 +124,7 @@ class Peer:
         )
 
     def _ack(self) -> None:
-        self._ack_timer_set = False
+        self.ack_timer_set = False
         for link in (self._dialled, self._accepted):
             if link is not None and link.owes_ack:
                 link.send_ack()

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from monarch.runtime.proc import Proc
 
 INLINE_BYTES_MAX: Final = 64 << 10
+_ALWAYS_FITS_BYTES: Final = 1024  # the least that max_message_bytes can be
 _IN_BAND_BUFFER_BYTES_MAX: Final = 16 << 10
 _ATOMS: Final = frozenset({int, float, bool, str, type(None)})
 
@@ -45,7 +46,8 @@ class Serializer:
         if value is None:
             return NONE
         if type(value) in _ATOMS:
-            return self._payload(pickle.dumps(value, 5), [])
+            data = pickle.dumps(value, 5)
+            return data if len(data) <= _ALWAYS_FITS_BYTES else self._payload(data, [])
         return self._cloudpickle(_spare_a_copy(value))
 
     def dumps_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Payload:
@@ -54,7 +56,8 @@ class Serializer:
         if _ATOMS.issuperset(map(type, args)) and (
             not kwargs or _ATOMS.issuperset(map(type, kwargs.values()))
         ):
-            return self._payload(pickle.dumps((args, kwargs), 5), [])
+            data = pickle.dumps((args, kwargs), 5)
+            return data if len(data) <= _ALWAYS_FITS_BYTES else self._payload(data, [])
         kwargs = {name: _spare_a_copy(value) for name, value in kwargs.items()}
         return self._cloudpickle((tuple(map(_spare_a_copy, args)), kwargs))
 

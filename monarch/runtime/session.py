@@ -58,7 +58,7 @@ class Session:
                 self._link.receive(frames)
                 if self._decoder.partial:
                     self._begin_chunk()
-                if self._link.owes_ack:
+                if not self._peer.ack_timer_set and self._link.owes_ack:
                     self._peer.ack_soon()
                 if self._mailbox.waiting or self._mailbox.full:
                     self._mailbox.acknowledged(self._peer)
