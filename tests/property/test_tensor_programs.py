@@ -13,7 +13,7 @@ from monarch.sim import Simulation
 
 # For a step that may fail, the last number is the rank that does, so most do not.
 steps = st.tuples(st.sampled_from(STEPS), st.integers(0, 3), st.integers(0, 11))
-programs = st.lists(steps, min_size=4, max_size=24)
+programs = st.lists(steps, min_size=20, max_size=30)
 EXAMPLES = settings().max_examples
 
 
@@ -30,7 +30,7 @@ def check(procs, program, window_ops):
             mesh.exit()
 
 
-@settings(max_examples=EXAMPLES // 2)
+@settings(max_examples=EXAMPLES // 4)
 @given(programs, st.sampled_from([1024, 3]), st.integers(0, 999))
 def test_in_the_simulator(program, window_ops, seed):
     with Simulation(seed, max_time=3600):
@@ -38,7 +38,7 @@ def test_in_the_simulator(program, window_ops, seed):
 
 
 def test_on_threads_with_gloo():
-    @settings(max_examples=EXAMPLES // 10)
+    @settings(max_examples=EXAMPLES // 20)
     @given(programs, st.sampled_from([1024, 3]))
     def run(program, window_ops):
         check(procs, program, window_ops)

@@ -183,6 +183,13 @@ def test_permissions_are_checked_at_each_replay(mesh):
         function(x)
 
 
+def test_an_argument_cannot_be_dropped_or_reshaped(mesh):
+    for body in (lambda x: x.drop(), lambda x: x.unsqueeze_(0)):
+        x = torch.ones(9)
+        with refused(RuntimeError, "compile cannot"):
+            monarch.compile(body)(x)
+
+
 def test_a_tensor_that_escapes_is_dropped(mesh):
     escaped, x = [], torch.ones(9)
     monarch.compile(lambda x: escaped.extend([x + 1, x[0]]))(x)

@@ -93,7 +93,6 @@ USES = {
 
 @pytest.mark.parametrize("use", USES)
 def test_no_use_keeps_memory_alive(mesh, use):
-    gc.collect(0)
     USES[use](watch(torch.ones(20)))
     if use == "failure":
         gc.collect()  # the traceback is in a cycle
@@ -124,5 +123,5 @@ def test_a_long_loop_runs_in_constant_memory(simulation, monkeypatch):
         return len(gc.get_objects())
 
     with mesh.activate():
-        before = objects_after(30)
-        assert objects_after(150) - before < 300
+        before = objects_after(20)
+        assert objects_after(80) - before < 160

@@ -140,6 +140,16 @@ def test_data_is_taken_as_of_the_call(mesh):
     assert value(x) == list(range(12))
 
 
+@pytest.mark.filterwarnings("error")
+def test_an_ordinary_tensor_can_be_copied_to_the_mesh(mesh):
+    with local():
+        ordinary = torch.arange(12).view(3, 4).t()
+    assert values(torch.tensor(ordinary)) == [ordinary.tolist()] * 4
+    scalar = ranks(mesh)
+    with refused(RuntimeError, "torch.stack"):
+        torch.tensor([scalar, scalar])
+
+
 def test_the_controllers_default_dtype_applies(mesh):
     torch.set_default_dtype(torch.float64)
     try:
@@ -200,6 +210,12 @@ def test_activation_checkpointing(mesh, reentrant):
     x = ranks(mesh).requires_grad_()
     checkpoint(lambda x: x * x, x, use_reentrant=reentrant).backward()
     assert values(x.grad) == [0, 2, 4, 6]
+
+
+def test_checkpointing_a_random_op_warns(mesh):
+    y = checkpoint(F.dropout, torch.ones(9, requires_grad=True), use_reentrant=True)
+    with pytest.warns(UserWarning, match="gradients are wrong"):
+        y.sum().backward()
 
 
 def test_backward_needs_no_active_mesh(idle_mesh):

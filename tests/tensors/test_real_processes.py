@@ -12,6 +12,8 @@ from monarch.actor import proc_mesh, shutdown_context
 
 from .support import failure_of
 
+_LEFT_OUT = ("test_real_processes", "test_gpu", "test_misuse")  # no misuse reaches a worker
+
 
 @pytest.fixture(scope="module")
 def procs():
@@ -26,7 +28,7 @@ def procs():
 
 def _portable_tests():
     for path in sorted(Path(__file__).parent.glob("test_*.py")):
-        if path.stem not in ("test_real_processes", "test_gpu"):
+        if path.stem not in _LEFT_OUT:
             for name, test in vars(importlib.import_module(f".{path.stem}", __package__)).items():
                 if name.startswith("test_"):
                     fixtures = inspect.signature(test).parameters.keys()

@@ -265,7 +265,7 @@ def test_a_process_group_has_the_ranks_along_its_dims(mesh):
     def gather(x, group):
         parts = [torch.empty_like(x) for _ in range(group.size())]
         dist.all_gather(parts, x, group=group)
-        return torch.stack([*parts, torch.tensor(float(dist.get_rank(group)))])
+        return torch.stack([*parts, x.new_full((), dist.get_rank(group))])
 
     group, x = mesh.process_group("hosts"), ranks(mesh)
     assert (group.dims, group.size(), group.dropped) == (("hosts",), 2, False)
@@ -281,6 +281,7 @@ def test_a_process_group_has_the_ranks_along_its_dims(mesh):
         remote(gather)(x, group)
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")  # the older name works on every torch
 def test_every_collective_is_inert_in_a_trial(mesh):
     def everything(x, group):
         peer = 1 - group.rank()
@@ -299,7 +300,7 @@ def test_every_collective_is_inert_in_a_trial(mesh):
     assert values(result) == [[3, 3], [2, 2]] * 2
 
 
-def test_ddp_runs_over_a_process_group(mesh):
+def test_ddp_runs_over_a_process_group(simulation, mesh):
     def gradient(x, group):
         model = torch.nn.parallel.DistributedDataParallel(
             torch.nn.Linear(1, 1), process_group=group
