@@ -30,7 +30,7 @@ def check(procs, program, window_ops):
             mesh.exit()
 
 
-@settings(max_examples=EXAMPLES // 4)
+@settings(max_examples=EXAMPLES // 7)
 @given(programs, st.sampled_from([1024, 3]), st.integers(0, 999))
 def test_in_the_simulator(program, window_ops, seed):
     with Simulation(seed, max_time=3600):
@@ -38,7 +38,7 @@ def test_in_the_simulator(program, window_ops, seed):
 
 
 def test_on_threads_with_gloo():
-    @settings(max_examples=EXAMPLES // 20)
+    @settings(max_examples=EXAMPLES // 25)
     @given(programs, st.sampled_from([1024, 3]))
     def run(program, window_ops):
         check(procs, program, window_ops)

@@ -1,4 +1,6 @@
+import collections
 import gc
+import os
 import weakref
 
 import pytest
@@ -10,11 +12,11 @@ from monarch.tensor_engine._engine import WINDOW_OPS, WINDOWS_AHEAD_MAX
 
 from .support import fail_on, failure_of, ranks, value
 
-_watched = []  # on the workers
+_watched = collections.defaultdict(list)  # by pid, as simulated workers share this module
 
 
 def _watch(x):
-    _watched.append(weakref.ref(x.untyped_storage()))
+    _watched[os.getpid()].append(weakref.ref(x.untyped_storage()))
 
 
 def watch(x):
@@ -23,12 +25,11 @@ def watch(x):
 
 
 def _count_alive():
-    return sum(storage() is not None for storage in _watched)
+    return sum(storage() is not None for storage in _watched[os.getpid()])
 
 
 def is_freed():
     """Whether the memory of every watched Tensor is, on every rank."""
-    monarch.inspect(None)
     return not any(monarch.remote(_count_alive).call().get().values())
 
 
