@@ -45,7 +45,7 @@ ALIASES: dict[str, dict[str, str]] = {
             " ranked_port send"
         )
     },
-    "monarch.common.shape": {"monarch.shape": "NDSlice Shape"},
+    "monarch.common.shape": {"monarch.shape": "NDSlice Shape Slice"},
     "monarch.common._coalescing": {
         f"{_ENGINE}._recording": "coalescing",
         f"{_ENGINE}._compile": "compile",

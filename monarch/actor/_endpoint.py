@@ -5,6 +5,7 @@ import functools
 import operator
 from collections import deque
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any, Generic, NoReturn, ParamSpec, Self, TypeVar
 
 from monarch.actor import _tensors
@@ -150,10 +151,12 @@ class Endpoint(Generic[P, R]):
             payload = self._pickle(proc, args, kwargs)
         except NeedsGate:
             payload = None
-        if payload is None:
-            self._send_with_tensors(sender, target, args, kwargs, call, rref=False)
-        else:
+        if payload is not None:
             proc.calls.invoke(sender, target, self._name, payload, call, self._explicit_port)
+        elif guard := self._send_with_tensors(sender, target, args, kwargs, call, rref=False):
+            if isinstance(call, Stream):
+                return SimpleNamespace(items=[*map(guard, call.items)])  # type: ignore[return-value]
+            call = guard(call)
         return call  # type: ignore[no-any-return]
 
     def _send_with_tensors(
@@ -178,6 +181,7 @@ class Endpoint(Generic[P, R]):
             send,
             propagator and propagator.get(),
             rref,
+            is_answered=call is not None and call.redirect is None,
         )
 
     def _select(self, selection: object) -> Target:

@@ -104,6 +104,18 @@ class RealQueue:
         if event is not None:
             torch.cuda.current_stream().wait_event(event)
 
+    def adopt(self, value: Any) -> None:
+        if isinstance(value, torch.Tensor) and value.is_cuda:
+            value.record_stream(torch.cuda.current_stream())
+
+    def finish(self) -> None:
+        if self._device is not None:
+            torch.cuda.current_stream().synchronize()
+
+    def abort(self, group: Any) -> None:
+        if self._device is not None and torch.device("cuda") in group._device_types:
+            group._get_backend(self._device).abort()
+
     def synchronize(self) -> None:
         if self._device is not None:
             torch.cuda.synchronize()

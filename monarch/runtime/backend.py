@@ -97,6 +97,7 @@ class Backend(Threads, ABC):
     remote_memory: RemoteMemory | None = None
     machine: str | None = None  # what `this_host()` means; by default, this proc's own host
     inspector: "Inspector"
+    has_stuck_threads = False  # inside torch, which may abort if they wake as Python exits
     door: Door | None = None  # only a real controller has one
     # A simulation asks its controller's before a Deadlock or a timeout. True if it found a way on.
     last_resort: Callable[[], bool] | None = None

@@ -7,6 +7,7 @@ ENDED message to each proc that ever called it answers every call still open.
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Final
 
 from monarch.runtime import ids, messages
@@ -28,12 +29,16 @@ from monarch.runtime.gates import Gates
 from monarch.runtime.instance import Instance, report, unhandled
 from monarch.runtime.messages import (
     DETAIL,
+    FLOOR,
+    GATE,
     NO_REPLY,
     ORIGIN,
     PAYLOAD,
     PORT,
     POSITION,
+    REDIRECT,
     ROUTE,
+    SENDER,
     Envelope,
 )
 from monarch.runtime.roster import ProcRoster, Roster
@@ -71,7 +76,7 @@ class Cell(Instance):
         self.inbox: deque[Envelope] = deque()
         self.active: dict[int, tuple[str, float]] = {}  # running calls: endpoint and start
         self.on_ending: list[Callable[[], None]] = []  # called once, under the lock
-        self.at_gate: deque[Envelope] = deque()  # the first waits for its gate to open
+        self.at_gate: dict[str, deque[Envelope]] = {}  # by sender; the first awaits its gate
         self.failures: deque[MeshFailure] = deque()  # of its meshes, for `__supervise__`
         self.has_supervisor = False
         self.error: BaseException | None = None
@@ -97,25 +102,28 @@ class Cell(Instance):
         self._gauge.add(call[ORIGIN], call[PAYLOAD])
         if observer := self.proc.backend.observer:
             observer.delivered(self.id, call)
-        if call[DETAIL][6] and call[ROUTE] == messages.RELAYED:
-            self.proc.answers.expect(call[ORIGIN], call[PORT], call[DETAIL][6])
-        if self.at_gate or call[DETAIL][5]:
-            self.at_gate.append(call)
-            if len(self.at_gate) == 1:
-                self._admit()
+        if call[DETAIL][FLOOR] and call[ROUTE] == messages.RELAYED:
+            self.proc.answers.expect(call[ORIGIN], call[PORT], call[DETAIL][FLOOR])
+        if self.at_gate and call[SENDER] in self.at_gate:
+            self.at_gate[call[SENDER]].append(call)
+        elif call[DETAIL][GATE]:
+            self.at_gate[call[SENDER]] = deque([call])
+            self._admit(call[SENDER])
         else:
             self.inbox.append(call)
             self.executor.wake()
 
-    def _admit(self) -> None:
-        while self.at_gate:
-            if gate := self.at_gate[0][DETAIL][5]:
+    def _admit(self, sender: str) -> None:
+        waiting = self.at_gate.get(sender)
+        while waiting:
+            if gate := waiting[0][DETAIL][GATE]:
                 opened = self.proc.feature(Gates).gate(gate, self.key).opened
                 if not opened._ready():
-                    on_done(opened, self._admit)
+                    on_done(opened, partial(self._admit, sender))
                     return
-            self.inbox.append(self.at_gate.popleft())
+            self.inbox.append(waiting.popleft())
             self.executor.wake()
+        self.at_gate.pop(sender, None)
 
     def ping(self, message: Envelope) -> None:
         if self._pings is None:
@@ -175,14 +183,14 @@ class Cell(Instance):
             if port == NO_REPLY or (self.ending and (self.ended or self.ending.kind != STOPPED)):
                 return
             self._open_calls -= 1
-            if redirect := call[DETAIL][2]:
+            if redirect := call[DETAIL][REDIRECT]:
                 if payload is not None:
                     reply = (messages.REPLY, redirect[1], call[POSITION], status, payload)
                     mailbox.send(redirect[0], reply, self.key)
                 status, payload = messages.VALUE, NONE
             if payload is not None:
                 reply = (messages.REPLY, port, call[POSITION], status, payload)
-                send = self.proc.answers.send if call[DETAIL][6] else mailbox.send
+                send = self.proc.answers.send if call[DETAIL][FLOOR] else mailbox.send
                 send(call[ORIGIN], reply, self.key)
 
     def fail(self, error: BaseException, where: str) -> None:

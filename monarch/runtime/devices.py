@@ -42,6 +42,15 @@ class DeviceQueue(Protocol):
 
     def wait_event(self, event: object) -> None: ...
 
+    def adopt(self, value: object) -> None:
+        """That may be a tensor from another stream, whose memory this one now uses too."""
+
+    def finish(self) -> None:
+        """Waits for this stream's work on the device."""
+
+    def abort(self, group: Any) -> None:
+        """Ends that group's kernels, if it has any. It may be called from any thread."""
+
     def synchronize(self) -> None:
         """Waits for all work on the device."""
 

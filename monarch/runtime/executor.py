@@ -21,7 +21,18 @@ from monarch.runtime.errors import (
 )
 from monarch.runtime.gates import Gates, supplying
 from monarch.runtime.instance import report, unhandled
-from monarch.runtime.messages import DETAIL, NO_REPLY, ORIGIN, PAYLOAD, PORT, POSITION, Envelope
+from monarch.runtime.messages import (
+    DETAIL,
+    EXPLICIT_PORT,
+    GATE,
+    METHOD,
+    NO_REPLY,
+    ORIGIN,
+    PAYLOAD,
+    PORT,
+    POSITION,
+    Envelope,
+)
 from monarch.runtime.ports import Port
 from monarch.runtime.serialization import NONE
 
@@ -154,9 +165,9 @@ class _Runner:
         return method(*args, **kwargs)
 
     def _returned(self, call: Envelope, value: object) -> None:
-        gate = call[DETAIL][5]
+        gate = call[DETAIL][GATE]
         is_kept = gate and self._cell.proc.feature(Gates).keeps_outcome(gate)
-        wanted = call[PORT] != NO_REPLY and not call[DETAIL][3]
+        wanted = call[PORT] != NO_REPLY and not call[DETAIL][EXPLICIT_PORT]
         payload = self._serializer.dumps(None if is_kept else value) if wanted else None
         if observer := self._backend.observer:
             observer.call_finished(self._cell.id, call, False)
@@ -255,7 +266,7 @@ class _PlainRunner(_Runner):
         self._release()
 
     def _call(self, call: Envelope) -> None:
-        name = call[DETAIL][0]
+        name = call[DETAIL][METHOD]
         try:
             value = self._begin(call, (self._methods.get(name) or self._look_up(name))[0])
             if type(value) is CoroutineType:  # an async method that is no endpoint
@@ -326,7 +337,7 @@ class _LoopRunner(_Runner):
             self._step_soon()
 
     def _dispatch(self, call: Envelope) -> None:
-        name = call[DETAIL][0]
+        name = call[DETAIL][METHOD]
         method, asynchronous, concurrent = self._methods.get(name) or self._look_up(name)
         begin: Callable[[], Any] = partial(self._begin, call, method)
         try:

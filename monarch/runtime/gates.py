@@ -7,7 +7,7 @@ until whoever holds the values opens it, and that holder then waits until the ca
 import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from monarch.runtime.errors import Cause, SupervisionError
 from monarch.runtime.future import Promise
@@ -54,6 +54,16 @@ class Gate:
         self.opened: Promise[None] = Promise(proc.backend, "its Tensor arguments")
         self.closed: Promise[Outcome] = Promise(proc.backend, f"a call of {key}")
 
+    def refuse(self, cause: Cause) -> None:
+        """Its holder has ended. The call goes on, to fail, so that those behind it can run."""
+
+        def supplier(key: object) -> NoReturn:
+            raise RuntimeError(f"the engine of its Tensor arguments has ended: {cause.summary}")
+
+        if not self.opened._ready():
+            self.supplier = supplier
+            self.opened.resolve()
+
 
 class Gates:
     def __init__(self, proc: "Proc") -> None:
@@ -62,7 +72,11 @@ class Gates:
 
     def gate(self, id: str, key: str) -> Gate:
         with self._proc.mailbox.lock:
-            return self._gates.get(id) or self._gates.setdefault(id, Gate(self._proc, key))
+            if id not in self._gates:
+                self._gates[id] = Gate(self._proc, key)
+                if cause := self._proc.cells.fate(_holder_of(id)):
+                    self._gates[id].refuse(cause)
+            return self._gates[id]
 
     def open(self, id: str, key: str, supplier: Supplier, keeps_outcome: bool) -> Promise[Outcome]:
         with self._proc.mailbox.lock:
@@ -91,3 +105,14 @@ class Gates:
             if gate.key == key:
                 self.close(id, None, SupervisionError(f"actor {key} has ended: {cause}"))
                 gate.opened.resolve()
+            elif _holder_of(id) == key:
+                gate.refuse(cause)
+
+
+def gate_id(holder: str, number: int) -> str:
+    """`holder` is the key of the actors that will open it."""
+    return f"{holder}/{number}"
+
+
+def _holder_of(id: str) -> str:
+    return id.rpartition("/")[0]

@@ -12,14 +12,15 @@ Envelope = tuple[Any, ...]
 #   kind, key, position, route, origin, sender, port, detail, payload
 # `position` is the receiver's place in the slice addressed, `origin` the sender's proc, and
 # `port` where in that proc the reply goes, or NO_REPLY.
-# A CALL's detail: method, packed extent, redirect, explicit_response_port, the observer's tag, its
-# gate or None, and if its replies are pooled, the oldest port that the origin still awaits.
 CALL: Final = 0
 SPAWN: Final = 1  # detail: packed roster, interleave, gate; payload: class, args, kwargs
 PING: Final = 2  # answered once started
 STOP: Final = 3  # detail: reason, budget_s; answered by ENDED
 SWITCH: Final = 4  # detail: its number. This sender's next calls take the other route
 KIND, KEY, POSITION, ROUTE, ORIGIN, SENDER, PORT, DETAIL, PAYLOAD = range(9)
+# A CALL's detail. TAG is the observer's. FLOOR is 0 unless its replies are pooled, and then the
+# oldest port that the origin still awaits.
+METHOD, EXTENT, REDIRECT, EXPLICIT_PORT, TAG, GATE, FLOOR = range(7)
 PROC_KEY: Final = ""
 NO_REPLY: Final = 0
 INTERNAL: Final = "_monarch_"  # how the names of our own actors' endpoints begin

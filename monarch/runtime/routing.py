@@ -19,6 +19,7 @@ from monarch.runtime.messages import (
     CALL,
     DETAIL,
     DIRECT,
+    FLOOR,
     KEY,
     KIND,
     NO_REPLY,
@@ -84,7 +85,7 @@ class Router:
                 continue
             for position in target.positions_in(launch):
                 missed.append((position, self._cause(procs.proc(ranks[position]))))
-        self._relay(target, living, body, is_pooled=kind == CALL and bool(detail[6]))
+        self._relay(target, living, body, is_pooled=kind == CALL and bool(detail[FLOOR]))
         return missed
 
     def _relay(

@@ -21,8 +21,9 @@ STACKS_MAX: Final = 200
 _PACKAGE: Final = os.path.dirname(os.path.dirname(__file__))
 _STANDARD_LIBRARY: Final = os.path.dirname(traceback.__file__) + "/"
 _COMMAND_LINE: Final = f"{_PACKAGE}/cli/"
+_DEBUGGER: Final = f"{_PACKAGE}/debugger/"
 _PLUMBING: Final = (
-    *(f"{_PACKAGE}/{name}/" for name in ("runtime", "backends", "sim", "faults")),
+    *(f"{_PACKAGE}/{name}/" for name in ("runtime", "backends", "sim", "faults", "debugger")),
     f"{_STANDARD_LIBRARY}asyncio/",
     f"{_STANDARD_LIBRARY}selectors.py",
 )
@@ -58,6 +59,8 @@ def trimmed(frames: Iterable[Frame]) -> tuple[Frame, ...]:
         path = frame[0]
         if path.startswith(_COMMAND_LINE):
             kept.clear()
+        elif path.startswith(_DEBUGGER) and not path.endswith("relay.py"):
+            break  # what follows is pdb
         elif not path.startswith(_PLUMBING) and (kept or not _only_starts_things(path)):
             kept.append(frame)
     return tuple(kept[-FRAMES_MAX:])

@@ -32,6 +32,8 @@ class SimDevices:
 
     def queue(self, stream: str, local_rank: int) -> "SimQueue":
         self.streams += 1
+        gpus = cuda.gpus_of(self.proc)
+        gpus.current = min(local_rank, max(gpus.count - 1, 0))
         return SimQueue(self, stream)
 
     def open_store(self) -> tuple[str, object]:
@@ -109,6 +111,15 @@ class SimQueue:
         return None
 
     def wait_event(self, event: object) -> None:
+        pass
+
+    def adopt(self, value: object) -> None:
+        pass
+
+    def finish(self) -> None:
+        pass
+
+    def abort(self, group: Any) -> None:
         pass
 
     def synchronize(self) -> None:

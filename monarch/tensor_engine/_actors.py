@@ -8,10 +8,11 @@ from monarch.actor._proc_mesh import ProcMesh
 from monarch.runtime import context
 from monarch.runtime.backend import Payload
 from monarch.runtime.errors import SupervisionError
+from monarch.runtime.gates import gate_id
 from monarch.runtime.instance import Instance
 from monarch.runtime.proc import Proc
 from monarch.runtime.roster import ProcRoster, Target
-from monarch.tensor_engine import _propagation
+from monarch.tensor_engine import _fetch, _propagation
 from monarch.tensor_engine._cargo import Cargo
 from monarch.tensor_engine._commands import GATE
 from monarch.tensor_engine._dispatch import issue
@@ -28,15 +29,21 @@ class _Engines:
     """Those that this proc drives: one for each proc mesh, until it exits or ranks are replaced."""
 
     def __init__(self, proc: Proc) -> None:
-        self._engines: dict[str, Engine] = {}
+        self._engines: dict[object, Engine] = {}
 
     def on(self, owner: Instance, procs: ProcRoster) -> Engine:
-        for launch in [key for key, it in self._engines.items() if it.exited or it.link.is_over]:
-            del self._engines[launch]
-        engine = self._engines.get(procs.launch)
-        if engine is None or engine.link.procs.replaced != procs.replaced:
-            engine = self._engines[procs.launch] = Engine(partial(Link, owner, procs))
-        return engine
+        key = (procs.launch, *sorted(procs.replaced.items()))
+        self._engines = {
+            its_key: engine
+            for its_key, engine in self._engines.items()
+            # A lost one stays, to say why, until its own mesh is asked for no more.
+            if not engine.exited
+            and (its_key == key or engine.link.loss is None)
+            and not engine.link.is_over
+        }
+        if key not in self._engines:
+            self._engines[key] = Engine(partial(Link, owner, procs))
+        return self._engines[key]
 
 
 def spawn_tensor_engine(proc_mesh: ProcMesh) -> DeviceMesh:
@@ -58,8 +65,12 @@ def hand_over(
     send: Callable[[Payload, str], None],
     propagate: Any = None,
     rref: bool = False,
+    is_answered: bool = False,
 ) -> Any:
-    """Sends an actor's call as usual. The stream opens its gate when the Tensors are ready."""
+    """Sends an actor's call as usual. The stream opens its gate when the Tensors are ready.
+
+    Returns an rref's result; or for a call that is answered, a wrapper for its Futures.
+    """
     refuse_fetch("an actor's call with Tensors")
     _propagation.check_mode(propagate)
     if rref and not callable(propagate) and propagate != "inspect":
@@ -91,29 +102,25 @@ def hand_over(
     if not rref:
         prediction = Prediction(None, prediction.mutated)
     outputs, result = prediction.realize(lane, cargo)
-    gate = f"{engine.link.key}/{next(engine.numbers)}"
-    engine.link.require_workers()
+    gate = gate_id(engine.link.key, next(engine.numbers))
+    details = (
+        cargo.task(prediction.outputs, prediction.mutated),
+        rref,
+        gate,
+        roster.key,
+        roster.rekeyed,
+    )
+    engine.require_running()
+    guard = None if rref or not is_answered else _fetch.input_guard(lane, cargo)
+    bounced = None
     try:
         send(cargo.payload, gate)
-    except SupervisionError:
-        _open(ranks, cargo, prediction, outputs, rref, gate, target)  # the living ones wait for it
-        raise
-    _open(ranks, cargo, prediction, outputs, rref, gate, target)
-    return result
-
-
-def _open(
-    ranks: DeviceMesh,
-    cargo: Cargo,
-    prediction: Prediction,
-    outputs: Any,
-    rref: bool,
-    gate: str,
-    target: Target,
-) -> None:
-    task = cargo.task(prediction.outputs, prediction.mutated)
-    details = (task, rref, gate, target.roster.key, target.roster.rekeyed)
+    except SupervisionError as error:
+        bounced = error  # the living ones have it, and wait at the gate
     issue(
-        ranks._lane(state.stream), GATE, cargo.handles, outputs, prediction.written(cargo), *details
+        ranks._lane(lane.stream), GATE, cargo.handles, outputs, prediction.written(cargo), *details
     )
-    ranks._engine.flush()
+    engine.flush()
+    if bounced is not None:
+        raise bounced
+    return result if rref else guard

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from monarch.tensor_engine import _misuse, _stacks, _tensor
 from monarch.tensor_engine._commands import FREE, GIVE, TAKE, Command
-from monarch.tensor_engine._handles import Handle, OnWorkers, Storage, collector
+from monarch.tensor_engine._handles import Handle, OnWorkers, Storage, is_collecting
 from monarch.tensor_engine._state import state
 from monarch.tensor_engine._stream import Stream
 
@@ -28,7 +28,7 @@ class Loan:
         # Numbers of their own for the two queues, as a stream may borrow from itself.
         self._outward, self._back = next(self.engine.numbers), next(self.engine.numbers)
         self._issue(self._lender, GIVE, [lent], self._outward, [self.handle])
-        self._sink.cross(self._lender, self._borrower, by_every_rank=True)
+        self._sink.cross(self._lender, self._borrower)
         self.handle.storage.origin = self
         lent.storage.loans += (self,)
         lent.storage.constant &= not mutable
@@ -66,7 +66,7 @@ class Loan:
         )
         self._sink.issue(self._lender, command, reads, [], writes)
         if self.mutable:
-            self._sink.cross(self._borrower, self._lender, by_every_rank=True)
+            self._sink.cross(self._borrower, self._lender)
         self.cancel()
 
     def cancel(self) -> None:
@@ -107,7 +107,7 @@ class Borrow:
             where = _stacks.describe(loan.stack)
             warnings.warn(f"this borrow was never dropped, so it is now:\n{where}", stacklevel=2)
             loan.abandoned = True
-            if not collector.running and loan.recording is state.recording:
+            if not is_collecting() and loan.recording is state.recording:
                 loan.end()  # or else the next use will, at a point that is safe
 
 

@@ -97,7 +97,7 @@ class MeshSliceTensor:
             issue(everyone, TRANSFER, inputs, [copy], (), route, copy.layout, True, True)
         else:
             issue(sending, TRANSFER, inputs, [copy], (), route, copy.layout, True, False)
-            (state.recording or engine).cross(sending, receiving, by_every_rank=False)
+            (state.recording or engine).cross(sending, receiving)
             issue(receiving, TRANSFER, (), [copy], (), route, copy.layout, False, True)
         return wrap(copy)
 

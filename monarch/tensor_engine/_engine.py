@@ -4,18 +4,20 @@ import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any, Final, TypeVar
 
 from monarch.runtime.future import Future
 from monarch.tensor_engine import _stacks
 from monarch.tensor_engine._commands import ACK, FENCE, MARK, SEQ, Command, Run
-from monarch.tensor_engine._handles import Bin, Handle, Lane, collector
+from monarch.tensor_engine._handles import Bin, Handle, Lane, is_collecting
 from monarch.tensor_engine._history import Entry, Fate, History
-from monarch.tensor_engine._link import Link, Replies, Reply, block_on
+from monarch.tensor_engine._link import Batch, Link, Replies, Reply, block_on
 
 if TYPE_CHECKING:
     from monarch.tensor_engine._mesh import DeviceMesh
     from monarch.tensor_engine._stream import Stream
+
+T = TypeVar("T")
 
 BATCH_OPS: Final = 48
 WINDOW_OPS: Final = 1024
@@ -42,7 +44,7 @@ class _LiveBin(Bin):
         self._flush_soon = flush_soon
 
     def add(self, lane: Lane | None, command: Command) -> None:
-        if collector.running:
+        if is_collecting():
             self.collected.append((lane, command))
         else:
             self.append((lane, command))
@@ -65,8 +67,11 @@ class Engine:
         self._streams: dict[Stream, str] = {}
         # For each stream, the marks on others that a failure may have come from.
         self._upstream: dict[str, dict[str, int]] = {}
+        self._collected: dict[Lane | None, list[Command]] = {}
         self._runs: list[Run] = []
         self._lane: Lane | None = None  # of the last run
+        self._batches = itertools.count(1)
+        self._in_doubt: Batch | None = None
         self._unsent_ops = 0
         self._window_ops = 0
         self._acks: deque[Replies] = deque()
@@ -101,10 +106,12 @@ class Engine:
     def submit(self, lane: Lane | None, command: Command, its_entry: Entry | None = None) -> None:
         """With no lane, it is for each worker itself."""
         if self.exited:
-            raise RuntimeError("this mesh's tensor engine has exited")
+            self.require_running()
         with self.lock:
             if self.bin:
                 self._empty_bin()
+            if self.bin.collected or self._collected:
+                self._free_collected(lane)
             if its_entry is not None:
                 self.history.newest.append(its_entry)
             self._put(lane, command)
@@ -112,20 +119,26 @@ class Engine:
         if not self._flush_due:
             self.flush_soon()
 
+    def require_running(self) -> None:
+        if self.exited:
+            raise RuntimeError("this mesh's tensor engine has exited")
+        if self.link.loss is not None:
+            self.link.raise_loss()
+
     def weigh(self, size_bytes: int) -> None:
         self.count(size_bytes // _BYTES_PER_OP)
 
     def count(self, ops: int) -> None:
         self._unsent_ops += ops
 
-    def cross(self, source: Lane, target: Lane, by_every_rank: bool) -> None:
+    def cross(self, source: Lane, target: Lane) -> None:
         """Data went from one stream to another, so a fence on the second answers for the first."""
         if source.name != target.name:
             with self.lock:
                 upstream = self._upstream.setdefault(target.name, {})
                 for name, mark in self._upstream.get(source.name, {}).items():
                     upstream[name] = max(mark, upstream.get(name, 0))
-                if not by_every_rank:
+                if source.mesh != target.mesh or len(source.mesh) < len(self.link.procs.shape):
                     mark = upstream[source.name] = next(self.numbers)
                     self._put_everywhere(source.name, (MARK, mark, (), ()))
                 upstream.pop(target.name, None)
@@ -135,13 +148,13 @@ class Engine:
     ) -> Replies:
         """Every rank replies once it has come this far, with the value of `ref` if it has one."""
         with self.lock:
-            return self.link.ask(self._take_batch(self._fence_run(lane, ref, fails_fast, inputs)))
+            return self._send(self.link.ask, self._fence_run(lane, ref, fails_fast, inputs))
 
     def fence_each(self, lane: Lane, ref: int) -> Sequence[Future[Reply]]:
         """Only the lane's own ranks reply, each to a Future of its own, in order of arrival."""
         with self.lock:
             self.flush()
-            batch = ([self._fence_run(lane, ref, False, ())], self._retired)
+            batch = ([self._fence_run(lane, ref, False, ())], self._retired, 0)
             return self.link.ask(batch, lane.mesh._shape, arrivals=True).arrivals
 
     def _fence_run(
@@ -156,12 +169,16 @@ class Engine:
     def flush_soon(self) -> None:
         if not self._flush_due:
             self._flush_due = True
-            self.link.call_later(_FLUSH_DELAY_S, self._flush_on_time)
+            try:
+                self.link.call_later(_FLUSH_DELAY_S, self._flush_on_time)
+            except BaseException:
+                self._flush_due = False
+                raise
 
     def flush(self) -> None:
         with self.lock:
-            if self._runs or self.bin:
-                self.link.tell(self._take_batch())
+            if self._runs or self.bin or self._in_doubt:
+                self._send(self.link.tell)
 
     def keep_pace(self) -> None:
         """Sends the batch, and waits if the workers are too far behind."""
@@ -176,9 +193,11 @@ class Engine:
 
     def close_window(self) -> Future[Any]:
         with self.lock:
-            while self.bin.collected:  # an ACK wakes every stream anyway
-                self.bin.append(self.bin.collected.popleft())
-            ack = self.link.ask(self._take_batch((None, None, [(ACK, next(self.numbers), (), ())])))
+            self._free_collected(None)
+            for lane in list(self._collected):  # an ACK wakes every stream anyway
+                self._free_collected(lane)
+            number = self._retired + len(self._acks) + 1
+            ack = self._send(self.link.ask, (None, None, [(ACK, number, (), ())]))
             self._acks.append(ack)
             self._window_ops = 0
             self.history.close_window()
@@ -216,7 +235,7 @@ class Engine:
                 # A function that raised before its collective leaves the other ranks in it.
                 with self.lock:
                     idle: Run = (_IDLE_STREAM, None, [(FENCE, 0, (), (None,), {}, False, None)])
-                    replies = self.link.ask(([idle], self._retired))
+                    replies = self.link.ask(([idle], self._retired, 0))
                 reports = [it for its, _ in block_on(replies).values() for it in its]
                 if any(report.had_groups for report in reports):
                     self.history.learn(reports)
@@ -255,15 +274,23 @@ class Engine:
         while bin:
             self._put(*bin.popleft())
 
-    def _take_batch(self, *last: Run) -> tuple[list[Run], int]:
+    def _free_collected(self, lane: Lane | None) -> None:
+        """Only on a lane that is about to have work."""
+        while self.bin.collected:
+            its_lane, command = self.bin.collected.popleft()
+            self._collected.setdefault(its_lane, []).append(command)
+        for command in self._collected.pop(lane, ()):
+            self._put(lane, command)
+
+    def _send(self, send: Callable[[Batch], T], *last: Run) -> T:
+        """After Ctrl-C nobody knows which ranks have a batch, so it goes again, under its number."""
+        if self._in_doubt is not None:
+            self.link.tell(self._in_doubt)
         self._empty_bin()
-        for _ in range(len(collected := self.bin.collected)):
-            lane, command = collected.popleft()
-            if lane is not None and lane is self._lane:
-                self._put(lane, command)
-            else:
-                collected.append((lane, command))
-        runs, self._runs, self._lane = self._runs, [], None
+        runs, number = self._runs, next(self._batches)
+        self._in_doubt, self._runs, self._lane = (runs, self._retired, number), [], None
         self._window_ops += self._unsent_ops
         self._unsent_ops = 0
-        return [*runs, *last], self._retired
+        result = send(([*runs, *last], self._retired, number))
+        self._in_doubt = None
+        return result

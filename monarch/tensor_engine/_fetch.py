@@ -69,34 +69,48 @@ def gather(
     return future
 
 
-def stream(lane: Lane, cargo: Cargo, mutated: Sequence[int]) -> ValueStream[Any]:
-    engine, stack = lane.engine, _stacks.capture()
-    inputs = Handle(lane, None)  # fails if any input has, on any rank
+def input_guard(lane: Lane, cargo: Cargo) -> Callable[[runtime.Future[T]], runtime.Future[T]]:
+    """Makes a Future fail if any input has. Only the controller knows of other ranks' failures."""
+    if not cargo.handles:
+        return lambda future: future
+    engine, inputs = lane.engine, Handle(lane, None)
     engine.issue(lane, (ALIAS, next(engine.numbers), (), ()), cargo.handles, [inputs], ())
-    passed = [engine.fence(lane, None)] if cargo.handles else []
-    seq, fate = _call(lane, cargo, mutated, RETURN)
+    fence, fate = engine.fence(lane, None, inputs=cargo.handles), inputs.storage
 
-    def item(arrival: runtime.Future[Reply]) -> Future[Any]:
-        def finish(_: object) -> Any:
-            for fence in passed:
-                _raise_any(engine, list(fence.get().values()), inputs.storage)
-            reports, values = arrival.get()
-            for report in reports:
-                if report.seq == seq:
-                    with engine.lock:
-                        engine.history.learn([report])
-                        if known := engine.history.failure_of(fate):
-                            known.seen = True
-                    failure = Failure(report)
-                    failure.stack = stack
-                    raise failure.exception(engine.link.serializer)
-            return values[0]
+    def guard(future: runtime.Future[T]) -> runtime.Future[T]:
+        def finish(_: object) -> T:
+            if fence.exception() is not None:
+                future.get()  # a caller expects its own error for a dead actor
+            _raise_any(engine, list(fence.get().values()), fate)
+            return future.get()
 
-        both = runtime.all_done(arrival._threads, arrival._reason, [*passed, arrival])
+        with engine.lock:
+            both = runtime.all_done(future._threads, future._reason, [fence, future])
+        both._holdup = lambda: (future if fence._ready() else fence)._holdup()  # type: ignore[method-assign]
         return Future(both, finish)
 
-    with engine.lock:
-        return ValueStream([item(arrival) for arrival in engine.fence_each(lane, seq)])
+    return guard
+
+
+def stream(lane: Lane, cargo: Cargo, mutated: Sequence[int]) -> ValueStream[Any]:
+    engine, stack = lane.engine, _stacks.capture()
+    guard: Any = input_guard(lane, cargo)
+    seq, fate = _call(lane, cargo, mutated, RETURN)
+
+    def finish(arrival: runtime.Future[Reply]) -> Any:
+        reports, values = arrival.get()
+        for report in reports:
+            if report.seq == seq:
+                with engine.lock:
+                    engine.history.learn([report])
+                    if known := engine.history.failure_of(fate):
+                        known.seen = True
+                failure = Failure(report)
+                failure.stack = stack
+                raise failure.exception(engine.link.serializer)
+        return values[0]
+
+    return ValueStream([guard(Future(it, finish)) for it in engine.fence_each(lane, seq)])
 
 
 def probe(lane: Lane, cargo: Cargo) -> Any:

@@ -91,15 +91,13 @@ class Handle:
         self.bin.add(storage.lane, (FREE, 0, (self.ref,)))
 
 
-class _Collector:
-    running = False
-
-    def __call__(self, phase: str, _: object) -> None:
-        self.running = phase == "start"
+# The collector's latest phase comes last. A callback in Python would swallow Ctrl-C.
+_phases: dict[str, object] = {"stop": None}
+gc.callbacks += [_phases.pop, _phases.__setitem__]
 
 
-collector = _Collector()
-gc.callbacks.append(collector)
+def is_collecting() -> bool:
+    return [*_phases][-1] == "start"
 
 
 class OnWorkers:

@@ -1,6 +1,7 @@
 """An aten op with all its arguments fixed but the tensors and some numbers."""
 
 import pickle
+import threading
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
@@ -12,6 +13,9 @@ from monarch.tensor_engine._layout import CUDA_STAND_IN, Layout
 
 # Takes the tensors, the numbers, and a function that gives the device for cuda tensors.
 Function = Callable[[Sequence[Any], Sequence[Any], Callable[[], Any]], Any]
+
+
+_default_dtype_lock = threading.Lock()  # all streams share that setting
 
 
 class Slot(NamedTuple):
@@ -42,12 +46,13 @@ def bind(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Function:
 
 
 def _with_default_dtype(dtype: Any, function: Function, *arguments: Any) -> Any:
-    own = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        return function(*arguments)
-    finally:
-        torch.set_default_dtype(own)
+    with _default_dtype_lock:
+        own = torch.get_default_dtype()
+        torch.set_default_dtype(dtype)
+        try:
+            return function(*arguments)
+        finally:
+            torch.set_default_dtype(own)
 
 
 def flat_results(result: Any) -> list[Any]:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Final, NoReturn
 from monarch.debugger import relay
 from monarch.runtime import messages
 from monarch.runtime.backend import Payload
-from monarch.runtime.calls import Call, call_error
-from monarch.runtime.errors import Cause, MeshFailure
+from monarch.runtime.calls import Call
+from monarch.runtime.errors import Cause, MeshFailure, supervision_error
 from monarch.runtime.future import Future, Mapped, Promise, on_done
 from monarch.runtime.instance import Instance, report
 from monarch.runtime.owned_actors import OwnedActors
@@ -23,7 +23,8 @@ from monarch.tensor_engine._worker.actor import TensorWorker
 if TYPE_CHECKING:
     from monarch.tensor_engine._engine import Engine
 
-Batch = tuple[list[Run], int]  # and how many acknowledgements the controller has taken in
+# With how many acknowledgements the controller has taken in, and its number, or 0 if it has none.
+Batch = tuple[list[Run], int, int]
 Reply = tuple[list[Report], list[Any]]  # a rank's failures, and the value if it has one
 
 _NAME: Final = "monarch.tensor_engine"
@@ -135,10 +136,6 @@ class Link:
     def stop_timeout_s(self) -> float:
         return self.proc.settings.stop_timeout
 
-    def require_workers(self) -> None:
-        if self.loss is not None:
-            self.raise_loss()
-
     def call_later(self, delay_s: float, callback: Callable[[], None]) -> None:
         self.proc.mailbox.call_later(delay_s, callback)
 
@@ -165,14 +162,15 @@ class Link:
 
     def lost(self, target: Target, position: int, cause: Cause) -> None:
         if self.loss is None:
-            error = call_error(target, position, "run", cause)
+            failure = Roster.of_procs(self.procs).failure(target.ranks[position], cause)
+            error = supervision_error("The tensor engine", failure, None)
             self.loss = (error, f"{self.key}[{target.ranks[position]}]")
             self.call_later(0, self.stop)  # type: ignore[arg-type]
 
     def raise_loss(self) -> NoReturn:
         assert self.loss is not None
         error, actor = self.loss
-        message = f"Worker {actor} has ended, and its tensor engine with it."
+        message = "A worker has ended, and all Tensors of its engine are lost."
         raise DeviceException(error, [], actor, message)
 
     def stop(self) -> Future[None]:

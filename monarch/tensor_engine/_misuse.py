@@ -52,7 +52,12 @@ def _problems(value: Any, lane: Lane | None, writes: bool, differentiable: bool)
     if storage.restricted:
         storage.end_abandoned_loans()
     problems = access_problems(storage, writes)
-    if lane is not None and storage.lane.mesh != lane.mesh:
+    if lane is not None and storage.lane.engine is not lane.engine:
+        problems["WRONG_MESH"] = (
+            "the arguments belong to different tensor engines: of two proc meshes, or from before"
+            " and after a failure or exit(). Carry the data over with inspect and torch.tensor."
+        )
+    elif lane is not None and storage.lane.mesh != lane.mesh:
         problems["WRONG_MESH"] = (
             f"it is on {storage.lane.mesh}, and the op runs on {lane.mesh}. Copy it with to_mesh."
         )

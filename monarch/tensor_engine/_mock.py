@@ -16,6 +16,7 @@ from monarch.tensor_engine._mesh import DeviceMesh
 
 class _NoWorkers:
     stop_timeout_s = None
+    loss = None
 
     def __init__(self, shape: Shape) -> None:
         self.lock = threading.RLock()

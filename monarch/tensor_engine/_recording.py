@@ -25,7 +25,7 @@ class Recording:
     def __init__(self) -> None:
         self.engine: Engine | None = None
         self.steps: list[tuple[Lane, Command, Entry | None]] = []
-        self.crossings: list[tuple[Lane, Lane, bool]] = []
+        self.crossings: list[tuple[Lane, Lane]] = []
         self.loans: list[Loan] = []
         self.captured: dict[int, Handle] = {}  # what it uses from outside, by ref
         self.written: dict[Storage, None] = {}
@@ -63,8 +63,8 @@ class Recording:
         self.empty_bin()
         self.steps.append((lane, command, its_entry))
 
-    def cross(self, source: Lane, target: Lane, by_every_rank: bool) -> None:
-        self.crossings.append((source, target, by_every_rank))
+    def cross(self, source: Lane, target: Lane) -> None:
+        self.crossings.append((source, target))
 
     def empty_bin(self) -> None:
         while self._bin:

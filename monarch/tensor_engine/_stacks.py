@@ -3,6 +3,7 @@
 import dis
 import itertools
 import os
+import re
 import sys
 import traceback
 from types import CodeType
@@ -12,6 +13,7 @@ Stack = list[tuple[CodeType, int]]  # innermost first
 
 _DEPTH: Final = range(32)
 _OURS: Final = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LAUNCHER: Final = re.compile(r"-packages/_pytest/|^<frozen runpy>")
 
 
 def capture() -> Stack:
@@ -26,10 +28,11 @@ def capture() -> Stack:
 
 
 def frames(stack: Stack) -> list[traceback.FrameSummary]:
-    """Outermost first, without Monarch's own."""
+    """Outermost first, without Monarch's own, or those of what started the script or test."""
+    inner = itertools.takewhile(lambda it: not _LAUNCHER.search(it[0].co_filename), stack)
     return [
         traceback.FrameSummary(code.co_filename, _line(code, offset), code.co_name)
-        for code, offset in reversed(stack)
+        for code, offset in reversed(list(inner))
         if not is_ours(code.co_filename)
     ]
 

@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from monarch.runtime import messages
+from monarch.runtime import ids, messages
 from monarch.runtime.mailbox import Mailbox
 from monarch.runtime.messages import Envelope
 
@@ -15,6 +15,7 @@ class Answers:
         # By origin and port: None until it is answered, then the reply and its lane.
         self._pooled: dict[str, dict[int, tuple[Envelope, str] | None]] = {}
         mailbox.handlers[messages.ANSWER_AGAIN] = lambda _, m: self._send_again(m[1], m[2])
+        mailbox.on_gone.append(self._on_gone)
 
     def send(self, origin: str, reply: Envelope, lane: str) -> bool:
         """False if the origin is gone. Errors and large values go directly."""
@@ -44,6 +45,10 @@ class Answers:
         while by_port and (oldest := next(iter(by_port))) < floor:
             del by_port[oldest]
         by_port[port] = None
+
+    def _on_gone(self, gone: str, cause: object) -> None:
+        for origin in [origin for origin in self._pooled if ids.contains(gone, origin)]:
+            del self._pooled[origin]
 
     def _send_again(self, origin: str, port: int) -> None:
         if kept := self._pooled.get(origin, {}).pop(port, None):

@@ -89,12 +89,13 @@ class TreeOrigin:
                 del self._open[id]
             elif cast.body is None and newest - id > _OPEN_SPAN_MAX:
                 self._flatten(id)
+                self._open.pop(id, None)
             else:
                 return id
         return newest
 
     def _on_ack(self, _: str, message: Envelope) -> None:
-        if cast := self._open.get(message[2]):
+        if (cast := self._open.get(message[2])) and cast.acks_due:
             cast.acks_due -= 1
             if not cast.acks_due:
                 self._delivered(message[2], cast)
@@ -107,11 +108,9 @@ class TreeOrigin:
             del self._open[id]
 
     def _flatten(self, id: int) -> None:
-        cast = self._open.pop(id, None)
+        cast = self._open.get(id)
         if cast is None:
             return
-        if cast.timer is not None:
-            cast.timer.cancel()
         mailbox = self._mailbox
         for host, number, _ in cast.stops:
             if cast.body is not None and number:
@@ -119,6 +118,9 @@ class TreeOrigin:
                 mailbox.send(host, (*header, *cast.body), cast.lane)
             if cast.is_gathered and self._is_awaited(id):
                 mailbox.send(host, (messages.FLATTEN, mailbox.id, id, cast.launch), cast.lane)
+        # It stays open while replies are due, or a later cast would tell procs to forget theirs.
+        cast.acks_due = 0
+        self._delivered(id, cast)
 
     def _on_gone(self, gone: str, cause: Cause) -> None:
         if not ids.is_host(gone):

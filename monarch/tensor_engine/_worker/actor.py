@@ -53,13 +53,16 @@ class TensorWorker(Actor):
         self.ledger: Ledger | None = None
         self._reports: dict[int, Report] = {}  # by seq
         self._acked_in: dict[int, int] = {}  # the acknowledgement that first held each
-        self._acks = 0
+        self._batches = 0
         self._recordings: dict[int, dict[str, list[Command]]] = {}
         self._store: tuple[str, object] | None = None
 
     @endpoint(explicit_response_port=True)
     def _monarch_run(self, port: Port[Any], batch: bytes) -> None:
-        runs, retired = pickle.loads(batch)
+        runs, retired, number = pickle.loads(batch)
+        if 0 < number <= self._batches:
+            return
+        self._batches = number or self._batches
         if self._acked_in:
             self._forget(retired)
         work: dict[str, list[Command]] = {}
@@ -86,7 +89,10 @@ class TensorWorker(Actor):
             try:
                 stream.ended.get(max(0.0, deadline_s - self.proc.backend.now()))
             except TimeoutError:
-                stream.values.clear()  # it is inside a user's code, or waits for a dead peer
+                # It is inside a user's code, or waits for a peer.
+                stream.values.clear()
+                stream.groups.abort()
+                self.proc.backend.has_stuck_threads = True
         self._recordings.clear()
         self.queues.clear()
 
@@ -151,8 +157,7 @@ class TensorWorker(Actor):
                 work.setdefault(name, []).extend(replay)
         elif kind in (ACK, DROP_GROUP):
             if kind == ACK:
-                self._acks += 1
-                command = (*command, Countdown(len(names), port, self._acks))
+                command = (*command, Countdown(len(names), port, command[SEQ]))
                 if not names:
                     self.acknowledge(command[-1])
             for name in names:

@@ -184,6 +184,8 @@ def _keep(
         else tensors.as_predicted(value.detach(), predicted, _identity(value) in sources)
         for value, predicted in zip(results, task.outputs, strict=True)
     ]
+    for value in kept:
+        stream.device.adopt(value)  # an actor makes its results on a CUDA stream of its own
     stream.keep(task.name, refs, kept)
 
 

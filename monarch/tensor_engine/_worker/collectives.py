@@ -5,7 +5,9 @@ that is only moved goes as bytes, which every backend takes. A rank whose input 
 takes part, with zeros.
 """
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Final
 
@@ -13,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import AllreduceOptions, BroadcastOptions, ReduceScatterOptions
 
+from monarch.runtime.errors import headline
 from monarch.shape import Shape
 from monarch.tensor_engine._commands import INPUTS, OUTPUTS, SEQ, Command
 from monarch.tensor_engine._layout import Layout
@@ -40,6 +43,20 @@ _COMBINE: Final = {
 }
 
 
+class PeersStranded(Exception):
+    """This rank cannot take part, so its peers would wait for ever. It ends the engine."""
+
+
+@contextlib.contextmanager
+def _for_peers(members: tuple[int, ...], kind: type[Exception] = Exception) -> Iterator[None]:
+    try:
+        yield
+    except kind as error:
+        if len(members) == 1:
+            raise
+        raise PeersStranded(f"it could not join a collective: {headline(error)}") from error
+
+
 def reduce(stream: "StreamRunner", command: Command) -> None:
     _, seq, inputs, outputs, shape, dims, reduction, scatter, given, made = command
     operands: list[Any] = [stream.values.get(ref) for ref in inputs]
@@ -47,10 +64,11 @@ def reduce(stream: "StreamRunner", command: Command) -> None:
     name = f"reduce {reduction} over {', '.join(dims)}"
     healthy = _begin(stream, command, "reduce", operands, mutated)
     try:
-        source = _flat_copy(stream, operands[0] if healthy else None, given)
         members = members_along(shape, dims, stream.worker.rank)
+        with _for_peers(members):
+            source = _flat_copy(stream, operands[0] if healthy else None, given)
         if len(members) > 1 and source.numel():
-            with stream.device.meeting(name, seq):
+            with stream.device.meeting(name, seq), _for_peers(members, torch.OutOfMemoryError):
                 group = stream.groups.of(f"stream {stream.name}", members, given.cuda)
                 source = _reduce(group, len(members), source, reduction, scatter)
         result = source.view(made.shape)
@@ -104,8 +122,10 @@ def transfer(stream: "StreamRunner", command: Command) -> None:
                 flat = _send(stream, command, members)
             elif is_receiver and source == rank:
                 flat = stream.take(ref, "a Tensor from another stream")
+                stream.device.adopt(flat)
             elif is_receiver:
-                flat = _flat(stream, layout)
+                with _for_peers(members):
+                    flat = _flat(stream, layout)
                 _broadcast(stream, command, f"receive from rank {source}", flat, members)
             if is_receiver and flat is not None:
                 stream.keep("to_mesh", [ref], [flat.view(layout.shape)])
@@ -119,7 +139,8 @@ def _send(stream: "StreamRunner", command: Command, members: tuple[int, ...]) ->
     """Returns the copy that it sent, or None if that was only zeros."""
     operand = stream.values.get(command[INPUTS][0])
     healthy = _begin(stream, command, "to_mesh", [operand], ())
-    flat = _flat_copy(stream, operand if healthy else None, command[-3])
+    with _for_peers(members):
+        flat = _flat_copy(stream, operand if healthy else None, command[-3])
     _broadcast(stream, command, f"send to ranks {list(members[1:])}", flat, members)
     return flat if healthy else None
 

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
+import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import FakeProcessGroup
 from torch.distributed import distributed_c10d
@@ -68,6 +69,11 @@ class Groups:
     def drop(self, id: int) -> None:
         forget(self._users.pop(id, None))
 
+    def abort(self) -> None:
+        """From any thread."""
+        for group in (*self._own.values(), *self._users.values()):
+            self._stream.device.abort(group)
+
     def close(self) -> None:
         for id in list(self._users):
             self.drop(id)
@@ -103,9 +109,12 @@ class Groups:
 
 
 def _register(group: Any, members: Sequence[int]) -> Any:
+    # Torch looks a group's backend up to report any error in it.
+    distributed_c10d._world.pg_map[group] = ("nccl" if torch.cuda.is_available() else "gloo", None)
     distributed_c10d._world.pg_group_ranks[group] = {rank: n for n, rank in enumerate(members)}
     return group
 
 
 def forget(group: Any) -> None:
     distributed_c10d._world.pg_group_ranks.pop(group, None)
+    distributed_c10d._world.pg_map.pop(group, None)

@@ -69,7 +69,7 @@ class StreamRunner:
 
     def fail(self, command: Command, error: BaseException | None, mutated: Sequence[int]) -> None:
         """With no error, an input had failed. What it would have written is spoiled either way."""
-        if isinstance(error, ProcHalted | _Stopped):
+        if isinstance(error, ProcHalted | _Stopped | collectives.PeersStranded):
             raise error
         for ref in command[OUTPUTS]:
             self.values.pop(ref, None)
@@ -117,6 +117,7 @@ class StreamRunner:
                 self._wait_until(lambda: bool(self._work), None)
                 self._run(self._work.popleft())
         except _Stopped:
+            self.groups.abort()  # a kernel may be waiting for a dead peer
             self.values.clear()
             self.groups.close()
         except Exception as error:
@@ -226,6 +227,7 @@ class StreamRunner:
         worker = self.worker
         marked = [(worker.stream(name), mark) for name, mark in marks.items()]
         self._wait_until(lambda: all(it.mark >= mark for it, mark in marked), "other streams")
+        self.device.finish()
         is_holder = holders is not None and worker.rank in holders.ndslice
         lacks_input = is_holder and any(it not in self.values for it in inputs)
 
@@ -240,6 +242,7 @@ class StreamRunner:
 
     def _ack(self, command: Command) -> None:
         self.device.settle()
+        self.device.finish()
         self.worker.acknowledge(command[-1])
 
     def _begin_replay(self, command: Command) -> None:
