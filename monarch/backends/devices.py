@@ -12,6 +12,9 @@ import torch
 import torch.distributed as dist
 
 from monarch.backends import addresses
+from monarch.runtime import context
+from monarch.runtime.devices import span
+from monarch.runtime.recorder import Recorder
 from monarch.runtime.tensors import process_group_of
 
 if TYPE_CHECKING:
@@ -24,11 +27,16 @@ _Kind: Final = dist.ProcessGroup.BackendType
 
 class RealDevices:
     def __init__(self, backend: "RealBackend") -> None:
+        self._backend = backend
         family, location = addresses.parse(backend.address)
         self._host = "127.0.0.1" if family == socket.AF_UNIX else location[0]
 
     def queue(self, stream: str, local_rank: int) -> "RealQueue":
-        return RealQueue(self._host, local_rank)
+        observer, lane = self._backend.observer, None
+        if isinstance(observer, Recorder) and (running := context.running()) is not None:
+            lane = (observer, f"stream {stream} of {running.id}")
+            observer.actor_spawned(lane[1], running.proc.id)
+        return RealQueue(self._host, local_rank, lane)
 
     def open_store(self) -> tuple[str, object]:
         """On a socket of ours, since torch's own would listen on every interface."""
@@ -50,7 +58,8 @@ class RealQueue:
     shapes_only = False
     charge: Callable[[str, int, Any], None] | None = None
 
-    def __init__(self, host: str, local_rank: int) -> None:
+    def __init__(self, host: str, local_rank: int, lane: tuple[Recorder, str] | None) -> None:
+        self._lane = lane
         self._host = host
         self._store: Any = None
         self._device: Any = None
@@ -89,7 +98,11 @@ class RealQueue:
         pass
 
     def meeting(self, name: str, seq: int) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
+        return (
+            contextlib.nullcontext()
+            if self._lane is None
+            else span(self._lane[0].note, self._lane[1], name)
+        )
 
     def drawing(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()

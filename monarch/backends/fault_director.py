@@ -95,6 +95,10 @@ class FaultDirector:
         self._injector.stop()
         if self._started_s is None:
             return [(fault, "the run made no proc mesh", False) for fault in self._plan]
+        meshes = self._injector.meshes.values()
+        if any(ids.worker_of(host) for mesh in meshes for host in mesh.roster.hosts):
+            note = "; --faults does not reach procs on attached workers or a job's hosts"
+            return [(fault, why + note, unfit) for fault, why, unfit in self._injector.misses()]
         return list(self._injector.misses())
 
     def forget(self, node: _Node) -> None:

@@ -51,9 +51,7 @@ class WorkerBackend(RealBackend):
         def exit_without_main_thread() -> None:
             time.sleep(_MAIN_THREAD_WAIT_S)
             if not self._exiting:
-                atexit._run_exitfuncs()
-                _flush_output()
-                os._exit(code)
+                _exit_without_finalizing(code)
 
         self._main_thread_work.put(code)
         with contextlib.suppress(RuntimeError):  # the interpreter is already exiting
@@ -63,7 +61,15 @@ class WorkerBackend(RealBackend):
         while not isinstance(work := self._main_thread_work.get(), int):
             work()
         self._exiting = True
+        if self.has_stuck_threads:
+            _exit_without_finalizing(work)
         sys.exit(work)
+
+
+def _exit_without_finalizing(code: int) -> NoReturn:
+    atexit._run_exitfuncs()
+    _flush_output()
+    os._exit(code)
 
 
 def start(request: Any, stacks: IO[bytes]) -> NoReturn:

@@ -31,6 +31,7 @@ def _next_pause(
     """None once the future is done."""
     desk = reception.desk
     either: Promise[Pause | None] = Promise(future._threads, future._reason)
+    either._holdup = future._holdup  # type: ignore[method-assign]
 
     def check() -> None:
         if future._worth_asking():

@@ -101,14 +101,14 @@ class PipelineParallelism:
             self.loss = run.loss()
         return self.loss
 
-    def configure_optimizers(self, config: Any, config_fn: Callable[..., Any]) -> list[Any]:
+    def configure_optimizers(self, config: Any, fn: Callable[..., Any]) -> list[Any]:
         self.initialize()  # or they would hold parameters that are about to be replaced
         betas = (config.beta1, config.beta2)
         options = (config.weight_decay, config.learning_rate, betas, config.device_type)
         optimizers = []
         for index, stage in enumerate(self._stages):
             with self._mesh(index).activate(), self.compute_stream.activate():
-                optimizers.append(stage.make_optimizer(config_fn, (*options, config.optimizer)))
+                optimizers.append(stage.make_optimizer(fn, (*options, config.optimizer)))
         return optimizers
 
     def copy_params_to_new_model(self, refs: Sequence[Any]) -> None:

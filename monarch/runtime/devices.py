@@ -1,7 +1,7 @@
 """The part of the seam that the tensor engine needs: accelerators and process groups."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
 
@@ -68,3 +68,15 @@ class Devices(Protocol):
 
     def open_store(self) -> tuple[str, object]:
         """The address of a place for groups to meet, and what keeps it open."""
+
+
+@contextmanager
+def span(note: Callable[[str, str, str], None], lane: str, name: str) -> Iterator[None]:
+    """Shows a stream's work in the trace, as an actor's call is shown."""
+    note("call", lane, name)
+    try:
+        yield
+    except Exception:
+        note("raise", lane, name)
+        raise
+    note("return", lane, name)

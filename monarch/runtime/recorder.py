@@ -62,6 +62,9 @@ class Recorder:
             self._inner.call_finished(actor, call, raised)
         self._add("raise" if raised else "return", actor, call[DETAIL][0], call[DETAIL][4])
 
+    def note(self, kind: str, who: str, what: str) -> None:
+        self._add(kind, who, what)
+
     def op_started(self, name: str) -> None:
         if self._inner:
             self._inner.op_started(name)

@@ -8,6 +8,7 @@ import asyncio
 import signal
 import sys
 import threading
+import traceback
 from abc import ABC, abstractmethod
 from asyncio.events import _get_running_loop, _set_running_loop
 from collections.abc import Callable
@@ -103,10 +104,12 @@ class ThreadCarrier(Carrier):
             self._its_turn.release()
         try:
             self._our_turn.acquire()
-        except BaseException:
+        except BaseException as interrupt:
             # Ctrl-C. Two must never run at once, so give it a moment to park; else abandon it.
             if self._running and not self._our_turn.acquire(timeout=1.0):
                 self.finished = True
+                where = "".join(traceback.format_stack(self.frame(), limit=6))
+                interrupt.add_note(f"{self.name} was holding up the simulation, at:\n{where}")
             self._our_turn.acquire(timeout=0.01)  # in case it was just about to hand over
             raise
         if self.finished:

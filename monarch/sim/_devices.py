@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Final, NamedTuple
 import torch
 
 from monarch.runtime import ids
+from monarch.runtime.devices import span
 from monarch.sim._torch import cuda, groups
 
 if TYPE_CHECKING:
@@ -82,14 +83,14 @@ class SimQueue:
         if self._ops:
             name, owed_s = f"{self._ops} op{'s' * (self._ops > 1)}", self._owed_s
             self._ops, self._owed_s = 0, 0.0
-            with self._span(name):
+            with span(self._observer.note, self._lane, name):
                 self._proc.sleep(owed_s, "its ops to finish")
 
     @contextlib.contextmanager
     def meeting(self, name: str, seq: int) -> Iterator[None]:
         self.settle()
         start_s = self.now()
-        with self._span(name):
+        with span(self._observer.note, self._lane, name):
             yield
         if self._record is not None and self.now() > start_s:
             self._record(Span(self._rank, self._stream, name, seq, start_s, self.now()))
@@ -138,13 +139,3 @@ class SimQueue:
         self._owed_s += self._op_time(kernel)
         if self._record is not None:
             self._record(Span(self._rank, self._stream, name, seq, start_s, self.now()))
-
-    @contextlib.contextmanager
-    def _span(self, name: str) -> Iterator[None]:
-        self._observer.note("call", self._lane, name)
-        try:
-            yield
-        except Exception:
-            self._observer.note("raise", self._lane, name)
-            raise
-        self._observer.note("return", self._lane, name)

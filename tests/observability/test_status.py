@@ -23,7 +23,9 @@ def look(mesh, stacks=False):
 
 
 def comments(group):
-    lines = [linecache.getline(frame.filename, frame.line) for frame in group.frames]
+    # A proc in this process also shows the test runner's threads.
+    ours = [frame for frame in group.frames if "-packages/" not in frame.filename]
+    lines = [linecache.getline(frame.filename, frame.line) for frame in ours]
     return [line.partition("  # ")[2].strip() for line in lines if "  # " in line]
 
 

@@ -148,7 +148,8 @@ def test_memory_and_descriptors_return_to_their_baseline(owner, without_collecto
         return Path("/proc/self/maps").read_text().count("memfd:monarch-tensor")
 
     pid, sizes = owner.run(lambda _: os.getpid()), random.Random(0)
-    read(lend(MIB, 0))
+    read(first := lend(MIB, 0))
+    owner.run(lambda _, buffer: buffer.drop().get(), first)  # opens its link to itself
     ours, theirs, mapped = descriptors(), descriptors(pid), mapped_segments()
     resident = status_bytes("VmRSS", pid)
     for value in range(200):

@@ -15,6 +15,7 @@ from monarch.actor import (
     current_rank,
     endpoint,
     proc_mesh,
+    this_proc,
 )
 from monarch.runtime.mailbox import Mailbox
 from monarch.sim import HostLoss, Simulation
@@ -35,6 +36,10 @@ class Log(Actor):
     @endpoint
     def read(self):
         return self.seen
+
+    @endpoint
+    def wait(self, seconds_by_rank):
+        time.sleep(seconds_by_rank.get(self.rank, 0))
 
     @endpoint
     def behave(self, rank, how):
@@ -108,6 +113,21 @@ def test_a_relay_that_loses_only_its_child_is_gone_around(sim, when):
     sim.partition(procs.slice(hosts=0), procs.slice(hosts=1))
     assert reply.get().values() == list(range(120))
     assert logs.note.call(1).get().values() == list(range(120))
+
+
+def test_a_later_call_does_not_make_procs_forget_replies_that_a_relay_lost(sim):
+    procs, logs = spawn()
+    others = procs.spawn("others", Log)
+    others.read.call().get()
+    reply = logs.wait.call({4: 1, 5: 1, 2: 5, 3: 5})
+    sim.sleep(1.1)  # host 2's replies now lie with host 0
+    sim.partition(procs.slice(hosts=2), this_proc())
+    sim.kill(procs.host_mesh.slice(hosts=0))
+    sim.sleep(0.2)
+    others.slice(hosts=slice(1, None)).read.call()
+    sim.sleep(0.5)
+    sim.heal()
+    assert len(reply.get()) == 120
 
 
 def test_an_error_does_not_wait_for_the_other_ranks(sim):

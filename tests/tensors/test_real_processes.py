@@ -8,6 +8,7 @@ import pytest
 import torch
 from conftest import child_processes
 
+import monarch
 from monarch.actor import proc_mesh, shutdown_context
 
 from .support import failure_of
@@ -40,5 +41,9 @@ globals().update(_portable_tests())
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a CUDA device")
-def test_too_few_gpus_is_a_clear_error(mesh):
-    assert "needs a GPU of its own" in str(failure_of(torch.ones(1, device="cuda").reduce("gpus")))
+def test_too_few_gpus_is_a_clear_error(procs):
+    with procs.activate():
+        x = torch.ones(1, device="cuda")
+        assert "needs a GPU of its own" in str(failure_of(x))
+        with pytest.raises(monarch.DeviceException, match="needs a GPU of its own"):
+            monarch.inspect(x.reduce("gpus"))  # a rank with a GPU would wait for the others
