@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
+# Tests start hundreds of interpreters, and without a cache each would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: test test-cluster test-wheel lint demo bench soak clean
 
 test: $(INSTALLED)

@@ -1,6 +1,7 @@
 """The fixtures that run one test body on each backend, the simulator first."""
 
 import contextlib
+import gc
 import os
 import signal
 from pathlib import Path
@@ -17,6 +18,13 @@ settings.register_profile(
 )
 settings.register_profile("thorough", parent=settings.get_profile("ci"), max_examples=2000)
 settings.load_profile("ci")
+
+
+def pytest_collection_finish():
+    """The collector would spend a sixth of the run going over torch's objects and the tests'."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -283,7 +283,7 @@ class Engine:
             self._put(lane, command)
 
     def _send(self, send: Callable[[Batch], T], *last: Run) -> T:
-        """After Ctrl-C nobody knows which ranks have a batch, so it goes again, under its number."""
+        """After Ctrl-C nobody knows which ranks have a batch, so it goes again, by its number."""
         if self._in_doubt is not None:
             self.link.tell(self._in_doubt)
         self._empty_bin()
