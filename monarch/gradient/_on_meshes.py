@@ -9,17 +9,23 @@ from monarch.gradient._generator import GradientGenerator
 from monarch.gradient._graph import Differentiable, as_list
 from monarch.gradient._trees import Template, take_tensors
 from monarch.tensor_engine import _forward_context
+from monarch.tensor_engine._mesh import no_mesh
+from monarch.tensor_engine._tensor import Tensor
 
 
 def grad_generator(
     roots: Any = (), with_respect_to: Any = (), grad_roots: Any = ()
 ) -> GradientGenerator:
     """Like `torch.autograd.grad`, but each `next` does only the work for one more gradient."""
+    roots, targets = as_list(roots, "roots"), as_list(with_respect_to, "with_respect_to")
+    tensors = [it for it in (*roots, *targets) if isinstance(it, torch.Tensor)]
+    # An ordinary graph may span threads, whose nodes' numbers mean nothing on this one.
+    is_local = tensors and not any(isinstance(it, Tensor) for it in tensors)
     return GradientGenerator(
-        as_list(roots, "roots"),
-        as_list(with_respect_to, "with_respect_to"),
+        roots,
+        targets,
         [] if grad_roots is None else as_list(grad_roots, "grad_roots"),
-        _forward_context.restore,
+        (lambda _: no_mesh.activate()) if is_local else _forward_context.restore,
     )
 
 

@@ -1,4 +1,4 @@
-"""Runs an autograd node where its forward ran."""
+"""Runs an autograd node where its forward ran, if that was on this thread."""
 
 import contextlib
 from collections.abc import Iterator

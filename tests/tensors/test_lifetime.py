@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+from lifecycle.support import until
 
 import monarch
 from monarch.actor import proc_mesh
@@ -97,7 +98,7 @@ def test_no_use_keeps_memory_alive(mesh, use):
     USES[use](watch(torch.ones(20)))
     if use == "failure":
         gc.collect()  # the traceback is in a cycle
-    assert is_freed()
+    assert until(is_freed)  # gloo's own thread lets go of a buffer just after its collective ends
 
 
 def test_a_controller_is_held_back_by_slow_workers(simulation):
