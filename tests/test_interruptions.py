@@ -6,7 +6,7 @@ import time
 import pytest
 
 from monarch.actor import Actor, SupervisionError, context, endpoint, proc_mesh, this_proc
-from monarch.runtime import bulk, executor, future, link, mailbox, peering
+from monarch.runtime import bulk, errors, future, link, mailbox, peering
 from monarch.sim import _backend
 
 OUTCOMES = []
@@ -27,7 +27,7 @@ class Echo(Actor):
 
     @endpoint
     def fail_the_proc(self):
-        context().actor_instance._instance.proc.root.end(executor.Cause("failed", "on purpose"))
+        context().actor_instance._instance.proc.root.end(errors.Cause("failed", "on purpose"))
 
 
 def raise_once(monkeypatch, owner, name, error, after=False):

@@ -61,6 +61,10 @@ class Serializer:
         kwargs = {name: _spare_a_copy(value) for name, value in kwargs.items()}
         return self._cloudpickle((tuple(map(_spare_a_copy, args)), kwargs))
 
+    def dumps_own_arguments(self, args: tuple[Any, ...]) -> Payload:
+        """For values of our own making, which need none of cloudpickle's care."""
+        return self._payload(pickle.dumps((args, {}), 5), [])
+
     def loads(self, payload: Payload) -> Any:
         token = context.unpickling_var.set(self._proc)
         try:

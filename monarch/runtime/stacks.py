@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Final
 
-from monarch.runtime.executor import Executor, _LoopRunner
+from monarch.runtime.executor import Executor
 from monarch.runtime.future import Future
 from monarch.runtime.inspector import Frame, Stack
+from monarch.runtime.loop_runner import LoopRunner
 
 if TYPE_CHECKING:
     from monarch.runtime.proc import Proc
@@ -29,7 +30,7 @@ _PLUMBING: Final = (
 )
 _RANK: Final = re.compile(r"\[\d+\]$")
 _RUN_A_LOOP: Final = (
-    _LoopRunner.run.__code__,
+    LoopRunner.run.__code__,
     asyncio.Runner.run.__code__,
     asyncio.BaseEventLoop.run_forever.__code__,
 )

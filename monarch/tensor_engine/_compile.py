@@ -132,7 +132,7 @@ class _Replayable(Recording):
 
     def _runs(self) -> list[Run]:
         return [
-            (lane.name, lane.mesh._shape, [command for _, command, _ in steps])
+            (lane.name, lane.ranks, [command for _, command, _ in steps])
             for lane, steps in itertools.groupby(self.steps, key=lambda step: step[0])
         ]
 

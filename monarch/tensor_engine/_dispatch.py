@@ -176,7 +176,10 @@ def _issue(op: Any, plan: Plan, lane: Lane, tensors: list[Any], scalars: list[An
         return plan.result
     for index, now in plan.reshaped:
         inputs[index] = _reshape(tensors[index], now, inputs)
-    outputs = make_handles(lane, kernel.outputs, inputs)
+    if plan.makes_one_tensor:
+        outputs = [Handle(lane, kernel.outputs[0].layout)]
+    else:
+        outputs = make_handles(lane, kernel.outputs, inputs)
     mutated = [inputs[index] for index in kernel.mutated] if kernel.mutated else ()
     if plan.foldable:
         _constants.fold(kernel, scalars, inputs, outputs)

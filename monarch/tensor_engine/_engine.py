@@ -12,6 +12,7 @@ from monarch.tensor_engine._commands import ACK, FENCE, MARK, SEQ, Command, Run
 from monarch.tensor_engine._handles import Bin, Handle, Lane, is_collecting
 from monarch.tensor_engine._history import Entry, Fate, History
 from monarch.tensor_engine._link import Batch, Link, Replies, Reply, block_on
+from monarch.tensor_engine._state import state
 
 if TYPE_CHECKING:
     from monarch.tensor_engine._mesh import DeviceMesh
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-BATCH_OPS: Final = 48
+BATCH_OPS: Final = 96
 WINDOW_OPS: Final = 1024
 WINDOWS_AHEAD_MAX: Final = 8
 _BYTES_PER_OP: Final = 16 << 10  # data in a command counts as ops at this rate
@@ -33,7 +34,7 @@ def entry(
     writes: list[Fate] = [handle.fates[0] for handle in outputs]
     if mutated:
         writes += [handle.storage for handle in mutated]
-    return seq, _stacks.capture(), [handle.fates for handle in inputs], writes
+    return seq, state.stack or _stacks.capture(), [handle.fates for handle in inputs], writes
 
 
 class _LiveBin(Bin):
@@ -88,7 +89,8 @@ class Engine:
                 name = stream.name
                 if stream not in self._streams and name in self._streams.values():
                     name = f"{name}#{len(self._streams)}"
-                self._lanes[key] = Lane(mesh, stream, self._streams.setdefault(stream, name))
+                ranks = None if len(mesh) == len(self.link.procs.shape) else mesh._shape
+                self._lanes[key] = Lane(mesh, stream, self._streams.setdefault(stream, name), ranks)
             return self._lanes[key]
 
     def issue(
@@ -108,9 +110,10 @@ class Engine:
         if self.exited:
             self.require_running()
         with self.lock:
-            if self.bin:
-                self._empty_bin()
-            if self.bin.collected or self._collected:
+            bin = self.bin
+            while bin:
+                self._put(*bin.popleft())
+            if bin.collected or self._collected:
                 self._free_collected(lane)
             if its_entry is not None:
                 self.history.newest.append(its_entry)
@@ -138,7 +141,7 @@ class Engine:
                 upstream = self._upstream.setdefault(target.name, {})
                 for name, mark in self._upstream.get(source.name, {}).items():
                     upstream[name] = max(mark, upstream.get(name, 0))
-                if source.mesh != target.mesh or len(source.mesh) < len(self.link.procs.shape):
+                if source.mesh != target.mesh or source.ranks is not None:
                     mark = upstream[source.name] = next(self.numbers)
                     self._put_everywhere(source.name, (MARK, mark, (), ()))
                 upstream.pop(target.name, None)
@@ -262,17 +265,12 @@ class Engine:
         elif lane is self._lane:
             self._runs[-1][2].append(command)
         else:
-            self._runs.append((lane.name, lane.mesh._shape, [command]))
+            self._runs.append((lane.name, lane.ranks, [command]))
             self._lane = lane
 
     def _put_everywhere(self, stream: str | None, command: Command) -> None:
         self._lane = None
         self._runs.append((stream, None, [command]))
-
-    def _empty_bin(self) -> None:
-        bin = self.bin
-        while bin:
-            self._put(*bin.popleft())
 
     def _free_collected(self, lane: Lane | None) -> None:
         """Only on a lane that is about to have work."""
@@ -286,7 +284,8 @@ class Engine:
         """After Ctrl-C nobody knows which ranks have a batch, so it goes again, by its number."""
         if self._in_doubt is not None:
             self.link.tell(self._in_doubt)
-        self._empty_bin()
+        while self.bin:
+            self._put(*self.bin.popleft())
         runs, number = self._runs, next(self._batches)
         self._in_doubt, self._runs, self._lane = (runs, self._retired, number), [], None
         self._window_ops += self._unsent_ops

@@ -73,8 +73,9 @@ def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             with _locally():
                 return function(*args, **kwargs)
         kwargs = {**kwargs, "device": _in_cpp(device)}
-    outer = state.placing
+    outer, outer_stack = state.placing, state.stack
     state.placing = outer if first is None else first._handle.storage.lane.mesh
+    state.stack = _stacks.capture(3)
     pushed = state.mesh is None
     if pushed:
         _C._push_on_torch_dispatch_stack(_dispatch.MODE)
@@ -87,7 +88,7 @@ def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             warnings.warn(str(error), stacklevel=4)
         raise
     finally:
-        state.placing = outer
+        state.placing, state.stack = outer, outer_stack
         if pushed:
             _C._pop_torch_dispatch_stack(None)
 
@@ -317,5 +318,9 @@ def _backward(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
             options,
         )
     again = contextlib.nullcontext() if state.mesh is None else _MODE
-    with again, Activation("mesh", first._handle.storage.lane.mesh):
-        return redispatch(function, (type(first),), args, kwargs)
+    outer_stack, state.stack = state.stack, _stacks.capture(3)
+    try:
+        with again, Activation("mesh", first._handle.storage.lane.mesh):
+            return redispatch(function, (type(first),), args, kwargs)
+    finally:
+        state.stack = outer_stack

@@ -5,6 +5,7 @@ from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from monarch.runtime import gates
+from monarch.shape import Shape
 from monarch.tensor_engine._commands import FREE, Command
 from monarch.tensor_engine._history import Fate
 from monarch.tensor_engine._layout import Layout
@@ -21,10 +22,13 @@ if TYPE_CHECKING:
 class Lane:
     """A stream on a mesh. There is one of each, so they compare by identity."""
 
-    def __init__(self, mesh: "DeviceMesh", stream: "Stream", name: str) -> None:
+    def __init__(
+        self, mesh: "DeviceMesh", stream: "Stream", name: str, ranks: Shape | None
+    ) -> None:
         self.engine: Engine = mesh._engine
         self.mesh = mesh
         self.stream = stream
+        self.ranks = ranks  # None for all of the engine's
         self.name = name  # the stream's, on the workers
 
 
@@ -104,6 +108,24 @@ class OnWorkers:
     """A Tensor or an opaque value."""
 
     _handle: Handle
+
+    @property
+    def mesh(self) -> "DeviceMesh":
+        return self._handle.storage.lane.mesh
+
+    @property
+    def stream(self) -> "Stream":
+        return self._handle.storage.lane.stream
+
+    @property
+    def dropped(self) -> bool:
+        return self._handle.storage.dropped is not None
+
+    def drop(self) -> None:
+        """Frees its memory after the ops already issued. No alias of it can be used again."""
+        from monarch.tensor_engine._borrows import drop
+
+        drop(self)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return gates.supplied, (carry(self).add(self),)

@@ -1,7 +1,6 @@
 """The controller's line to an engine's workers, which are ordinary actors."""
 
 import asyncio
-import pickle
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Final, NoReturn
@@ -198,5 +197,5 @@ class Link:
         on_done(self._engine.close_window(), start)
 
     def _send(self, target: Target, batch: Batch, call: Replies | None) -> None:
-        payload = self.serializer.dumps_arguments((pickle.dumps(batch, 5),), {})
+        payload = self.serializer.dumps_own_arguments(batch)
         self.proc.calls.invoke(self._owner, target, _METHOD, payload, call, True, waits=False)

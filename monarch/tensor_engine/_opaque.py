@@ -1,14 +1,10 @@
 """A reference to any Python value on the workers."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from monarch.runtime import context
 from monarch.tensor_engine._handles import Handle, OnWorkers
 from monarch.tensor_engine._state import state
-
-if TYPE_CHECKING:
-    from monarch.tensor_engine._mesh import DeviceMesh
-    from monarch.tensor_engine._stream import Stream
 
 
 class OpaqueRef(OnWorkers):
@@ -32,23 +28,6 @@ class OpaqueRef(OnWorkers):
     def value(self, value: object) -> None:
         self._require_worker()
         self._value = value
-
-    @property
-    def mesh(self) -> "DeviceMesh":
-        return self._handle.storage.lane.mesh
-
-    @property
-    def stream(self) -> "Stream":
-        return self._handle.storage.lane.stream
-
-    @property
-    def dropped(self) -> bool:
-        return self._handle.storage.dropped is not None
-
-    def drop(self) -> None:
-        from monarch.tensor_engine._borrows import drop
-
-        drop(self)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         if "_handle" not in vars(self):

@@ -101,6 +101,7 @@ class Plan:
             for index in mutated
             if (now := predict(stand_ins[index]))[:2] != (inputs[index], index)
         ]
+        self.makes_one_tensor = is_plain and outputs[0].source < 0  # the commonest kind of op
         self.is_query = not outputs and not mutated and result is not None
         layouts = [*inputs, *(output.layout for output in outputs)]
         self.foldable = (

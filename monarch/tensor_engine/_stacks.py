@@ -16,9 +16,9 @@ _OURS: Final = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LAUNCHER: Final = re.compile(r"-packages/_pytest/|^<frozen runpy>")
 
 
-def capture() -> Stack:
+def capture(skipped: int = 2) -> Stack:
     stack = []
-    frame: Any = sys._getframe(2)
+    frame: Any = sys._getframe(skipped)
     for _ in _DEPTH:
         if frame is None:
             break

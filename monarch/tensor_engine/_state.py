@@ -20,6 +20,7 @@ class _State(threading.local):
     stream: "Stream"  # the default is set where streams are defined
     placing: "DeviceMesh | None" = None  # inside a torch function: the mesh of its first Tensor
     recording: "Recording | None" = None
+    stack: Any = None  # inside a torch function: where it was called, for all of its ops
     cargo: Any = None
     misuse: TypeError | None = None  # the latest, since torch's operators swallow it
 

@@ -1,19 +1,14 @@
 """`monarch.Tensor`: one local tensor on each rank of a mesh, all of the same form."""
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from monarch.tensor_engine._handles import Handle, OnWorkers
-from monarch.tensor_engine._state import state
 from monarch.tensor_engine._stream import Stream
 
-if TYPE_CHECKING:
-    from monarch.tensor_engine._mesh import DeviceMesh
-
 _make_wrapper = torch.Tensor._make_wrapper_subclass
-_BINARY = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 
 
 class Tensor(OnWorkers, torch.Tensor):  # type: ignore[misc]
@@ -21,24 +16,6 @@ class Tensor(OnWorkers, torch.Tensor):  # type: ignore[misc]
 
     def __new__(cls, *args: object, **kwargs: object) -> "Tensor":
         raise TypeError("a monarch.Tensor comes from a torch op while a mesh is active")
-
-    @property
-    def mesh(self) -> "DeviceMesh":
-        return self._handle.storage.lane.mesh
-
-    @property
-    def stream(self) -> Stream:
-        return self._handle.storage.lane.stream
-
-    @property
-    def dropped(self) -> bool:
-        return self._handle.storage.dropped is not None
-
-    def drop(self) -> None:
-        """Frees its memory after the ops already issued. No alias of it can be used again."""
-        from monarch.tensor_engine._borrows import drop
-
-        drop(self)
 
     def reduce(
         self,
@@ -126,26 +103,9 @@ def wrap(handle: Handle) -> Tensor:
     return tensor
 
 
-def _keeping_misuse(operator: Callable[..., Any]) -> Callable[..., Any]:
-    """Torch turns a TypeError inside an operator into NotImplemented, and so loses its text."""
+# These make Tensors, and Tensors call them.
+from monarch.tensor_engine import _dispatch, _functions, _operators  # noqa: E402
 
-    def checked(self: Tensor, other: object) -> Any:
-        state.misuse = None
-        result = operator(self, other)
-        if result is NotImplemented and (misuse := state.misuse):
-            state.misuse = None
-            raise misuse
-        return result
-
-    return checked
-
-
-for _name in (
-    *(f"__{form}{name}__" for name in _BINARY.split() for form in ("", "r", "i")),
-    *(f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge")),
-):
+for _name in _operators.NAMES:
     if hasattr(torch.Tensor, _name):
-        setattr(Tensor, _name, _keeping_misuse(getattr(torch.Tensor, _name)))
-
-# These two make Tensors, and Tensors call them.
-from monarch.tensor_engine import _dispatch, _functions  # noqa: E402
+        setattr(Tensor, _name, _operators.operator(_name))

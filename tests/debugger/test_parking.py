@@ -32,7 +32,7 @@ def test_ranks_park_are_driven_and_go_on(backend, console):
 
     output = console("attach 1", "n", "p total", "self.mark = 7", "where", "detach", "quit")
     assert "-> total += self.mark\n(Pdb) 101\n" in output
-    assert "executor.py" not in output
+    assert "runner.py" not in output
     assert [record.lineno for record in parked(3)] == [first, first + 1, first]
 
     assert "marked" not in console("cast 0,2 print('marked', rank)", "quit")

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import monarch
@@ -274,3 +275,17 @@ def test_backward_crosses_meshes(mesh):
         row = x.unbind(0)[1]  # its backward makes zeros
     Send.apply(row).sum().backward()
     assert (x.grad.mesh, value(x.grad)) == (first, [[0], [1]])
+
+
+def test_a_users_own_mode_sees_an_operator_that_has_a_short_way(mesh):
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op)
+            return op(*args, **(kwargs or {}))
+
+    seen, x = [], torch.arange(9)
+    with Spy():
+        slowly = (2 * x + x - 1) / 2
+    assert len(seen) == 4
+    quickly = (2 * x + x - 1) / 2
+    assert (quickly.dtype, value(quickly)) == (slowly.dtype, value(slowly))

@@ -1,6 +1,5 @@
 """The actor on each proc. It only deals commands out to streams, so it is never busy for long."""
 
-import pickle
 from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Final, cast
@@ -58,8 +57,7 @@ class TensorWorker(Actor):
         self._store: tuple[str, object] | None = None
 
     @endpoint(explicit_response_port=True)
-    def _monarch_run(self, port: Port[Any], batch: bytes) -> None:
-        runs, retired, number = pickle.loads(batch)
+    def _monarch_run(self, port: Port[Any], runs: list[Run], retired: int, number: int) -> None:
         if 0 < number <= self._batches:
             return
         self._batches = number or self._batches
