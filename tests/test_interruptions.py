@@ -114,5 +114,6 @@ def test_a_proc_that_fails_itself_fails_its_actors(sim):
     mesh = proc_mesh(gpus=1).spawn("echo", Echo)
     mesh.fail_the_proc.broadcast()
     sim.sleep(5)
-    assert "have failed" in str(mesh.echo.call_one(1).exception())
+    report = str(mesh.echo.call_one(1).exception())
+    assert "have failed" in report and "on purpose" in report
     assert mesh.replace_failed().get().echo.call_one(1).get() == 1

@@ -6,6 +6,7 @@ Callers say and see "cuda". Inside a torch function, and in C++, that is the met
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType
 from typing import Any, Final
 
 import torch
@@ -24,6 +25,7 @@ _CUDA: Final = torch.device("cuda", 0)
 _Base: Final = torch.Tensor
 _C: Final = torch._C
 _FACTORIES: Final = _device._device_constructors() | {torch.randperm, torch.asarray}
+_BACKWARD_OPTIONS: Final = ("gradient", "retain_graph", "create_graph", "inputs")
 _handlers: dict[Any, Handler] = {}
 
 
@@ -304,23 +306,24 @@ def _set_data(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Non
 def _backward(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """It runs users' hooks and functions, which should see Tensors as all other code does."""
     first = _first(args, kwargs)
-    redispatch = getattr(torch.overrides, "redispatch_function", None)
-    if first is None or redispatch is None:
+    if first is None:
         return _call(function, args, kwargs)
     if function is _Base.backward:
-        options = dict(
-            zip(("gradient", "retain_graph", "create_graph", "inputs"), args[1:], strict=False)
-        )
-        options |= kwargs
-        function, args, kwargs = (
-            torch.autograd.backward,
-            (args[0], options.pop("gradient", None)),
-            options,
-        )
+        options = dict(zip(_BACKWARD_OPTIONS, args[1:], strict=False)) | kwargs
+        args, kwargs = (args[0], options.pop("gradient", None)), options
+        function = torch.autograd.backward
     again = contextlib.nullcontext() if state.mesh is None else _MODE
     outer_stack, state.stack = state.stack, _stacks.capture(3)
     try:
-        with again, Activation("mesh", first._handle.storage.lane.mesh):
-            return redispatch(function, (type(first),), args, kwargs)
+        with again, Activation("mesh", first.mesh):
+            return _without_overrides(function)(*args, **kwargs)
     finally:
         state.stack = outer_stack
+
+
+def _without_overrides(function: Any) -> Any:
+    """A copy that does not hand itself to us again. What it calls still does."""
+    namespace = function.__globals__ | {"has_torch_function": lambda _: False}
+    copy = FunctionType(function.__code__, namespace, None, function.__defaults__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

@@ -1,7 +1,9 @@
 """The controller's record of each value on the workers."""
 
 import gc
+import sys
 from collections import deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from monarch.runtime import gates
@@ -88,7 +90,9 @@ class Handle:
         recording = state.recording
         self.bin = engine.bin if recording is None else recording.adopt(self)
 
-    def __del__(self) -> None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if is_finalizing():
+            return  # this module's globals may be gone
         storage = self.storage
         if storage.views:
             storage.views.pop(self.ref, None)

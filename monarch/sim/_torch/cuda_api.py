@@ -174,7 +174,7 @@ _ACTIONS: Final[dict[str, Callable[..., Any]]] = {
     "memory_stats": _memory_stats,
     "memory_summary": _memory_summary,
     "mem_get_info get_memory_info": _free_and_total,
-    "empty_cache ipc_collect reset_accumulated_memory_stats": _nothing,
+    "_sleep empty_cache ipc_collect reset_accumulated_memory_stats": _nothing,
     "set_per_process_memory_fraction set_sync_debug_mode": _nothing,
 }
 
@@ -192,6 +192,8 @@ def install() -> None:
     replace_class(torch.cuda, "Event", _action(cuda_streams.Event), cuda_streams.Event)
     if hasattr(torch.accelerator, "device_index"):
         replace_class(torch.accelerator, "device_index", _action(_on_device))
+    # In a CUDA build with no driver, it leaves torch a pointer into the calling thread's memory.
+    replace(torch._C, "_ensureCUDADeviceGuardSet", _nothing)
     replace(_functions, "_get_stream", _action(cuda_streams.Stream))
     replace(torch.cuda.nccl, "version", _action(lambda gpus: (2, 27, 0)))
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
