@@ -1,4 +1,4 @@
-"""Draws docs/performance.svg from the rows of docs/performance.md that have a ratio and a target."""
+"""Draws docs/performance.svg from the rows of docs/performance.md that have a target ratio."""
 
 import html
 import math
