@@ -5,10 +5,13 @@ INSTALLED := .venv/installed
 # Tests start hundreds of interpreters, and without a cache each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-cluster test-wheel lint demo bench soak clean
+.PHONY: test test-long test-cluster test-wheel lint demo bench soak clean
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
+	$(BIN)/python -m pytest -m "not long and not cluster" --numprocesses=2 --dist=loadfile $(ARGS)
+
+test-long: $(INSTALLED)
+	$(BIN)/python -m pytest -m long --numprocesses=2 --dist=loadfile $(ARGS)
 
 # Needs root, and the Debian packages that .ci/run installs. The machine's own network is untouched.
 test-cluster: $(INSTALLED)

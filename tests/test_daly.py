@@ -7,6 +7,8 @@ import pytest
 
 from monarch.sim import Simulation
 
+pytestmark = pytest.mark.long
+
 
 def test_the_formula_gives_the_published_optimum():
     assert min(range(30, 500), key=daly.model_h) == 117

@@ -20,6 +20,8 @@ from data_parallel import Config, Restart, Result, train
 from monarch.actor import Actor, SupervisionError, endpoint, proc_mesh
 from monarch.sim import HostLoss, InCall, Simulation
 
+pytestmark = pytest.mark.long
+
 TEXT = train_lm.read_text(None)
 TINY = Config(
     steps=3, checkpoint_every_steps=2, width=8, windows_per_batch=1, windows_to_evaluate=1

@@ -12,6 +12,8 @@ import pytest
 
 from monarch.sim import Counterexample, Crash, FaultPlan, Partition, Simulation, explore
 
+pytestmark = pytest.mark.long
+
 GALLERY = Path(__file__).parent.parent / "examples" / "gallery"
 # The kind of fault that each needs, and what its error then says.
 BUGS = {

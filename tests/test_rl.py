@@ -13,6 +13,8 @@ from monarch.actor import Actor, SupervisionError, endpoint, proc_mesh
 from monarch.rdma import TensorBuffer
 from monarch.sim import Crash, InCall, Simulation, explore
 
+pytestmark = pytest.mark.long
+
 
 def run_short():
     assert rl.main(["--short"]) == 0

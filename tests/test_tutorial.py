@@ -7,6 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.long
+
 TUTORIAL = Path(__file__).parent.parent / "docs" / "tutorial.md"
 PROGRAMS = {
     "python": [sys.executable],

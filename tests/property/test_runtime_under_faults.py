@@ -95,6 +95,7 @@ SAFEGUARDS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("name", SAFEGUARDS)
 def test_the_removal_of_a_safeguard_is_caught(name, monkeypatch):

@@ -9,6 +9,8 @@ import pytest
 
 from monarch.sim import Counterexample, Crash, FaultPlan, Hang, InCall, Simulation, explore
 
+pytestmark = pytest.mark.long
+
 PLAN = FaultPlan(
     [Hang({"gpus": 0}, InCall("train", 1), duration=0.2), Crash({"gpus": 1}, InCall("train", 2))]
 )
