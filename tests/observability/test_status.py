@@ -86,7 +86,14 @@ def test_tasks_and_threads_have_stacks(backend):
     procs = backend.proc_mesh(gpus=1)
     server, stepper = procs.spawn("server", Server), procs.spawn("stepper", Stepper)
     entered = [enter(server.serve), enter(server.serve), enter(stepper.start_thread)]
-    status = until(lambda: len(places(s := look(procs, True), "proc")) == 1 and s)
+
+    def all_waiting():
+        """Each announces itself a moment before it starts to wait."""
+        status = look(procs, True)
+        waiting = [group for group in status.stacks if comments(group) and group.waits_for]
+        return len(waiting) == 2 and status
+
+    status = until(all_waiting)
     assert places(status) == [("server", (0,), ["in a task"])]
     assert places(status, "proc") == [("procs", (0,), ["in a thread"])]
     assert all(group.waits_for for group in status.stacks if comments(group))
