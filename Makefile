@@ -1,21 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+# In the order that tests/conftest.py gives them.
+BY_FILE := --dist=loadfile --no-loadscope-reorder
 
 # Tests start hundreds of interpreters, and without a cache each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-long test-cluster test-wheel lint demo bench soak clean
 
+# Three workers for two cores, since some tests wait for real timeouts.
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -m "not long and not cluster" --numprocesses=2 --dist=loadfile $(ARGS)
+	$(BIN)/python -m pytest -m "not long and not cluster" --numprocesses=3 $(BY_FILE) $(ARGS)
 
 test-long: $(INSTALLED)
-	$(BIN)/python -m pytest -m long --numprocesses=2 --dist=loadfile $(ARGS)
+	$(BIN)/python -m pytest -m long --numprocesses=2 $(BY_FILE) $(ARGS)
 
 # Needs root, and the Debian packages that .ci/run installs. The machine's own network is untouched.
 test-cluster: $(INSTALLED)
-	$(BIN)/python -m pytest -m cluster tests/cluster --numprocesses=2 --dist=loadfile $(ARGS)
+	$(BIN)/python -m pytest -m cluster tests/cluster --numprocesses=2 $(BY_FILE) $(ARGS)
 
 test-wheel: $(INSTALLED)
 	tests/wheel.sh

@@ -4,13 +4,14 @@ import contextlib
 import gc
 import os
 import signal
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from lifecycle.actors import Worker
+from lifecycle.support import children
 
 from monarch import config
-from monarch.actor import Actor, endpoint, local_proc_mesh, proc_mesh, shutdown_context
+from monarch.actor import local_proc_mesh, proc_mesh, shutdown_context
 from monarch.sim import Simulation
 
 settings.register_profile(
@@ -18,6 +19,30 @@ settings.register_profile(
 )
 settings.register_profile("thorough", parent=settings.get_profile("ci"), max_examples=2000)
 settings.load_profile("ci")
+
+
+# Before torch loads. On tensors this small more threads only spin, most of all on a busy machine.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+# The folders with the longest files go first, so that no worker is left to finish one alone.
+_FIRST = ["property", "rdma", "tensors", "training", "lifecycle", "spmd", "contract", "jobs"]
+
+
+def pytest_collection_modifyitems(items):
+    places = {folder: place for place, folder in enumerate(_FIRST)}
+    items.sort(key=lambda item: places.get(item.path.parent.name, len(places)))
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    from xdist.scheduler import LoadFileScheduling
+
+    class ByFile(LoadFileScheduling):
+        def _split_scope(self, nodeid):
+            """The RDMA tests stay together, since they share a proc that has imported torch."""
+            return "rdma" if nodeid.startswith("tests/rdma/") else super()._split_scope(nodeid)
+
+    return ByFile(config, log) if config.getvalue("dist") == "loadfile" else None
 
 
 def pytest_collection_finish():
@@ -36,12 +61,6 @@ def _private_runtime_folder(tmp_path_factory):
         yield
 
 
-class _Pid(Actor):
-    @endpoint
-    def pid(self):
-        return os.getpid()
-
-
 class Backend:
     """In a "sim" test, constructors, `time.sleep`, `asyncio.run` and `os.kill` are simulated."""
 
@@ -52,7 +71,7 @@ class Backend:
 
     def pids(self, procs):
         """Spawns an actor to ask, which then holds the main thread if it is the first."""
-        probe = procs.spawn("pids", _Pid)
+        probe = procs.spawn("pids", Worker)
         pids = probe.pid.call().get().values()
         probe.stop().get()
         return pids
@@ -62,16 +81,9 @@ class Backend:
         os.kill(pid, signal.SIGKILL)
 
 
-def child_processes():
-    children = set()
-    for task in os.listdir("/proc/self/task"):
-        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # that thread has ended
-            children.update(Path(f"/proc/self/task/{task}/children").read_text().split())
-    return children
-
-
-def _run_on(name):
-    children_before = child_processes()
+@contextlib.contextmanager
+def running_on(name):
+    children_before = set(children(os.getpid()))
     try:
         if name == "sim":
             with Simulation(max_time=3600) as sim:
@@ -83,20 +95,23 @@ def _run_on(name):
                 shutdown_context().get()
     finally:
         config.clear_runtime_config()
-    assert child_processes() <= children_before, "the test left processes behind"
+    assert set(children(os.getpid())) <= children_before, "the test left processes behind"
 
 
 @pytest.fixture(params=["sim", "in-process", "real"])
 def backend(request):
-    yield from _run_on(request.param)
+    with running_on(request.param) as backend:
+        yield backend
 
 
 @pytest.fixture(params=["sim", "real"])
 def isolated_backend(request):
     """For what needs procs that can die, or that have an environment of their own."""
-    yield from _run_on(request.param)
+    with running_on(request.param) as backend:
+        yield backend
 
 
 @pytest.fixture
 def real_backend():
-    yield from _run_on("real")
+    with running_on("real") as backend:
+        yield backend

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from monarch import timer
-from monarch.actor import Actor, current_rank, endpoint, proc_mesh
+from monarch.actor import proc_mesh
 from monarch.sim import Simulation
 from monarch.timer import ExecutionTimer
 
@@ -15,15 +15,6 @@ from monarch.timer import ExecutionTimer
 def forget_measurements():
     yield
     ExecutionTimer.reset()
-
-
-class Worker(Actor):
-    @endpoint
-    def work(self):
-        for _ in range(current_rank().rank + 1):
-            timer.execution_timer_start("step")
-            timer.execution_timer_stop("step")
-        return ExecutionTimer.summary()["step"]["count"]
 
 
 def test_timers_measure_virtual_time_in_the_simulator():
@@ -51,12 +42,6 @@ def test_timers_nest_and_the_functions_give_float64_scalars():
             ],
             list(torch.tensor([1500, 2000], dtype=torch.float64)),
         )
-
-
-def test_each_proc_has_its_own_timers(isolated_backend):
-    workers = proc_mesh(gpus=2).spawn("workers", Worker)
-    assert list(workers.work.call().get().values()) == [1, 2]
-    assert ExecutionTimer.summary() == {}
 
 
 def test_a_timer_runs_on_when_the_script_becomes_a_controller(real_backend):

@@ -6,6 +6,7 @@ import socket
 import struct
 
 import pytest
+from lifecycle.actors import Worker
 
 from monarch.actor import Actor, context, endpoint, proc_mesh
 from monarch.backends import addresses, handshake, network
@@ -84,16 +85,11 @@ def job(real_backend, tmp_path):
 
         def assert_unharmed(self):
             # A new actor's first message needs a new connection to the same listener.
-            assert proc_mesh(gpus=1).spawn("via", Via).ask.call_one(self.victim).get() == 1
+            via, take = proc_mesh(gpus=1).spawn("via", Worker), self.victim.take
+            assert via.run.call_one(lambda: take.call_one(1).get()).get() == 1
             assert not self.canary.exists()
 
     return Job()
-
-
-class Via(Actor):
-    @endpoint
-    def ask(self, victim):
-        return victim.take.call_one(1).get()
 
 
 def test_the_canary_works_for_a_peer_with_the_token(job):

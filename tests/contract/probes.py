@@ -2,11 +2,12 @@
 
 import asyncio
 import os
+import random
 import subprocess
 import sys
 import textwrap
 
-from monarch.actor import Actor, current_rank, endpoint
+from monarch.actor import Actor, concurrent_endpoint, current_rank, endpoint, send
 
 PATIENCE_S = 60
 
@@ -87,3 +88,77 @@ def run_python(*arguments, cwd=None, env=None, stdin=None):
 
 def run_code(code, *arguments, **options):
     return run_python("-c", textwrap.dedent(code), *arguments, **options)
+
+
+def mixed_traffic(logs, sender, count):
+    """Sends over random slices and adverbs. Returns what each rank should have received."""
+    chance = random.Random(sender)
+    flat, ranks = logs.flatten("rank"), range(len(logs))
+    expected = [[] for _ in ranks]
+    for n in range(count):
+        start = chance.choice(ranks)
+        spans = [(None,), (1, None), (start, start + 1), (start, None), (start % 2, None, 2)]
+        span = slice(*chance.choice(spans))
+        add = flat.slice(rank=span).add
+        adverbs = [add.call, add.broadcast, add.stream, lambda *args, add=add: send(add, args, {})]
+        if len(ranks[span]) == 1:
+            adverbs += [add.call_one, add.choose]
+        padding = bytes(300_000 if chance.random() < 0.05 else 0)
+        chance.choice(adverbs)(sender, n, padding)
+        for rank in ranks[span]:
+            expected[rank].append(n)
+    assert flat.read.call(sender).get().values() == expected
+    return sum(map(len, expected))
+
+
+class Inbox(Actor):
+    def __init__(self):
+        self.by_sender = {}
+
+    @endpoint
+    def add(self, sender, n, padding):
+        self.by_sender.setdefault(sender, []).append(n)
+
+    @endpoint
+    def read(self, sender):
+        return self.by_sender.get(sender, [])
+
+
+class Stepper(Actor):
+    def __init__(self):
+        self.events = []
+        self.released = asyncio.Event()
+
+    @endpoint
+    async def step(self, name):
+        self.events.append(f"{name}<")
+        try:
+            await asyncio.wait_for(self.released.wait(), 0.2)
+        except TimeoutError:
+            pass
+        self.events.append(f"{name}>")
+
+    @endpoint
+    async def wait(self, name):
+        self.events.append(name)
+        await self.released.wait()
+
+    @concurrent_endpoint
+    async def park(self, name):
+        self.events.append(name)
+        await self.released.wait()
+        return name
+
+    @concurrent_endpoint(explicit_response_port=True)
+    async def park_with_port(self, port):
+        await self.released.wait()
+        port.send("by port")
+
+    @concurrent_endpoint
+    async def fail(self):
+        raise KeyError("in a task")
+
+    @endpoint
+    def release(self):
+        self.released.set()
+        return self.events

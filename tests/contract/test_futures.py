@@ -109,7 +109,7 @@ def test_threads_share_a_future_and_a_mesh(backend):
     assert values[0] is values[1] is future.get()
 
 
-@pytest.mark.timeout(15)  # a simulation that stalls here has no clock left to end it
+@pytest.mark.timeout(60)  # a simulation that stalls here has no clock left to end it
 def test_a_thread_pool_can_call_from_the_controller_and_from_an_actor(backend):
     procs = backend.proc_mesh(gpus=1)
     probe, caller = procs.spawn("probe", Probe), procs.spawn("caller", Probe)

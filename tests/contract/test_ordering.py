@@ -1,57 +1,17 @@
 """Each sender's messages arrive in order, and when endpoints may overlap."""
 
-import asyncio
-import random
-
 import pytest
-from probes import Log, Probe
+from probes import Inbox, Log, Probe, Stepper, mixed_traffic
 
 from monarch import configured
 from monarch.actor import (
-    Actor,
     ActorError,
     Channel,
-    concurrent_endpoint,
     current_rank,
     endpoint,
-    send,
     this_host,
     this_proc,
 )
-
-
-def mixed_traffic(logs, sender, count):
-    """Sends over random slices and adverbs. Returns what each rank should have received."""
-    chance = random.Random(sender)
-    flat, ranks = logs.flatten("rank"), range(len(logs))
-    expected = [[] for _ in ranks]
-    for n in range(count):
-        start = chance.choice(ranks)
-        spans = [(None,), (1, None), (start, start + 1), (start, None), (start % 2, None, 2)]
-        span = slice(*chance.choice(spans))
-        add = flat.slice(rank=span).add
-        adverbs = [add.call, add.broadcast, add.stream, lambda *args, add=add: send(add, args, {})]
-        if len(ranks[span]) == 1:
-            adverbs += [add.call_one, add.choose]
-        padding = bytes(300_000 if chance.random() < 0.05 else 0)
-        chance.choice(adverbs)(sender, n, padding)
-        for rank in ranks[span]:
-            expected[rank].append(n)
-    assert flat.read.call(sender).get().values() == expected
-    return sum(map(len, expected))
-
-
-class Inbox(Actor):
-    def __init__(self):
-        self.by_sender = {}
-
-    @endpoint
-    def add(self, sender, n, padding):
-        self.by_sender.setdefault(sender, []).append(n)
-
-    @endpoint
-    def read(self, sender):
-        return self.by_sender.get(sender, [])
 
 
 @pytest.mark.parametrize(("hosts", "gpus"), [(1, 2), (2, 5)], ids=["direct", "relayed"])
@@ -73,46 +33,6 @@ def test_a_relayed_cast_gives_each_actor_its_place(backend):
     assert sorted(future.get() for future in tail.rank.stream()) == list(range(9))
     with pytest.raises(ActorError, match="ZeroDivisionError"):
         probes.run.call(lambda: 1 / (current_rank().rank - 10)).get()
-
-
-class Stepper(Actor):
-    def __init__(self):
-        self.events = []
-        self.released = asyncio.Event()
-
-    @endpoint
-    async def step(self, name):
-        self.events.append(f"{name}<")
-        try:
-            await asyncio.wait_for(self.released.wait(), 0.2)
-        except TimeoutError:
-            pass
-        self.events.append(f"{name}>")
-
-    @endpoint
-    async def wait(self, name):
-        self.events.append(name)
-        await self.released.wait()
-
-    @concurrent_endpoint
-    async def park(self, name):
-        self.events.append(name)
-        await self.released.wait()
-        return name
-
-    @concurrent_endpoint(explicit_response_port=True)
-    async def park_with_port(self, port):
-        await self.released.wait()
-        port.send("by port")
-
-    @concurrent_endpoint
-    async def fail(self):
-        raise KeyError("in a task")
-
-    @endpoint
-    def release(self):
-        self.released.set()
-        return self.events
 
 
 def assert_interleaves(procs):

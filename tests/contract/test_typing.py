@@ -51,8 +51,7 @@ async def main() -> None:
 """
 
 
-def test_mypy_reveals_types_and_rejects_bad_calls(tmp_path):
-    (tmp_path / "sample.py").write_text(SAMPLE)
+def test_mypy_reveals_types_and_rejects_bad_calls(tmp_path, cache):
     (tmp_path / "mypy.ini").write_text(f"""
 [mypy]
 mypy_path = {Path(monarch.__file__).parents[1]}
@@ -61,12 +60,12 @@ follow_imports = silent
 follow_imports = skip
 follow_imports_for_stubs = true
 """)
-    command = [sys.executable, "-m", "mypy", "sample.py"]
+    command = [sys.executable, "-m", "mypy", "--cache-dir", cache.mkdir("mypy"), "-c", SAMPLE]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     found = {}
-    for line, kind in re.findall(r'sample.py:(\d+): note: Revealed type is "(.*)"', done.stdout):
+    for line, kind in re.findall(r'<string>:(\d+): note: Revealed type is "(.*)"', done.stdout):
         found[int(line)] = re.sub(r"\w+\.", "", kind)
-    for line, code in re.findall(r"sample.py:(\d+): error: .*\[(.*)\]", done.stdout):
+    for line, code in re.findall(r"<string>:(\d+): error: .*\[(.*)\]", done.stdout):
         found[int(line)] = f"error: {code}"
     lines = enumerate(SAMPLE.splitlines(), 1)
     expected = {number: line.partition("  # ")[2] for number, line in lines if "  # " in line}

@@ -2,6 +2,7 @@ import asyncio
 import time
 
 from monarch.actor import Actor, current_rank, debug_client, endpoint
+from monarch.actor._debugging import relayed_var
 
 
 def halve(number):
@@ -73,3 +74,12 @@ def parked(count):
         assert time.monotonic() < deadline, ranks
         time.sleep(0.01)
     return ranks
+
+
+class Stream(Actor):
+    @endpoint
+    def run(self):
+        relayed_var.set(True)
+        self.value = current_rank().rank
+        breakpoint()
+        return self.value

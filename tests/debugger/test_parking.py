@@ -5,6 +5,7 @@ import socket
 import sys
 
 import pytest
+from lifecycle.support import SHORT_TIMEOUT_S
 
 from monarch.actor import Actor, ActorError, SupervisionError, debug_client, endpoint
 from monarch.config import configure
@@ -71,7 +72,7 @@ def test_stepping_out_of_the_users_code_detaches(isolated_backend, console):
 
 
 def test_a_parked_rank_outlasts_the_timeouts_and_leaves_when_it_dies(isolated_backend, console):
-    configure(host_liveness_timeout="2s", message_delivery_timeout="2s")
+    configure(host_liveness_timeout=SHORT_TIMEOUT_S, message_delivery_timeout=SHORT_TIMEOUT_S)
     procs, actors = spawn(isolated_backend, 2)
     pids = isolated_backend.pids(procs)
     results = [actors.slice(gpus=rank).work.call_one() for rank in range(2)]

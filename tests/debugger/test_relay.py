@@ -2,20 +2,10 @@
 
 import pytest
 
-from monarch.actor import Actor, current_rank, debug_client, endpoint
-from monarch.actor._debugging import relayed_var
+from monarch.actor import debug_client
 from monarch.debugger import relay
 
-from .support import parked
-
-
-class Stream(Actor):
-    @endpoint
-    def run(self):
-        relayed_var.set(True)
-        self.value = current_rank().rank
-        breakpoint()
-        return self.value
+from .support import Stream, parked
 
 
 def test_ranks_get_the_terminal_one_at_a_time(isolated_backend, type_in, capsys):

@@ -1,7 +1,12 @@
 """The actors that these tests share. Workers and scripts import it, so it leaves pytest out."""
 
 import asyncio
+import atexit
+import gc
+import logging
 import os
+import subprocess
+import threading
 import time
 
 from monarch.actor import (
@@ -171,3 +176,86 @@ class AsyncSupervisor(Supervisor):
 
 def abort():
     context().actor_instance.abort("out of patience")
+
+
+class Unborn(Tidy):
+    def __init__(self, journal):
+        super().__init__(journal)
+        raise ValueError("half built")
+
+
+class Clumsy(Worker):
+    def __cleanup__(self, exc):
+        raise OSError("disk full")
+
+
+class Slow(Worker):
+    def __cleanup__(self, exc):
+        time.sleep(1000)
+
+
+class Reporter(Worker):
+    def __init__(self, peer):
+        self.peer = peer
+
+    def __cleanup__(self, exc):
+        self.peer.bump.call_one().get()
+
+
+class Writer(Tidy):
+    def __init__(self, journal, path):
+        super().__init__(journal)
+        self.file = path.open("w")
+        self.file.write("unflushed")
+        atexit.register(journal.note, "atexit")
+
+
+class Sink(Worker):
+    def __init__(self, delay_s=0.0):
+        self.delay_s = delay_s
+        self.numbers = []
+
+    @endpoint
+    def take(self, number, padding):
+        time.sleep(self.delay_s)
+        self.numbers.append(number)
+
+    @endpoint
+    def taken(self):
+        return self.numbers
+
+
+def footprint():
+    gc.collect()
+    return len(gc.get_objects()), len(os.listdir("/proc/self/fd")), threading.active_count()
+
+
+def logged(*message):
+    lines = []
+    handler = logging.Handler()
+    handler.emit = lambda record: lines.append(handler.format(record))
+    logger = logging.Logger("test")
+    logger.addHandler(handler)
+    logger.warning(*message)
+    return lines
+
+
+def start_subprocesses():
+    return [subprocess.Popen(["sleep", "100"], start_new_session=new).pid for new in (False, True)]
+
+
+class Picky(Worker):
+    def __init__(self, veto):
+        super().__init__()
+        if veto.exists():
+            raise ValueError("not now")
+
+
+class Healer(Supervisor):
+    def __supervise__(self, failure):
+        self.child = self.child.replace_failed().get()
+        return super().__supervise__(failure)
+
+    @endpoint
+    def children(self):
+        return self.child

@@ -15,6 +15,10 @@ import pytest
 from lifecycle.actors import PATIENCE_S
 from monarch.actor import Channel, SupervisionError
 
+# For a timeout that must expire for the faulty and not for the healthy. On a busy machine a real
+# host can take seconds to start, and any process can lose a second.
+SHORT_TIMEOUT_S = 4
+
 _PRELUDE = """\
 import asyncio, atexit, os, signal, subprocess, sys, time
 import monarch.actor
@@ -30,6 +34,17 @@ def until(condition, timeout_s=PATIENCE_S):
         assert time.monotonic() < deadline_s, f"still waiting after {timeout_s} s"
         time.sleep(0.01)
     return result
+
+
+def printed(descriptor):
+    """What `capfd` holds so far. To poll `readouterr` would lose what is written as it clears."""
+    return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
+
+
+def wait_for_output(backend, condition):
+    """A real node waits only briefly for its printing thread, which a busy machine may overrun."""
+    if not backend.sim:
+        until(lambda: condition(printed(1), printed(2)))
 
 
 def exists(pid):
@@ -53,10 +68,17 @@ def wait_until_dead(backend, pids):
     until(lambda: not any(map(exists if backend.sim else running, pids)), timeout_s=10)
 
 
+def children(pid):
+    found = []
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # it has ended
+        for task in os.listdir(f"/proc/{pid}/task"):
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # that thread has
+                found += map(int, Path(f"/proc/{pid}/task/{task}/children").read_text().split())
+    return found
+
+
 def descendants(pid):
-    tasks = Path(f"/proc/{pid}/task").glob("*/children")
-    children = [int(child) for task in tasks for child in task.read_text().split()]
-    return children + [further for child in children for further in descendants(child)]
+    return [further for child in children(pid) for further in (child, *descendants(child))]
 
 
 def values(endpoint, *args):

@@ -1,13 +1,23 @@
 """`__cleanup__`, and the other finalizers that a stop must run."""
 
-import atexit
 import os
-import time
 
 import pytest
 
-from lifecycle.actors import PATIENCE_S, AsyncTidy, Owner, Tidy, Worker, abort
-from lifecycle.support import crash, enter, kill, lost, values
+from lifecycle.actors import (
+    PATIENCE_S,
+    AsyncTidy,
+    Clumsy,
+    Owner,
+    Reporter,
+    Slow,
+    Tidy,
+    Unborn,
+    Worker,
+    Writer,
+    abort,
+)
+from lifecycle.support import crash, enter, kill, lost, values, wait_for_output
 from monarch import config
 from monarch.actor import context, shutdown_context, this_host
 
@@ -43,12 +53,6 @@ def test_an_actor_that_stops_itself_replies_and_is_no_fault(backend, journal):
     assert journal.lines() == ["tidy cleanup NoneType"]
 
 
-class Unborn(Tidy):
-    def __init__(self, journal):
-        super().__init__(journal)
-        raise ValueError("half built")
-
-
 def test_no_cleanup_after_a_failed_init_or_a_death(isolated_backend, journal):
     procs = isolated_backend.proc_mesh(gpus=2)
     lost(procs.slice(gpus=0).spawn("unborn", Unborn, journal).bump.call())
@@ -66,51 +70,27 @@ def test_endpoints_are_cancelled_before_cleanup_and_other_tasks_after(backend, j
     assert "stopped" in str(lost(lingering))
 
 
-class Clumsy(Worker):
-    def __cleanup__(self, exc):
-        raise OSError("disk full")
-
-
 def test_an_error_in_cleanup_is_shown_and_the_stop_succeeds(backend, capfd):
     backend.proc_mesh(gpus=1, escalate=True).spawn("clumsy", Clumsy).stop().get()
+    wait_for_output(backend, lambda _, err: "OSError: disk full" in err)
     assert 'raise OSError("disk full")' in capfd.readouterr().err
-
-
-class Slow(Worker):
-    def __cleanup__(self, exc):
-        time.sleep(1000)
 
 
 def test_cleanup_is_limited_by_its_setting(isolated_backend, capfd):
     config.configure(cleanup_timeout="200ms", stop_timeout="60s")
     procs = isolated_backend.proc_mesh(gpus=1)
     procs.spawn("slow", Slow).get().stop().get(PATIENCE_S)
+    wait_for_output(isolated_backend, lambda _, err: "cleanup_timeout" in err)
     assert "cleanup_timeout" in capfd.readouterr().err
     procs.stop().get(PATIENCE_S)
 
 
-class Reporter(Worker):
-    def __init__(self, peer):
-        self.peer = peer
-
-    def __cleanup__(self, exc):
-        self.peer.bump.call_one().get()
-
-
 def test_cleanup_can_call_other_actors(backend):
-    peer = backend.proc_mesh(gpus=1).spawn("peer", Worker)
+    peer = backend.proc_mesh(gpus=1).spawn("peer", Worker).get()  # cleanup has only seconds
     procs = backend.proc_mesh(gpus=1)
     procs.spawn("reporter", Reporter, peer)
     procs.stop().get()
     assert values(peer.bump) == [2]
-
-
-class Writer(Tidy):
-    def __init__(self, journal, path):
-        super().__init__(journal)
-        self.file = path.open("w")
-        self.file.write("unflushed")
-        atexit.register(journal.note, "atexit")
 
 
 @pytest.mark.parametrize("first_on_its_proc", [True, False])
@@ -136,7 +116,7 @@ def test_stop_runs_every_finalizer(real_backend, journal, tmp_path, by, first_on
 
 
 def test_a_stuck_child_leaves_its_owner_time_to_clean_up(isolated_backend, journal):
-    config.configure(stop_timeout="2s")
+    config.configure(stop_timeout="2s" if isolated_backend.sim else "10s")  # a share is the owner's
     procs = this_host().spawn_procs()
     owner = procs.spawn("owner", Owner, journal, "owner")
     _, pid = enter(owner.adopt.call_one(Worker).get().hang)

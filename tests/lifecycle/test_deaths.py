@@ -10,7 +10,7 @@ import time
 import pytest
 
 from lifecycle.actors import PATIENCE_S, Worker, wait_at_gate
-from lifecycle.support import enter, lost, signal_host, values
+from lifecycle.support import SHORT_TIMEOUT_S, enter, lost, signal_host, values
 from monarch import config
 from monarch.actor import ActorError, Channel, SupervisionError, current_rank, this_host
 
@@ -86,7 +86,7 @@ def test_a_death_is_noticed_though_a_forked_child_holds_the_sockets(real_backend
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "silent"])
 def test_a_lost_host_fails_each_of_its_ranks_once(isolated_backend, faults, number):
-    config.configure(host_liveness_timeout="1s")
+    config.configure(host_liveness_timeout=SHORT_TIMEOUT_S)
     workers = isolated_backend.proc_mesh(hosts=2, gpus=2, escalate=True).spawn("workers", Worker)
     host_pid = values(workers.host_pid)[2]
     hanging, _ = enter(workers.slice(hosts=1, gpus=0).hang)
@@ -109,11 +109,11 @@ def test_losing_the_controllers_own_host_is_an_error_and_no_hang(isolated_backen
 
 
 def hold_the_gil():
-    ctypes.PyDLL(None).sleep(5)
+    ctypes.PyDLL(None).sleep(2 * SHORT_TIMEOUT_S)
 
 
 def test_holding_the_gil_is_not_death(real_backend):
-    config.configure(host_liveness_timeout="1s")
+    config.configure(host_liveness_timeout=SHORT_TIMEOUT_S)
     workers = real_backend.proc_mesh(hosts=2, gpus=1, escalate=True).spawn("workers", Worker)
     port, started = Channel.open()
     holding = workers.slice(hosts=0).run.call(lambda: (port.send(None), hold_the_gil()))
@@ -124,12 +124,12 @@ def test_holding_the_gil_is_not_death(real_backend):
 
 
 def test_a_paused_worker_is_not_dead(isolated_backend):
-    config.configure(host_liveness_timeout="1s")
+    config.configure(host_liveness_timeout=SHORT_TIMEOUT_S)
     actor = isolated_backend.proc_mesh(gpus=1, escalate=True).spawn("worker", Worker)
     [pid] = values(actor.pid)
     os.kill(pid, signal.SIGSTOP)
     call = actor.bump.call_one()
     with pytest.raises(TimeoutError):
-        call.get(2)
+        call.get(2 * SHORT_TIMEOUT_S)
     os.kill(pid, signal.SIGCONT)
     assert call.get(PATIENCE_S) == 1

@@ -2,12 +2,11 @@
 
 import os
 import signal
-import subprocess
 import time
 
 import pytest
 
-from lifecycle.actors import Owner, Worker
+from lifecycle.actors import Owner, Worker, start_subprocesses
 from lifecycle.support import descendants, kill, running, until, values, wait_until_dead
 from monarch.actor import proc_mesh, this_host
 
@@ -125,10 +124,6 @@ def test_a_killed_owner_leaves_no_descendant(isolated_backend, journal, faults):
     kill(top)
     assert faults.take().mesh_name.startswith("top")
     wait_until_dead(isolated_backend, pids)
-
-
-def start_subprocesses():
-    return [subprocess.Popen(["sleep", "100"], start_new_session=new).pid for new in (False, True)]
 
 
 @pytest.mark.parametrize("end", ["stop", "kill", "kill its host"])

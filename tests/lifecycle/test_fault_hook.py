@@ -7,7 +7,7 @@ import pytest
 
 import monarch.actor
 from lifecycle.actors import BadInit, Owner, Worker
-from lifecycle.support import crash, lost, until, values
+from lifecycle.support import crash, lost, printed, until, values
 from monarch.actor import this_host, unhandled_fault_hook
 from monarch.sim import Simulation, UnhandledFailure
 
@@ -89,9 +89,9 @@ def test_a_hook_that_raises_interrupts_and_both_errors_are_shown(script):
 def test_without_escalation_a_failure_that_nobody_saw_is_printed_once(backend, capfd):
     procs = backend.proc_mesh(gpus=1)
     procs.spawn("worker", Worker).boom.broadcast()
-    err = until(lambda: capfd.readouterr().err)
+    until(lambda: printed(2))
     procs.stop().get()
-    err += capfd.readouterr().err
+    err = capfd.readouterr().err
     assert err.count(FAILED) == 1
     assert 'raise ValueError("boom")' in err
 

@@ -17,7 +17,7 @@ async def remaining(monitor):
 
 
 def test_a_failed_actor_is_a_crash_and_is_not_printed(backend, capfd):
-    procs = backend.proc_mesh(gpus=2)
+    procs = backend.proc_mesh(gpus=2).get()
     monitor = procs.monitor().get()
     procs.spawn("workers", Worker).slice(gpus=1).boom.broadcast()
     event = next_event(monitor)

@@ -1,10 +1,8 @@
 """What workers print and log."""
 
-import logging
-
 import pytest
 
-from lifecycle.actors import Worker
+from lifecycle.actors import Worker, logged
 from lifecycle.support import values
 from monarch.actor import config, context
 
@@ -35,16 +33,6 @@ def test_the_last_line_before_a_death_arrives(script, death):
             {death}
         assert proc_mesh(gpus=1).spawn("worker", Worker).run.call(die).exception()
     """).finish() == (0, "last words\n", "last error\n")
-
-
-def logged(*message):
-    lines = []
-    handler = logging.Handler()
-    handler.emit = lambda record: lines.append(handler.format(record))
-    logger = logging.Logger("test")
-    logger.addHandler(handler)
-    logger.warning(*message)
-    return lines
 
 
 @pytest.mark.parametrize("message", [("step 1%",), ("step %d%%", 1)])

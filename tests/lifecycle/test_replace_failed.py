@@ -5,10 +5,20 @@ import signal
 
 import pytest
 
-from lifecycle.actors import PATIENCE_S, Supervisor, Tidy, Worker
-from lifecycle.support import crash, enter, exists, kill, lost, signal_host, values, wait_until_dead
+from lifecycle.actors import PATIENCE_S, Healer, Picky, Tidy, Worker
+from lifecycle.support import (
+    SHORT_TIMEOUT_S,
+    crash,
+    enter,
+    exists,
+    kill,
+    lost,
+    signal_host,
+    values,
+    wait_until_dead,
+)
 from monarch import config
-from monarch.actor import ActorError, Channel, endpoint, local_host_mesh, this_host
+from monarch.actor import ActorError, Channel, local_host_mesh, this_host
 
 
 def lose_host(actor):
@@ -143,7 +153,7 @@ def test_a_spare_can_be_lost_in_its_turn(isolated_backend):
 
 
 def test_a_silent_host_is_replaced_and_does_not_come_back(isolated_backend):
-    config.configure(host_liveness_timeout="1s")
+    config.configure(host_liveness_timeout=SHORT_TIMEOUT_S)
     workers = isolated_backend.proc_mesh(hosts=2, gpus=1).spawn("workers", Worker)
     host_pid = values(workers.host_pid)[1]
     hanging, pid = enter(workers.slice(hosts=1).hang)
@@ -156,13 +166,6 @@ def test_a_silent_host_is_replaced_and_does_not_come_back(isolated_backend):
     wait_until_dead(isolated_backend, [pid])
 
 
-class Picky(Worker):
-    def __init__(self, veto):
-        super().__init__()
-        if veto.exists():
-            raise ValueError("not now")
-
-
 def test_a_replacement_that_fails_to_start_can_be_tried_again(backend, tmp_path):
     veto = tmp_path / "veto"
     actor = backend.proc_mesh(gpus=1).spawn("picky", Picky, veto)
@@ -171,16 +174,6 @@ def test_a_replacement_that_fails_to_start_can_be_tried_again(backend, tmp_path)
     assert "not now" in str(lost(actor.replace_failed()))
     veto.unlink()
     assert values(actor.replace_failed().get().bump) == [1]
-
-
-class Healer(Supervisor):
-    def __supervise__(self, failure):
-        self.child = self.child.replace_failed().get()
-        return super().__supervise__(failure)
-
-    @endpoint
-    def children(self):
-        return self.child
 
 
 def test_a_supervisor_replaces_ranks_again_and_again(isolated_backend, journal):

@@ -9,7 +9,16 @@ import time
 import pytest
 
 from lifecycle.actors import PATIENCE_S, Owner, Tidy, Worker
-from lifecycle.support import enter, exists, kill, lost, signal_host, values, wait_until_dead
+from lifecycle.support import (
+    SHORT_TIMEOUT_S,
+    enter,
+    exists,
+    kill,
+    lost,
+    signal_host,
+    values,
+    wait_until_dead,
+)
 from monarch import config
 from monarch.actor import ActorError, local_host_mesh, shutdown_context, this_host
 
@@ -80,22 +89,23 @@ def test_async_with_stops_the_procs(backend, journal):
 
 
 def test_procs_can_be_stopped_while_they_start(backend, capfd):
+    config.configure(stop_timeout=10 * PATIENCE_S)  # so a stop that waits it out is seen
     procs = backend.proc_mesh(gpus=2, escalate=True)
     workers = procs.spawn("workers", Worker)
-    procs.stop().get(5)
+    procs.stop().get(5 if backend.sim else PATIENCE_S)
     assert "stopped" in str(lost(workers.bump.call()))
     assert capfd.readouterr().err == ""
 
 
 def test_a_requested_stop_is_quiet_after_every_timeout(isolated_backend, capfd):
     timeouts = ["cleanup", "stop", "host_liveness", "message_delivery"]
-    config.configure(**{f"{name}_timeout": "1s" for name in timeouts})
+    config.configure(**{f"{name}_timeout": SHORT_TIMEOUT_S for name in timeouts})
     procs = isolated_backend.proc_mesh(hosts=2, gpus=1, escalate=True)
     workers = procs.spawn("workers", Worker)
     pids = values(workers.pid) + values(workers.host_pid)
     procs.stop().get()
     assert not any(map(exists, pids))
-    time.sleep(2.5)  # the passing of time is what is under test
+    time.sleep(2.5 * SHORT_TIMEOUT_S)  # the passing of time is what is under test
     procs.stop().get()
     workers.stop().get()
     assert "was stopped" in str(lost(workers.bump.call()))

@@ -1,7 +1,11 @@
 """Workers import this, so it leaves pytest out."""
 
 import ctypes
+import logging
 import os
+import signal
+import subprocess
+import sys
 
 from lifecycle.actors import wait_at_gate
 
@@ -41,3 +45,29 @@ class Server(Actor):
 
     async def _inner(self, arrived):
         await wait_at_gate(arrived)  # in a task
+
+
+def speak():
+    rank = current_rank().rank
+    print("hello from", rank)
+    print("no end", end="", flush=True)
+    print("oh", file=sys.stderr)
+
+
+def log_some():
+    logger, quiet = logging.getLogger("train"), logging.getLogger("quiet library")
+    quiet.setLevel(logging.ERROR)
+    logger.debug("too low")
+    quiet.warning("turned down")
+    logger.info("step %d", 7)
+
+
+def flood_and_die():
+    for number in range(50_000):
+        print(number)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def below_python():
+    os.write(1, b"from C \xff\n")
+    subprocess.run(["echo", "from a child"], check=True)

@@ -1,5 +1,6 @@
 """Follows docs/debugging.md as a new user would."""
 
+import contextlib
 import json
 import re
 import signal
@@ -36,6 +37,11 @@ def general(text):
     return [line for line in text.splitlines() if line and not line.startswith("$")]
 
 
+def stacks(pid):
+    code, text = status("--stacks", "--timeout", "20", str(pid))
+    return code, general(text)
+
+
 @pytest.fixture(autouse=True)
 def _train_py(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -51,8 +57,10 @@ def test_on_real_processes():
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as job:
         try:
             until(lambda: status()[1].count("wait() for") == 3, 4 * PATIENCE_S)
-            code, text = status("--stacks", "--timeout", "20", str(job.pid))
-            assert (code, general(text)) == (0, general(block("console", "$ monarch status")))
+            shown = (0, general(block("console", "$ monarch status")))
+            with contextlib.suppress(AssertionError):  # the next line shows what differs
+                until(lambda: stacks(job.pid) == shown)  # a call begins a moment before its wait
+            assert stacks(job.pid) == shown
             code, text = status("1")
             assert code == 1
             assert f"no job's controller has pid 1. These are running:\n  pid {job.pid} " in text

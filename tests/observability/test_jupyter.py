@@ -40,7 +40,11 @@ ticking = asyncio.create_task(tick())
 
 class Notebook:
     def __init__(self, folder):
-        self.kernel = KernelManager(connection_file=str(folder / "kernel.json"))
+        self.kernel = KernelManager(
+            connection_file=str(folder / "kernel.json"),
+            transport="ipc",  # a port that it picked could be taken before the kernel binds it
+            ip=str(folder / "k"),
+        )
         argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         self.kernel._kernel_spec = KernelSpec(argv=argv, language="python")
         # Under pytest, ipykernel would treat the descriptors of its output differently.
@@ -70,8 +74,8 @@ class Notebook:
 
 
 @pytest.fixture
-def notebook(tmp_path):
-    notebook = Notebook(tmp_path)
+def notebook(tmp_path_factory):
+    notebook = Notebook(tmp_path_factory.mktemp("kernel"))
     yield notebook
     notebook.client.stop_channels()
     notebook.kernel.shutdown_kernel(now=True)

@@ -2,26 +2,33 @@
 
 import io
 import logging
-import os
 import re
-import signal
-import subprocess
 import sys
 import threading
 import time
 
 import pytest
 from lifecycle.actors import PATIENCE_S, Worker
-from lifecycle.support import lost, until, values
+from lifecycle.support import lost, until, values, wait_for_output
 
 from monarch.actor import current_rank, proc_mesh
 from monarch.runtime import log_taps
 from monarch.runtime.instance import report
 from monarch.sim import Simulation
+from observability.actors import below_python, flood_and_die, log_some, speak
 
 
 def untimed(text):
     return re.sub(r"^\[\S+ ", "[", text, flags=re.MULTILINE).splitlines()
+
+
+def wait_for_lines(backend, *counts):
+    """Of the standard output and error."""
+    wait_for_output(backend, lambda *texts: all(map(has_lines, texts, counts)))
+
+
+def has_lines(text, count):
+    return text.count("\n") >= count
 
 
 def streaming(procs, **options):
@@ -29,19 +36,13 @@ def streaming(procs, **options):
     return procs.spawn("workers", Worker)
 
 
-def speak():
-    rank = current_rank().rank
-    print("hello from", rank)
-    print("no end", end="", flush=True)
-    print("oh", file=sys.stderr)
-
-
-def test_output_from_any_host_is_tagged_by_rank(backend, capsys):
+def test_output_from_any_host_is_tagged_by_rank(backend, capfd):
     procs = backend.proc_mesh(hosts=2, gpus=1)
     values(streaming(procs).run, speak)
     print("the controller's own")
     procs.stop().get()
-    out, err = capsys.readouterr()
+    wait_for_lines(backend, 5, 2)
+    out, err = capfd.readouterr()
     assert sorted(untimed(out)) == [
         "[procs 0] hello from 0",
         "[procs 0] no end",
@@ -50,14 +51,6 @@ def test_output_from_any_host_is_tagged_by_rank(backend, capsys):
         "the controller's own",
     ]
     assert sorted(untimed(err)) == ["[procs 0] oh", "[procs 1] oh"]
-
-
-def log_some():
-    logger, quiet = logging.getLogger("train"), logging.getLogger("quiet library")
-    quiet.setLevel(logging.ERROR)
-    logger.debug("too low")
-    quiet.warning("turned down")
-    logger.info("step %d", 7)
 
 
 def test_records_follow_the_level_and_streaming_can_be_turned_off(backend, capfd):
@@ -71,6 +64,7 @@ def test_records_follow_the_level_and_streaming_can_be_turned_off(backend, capfd
     values(workers.run, log_some)
     values(workers.run, print, "on again")
     procs.stop().get()
+    wait_for_lines(backend, 1, 3)
     out, err = capfd.readouterr()
     assert untimed(out) == ["[procs 0] on again"]
     assert sorted(re.sub(r"\[actor=.*\] ", "", line) for line in untimed(err)) == [
@@ -128,24 +122,13 @@ def test_a_failing_simulation_still_prints_its_window(capsys):
     assert untimed(capsys.readouterr().out) == ["[procs 0-1] a clue"]
 
 
-def flood_and_die():
-    for number in range(50_000):
-        print(number)
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-def test_a_flood_is_bounded_and_its_last_lines_precede_the_death(isolated_backend, capsys):
+def test_a_flood_is_bounded_and_its_last_lines_precede_the_death(isolated_backend, capfd):
     lost(streaming(proc_mesh(gpus=1), aggregate_window_sec=600).run.call(flood_and_die))
-    seen = ["", ""]
-
-    def has_ended():
-        seen[:] = map(str.__add__, seen, capsys.readouterr())
-        return seen[0].endswith(" 49999\n")
-
-    # The agent waits for the print only briefly, which a busy machine may overrun.
-    assert has_ended() if isolated_backend.sim else until(has_ended)
-    numbers = [int(line.split()[-1]) for line in seen[0].splitlines()]
-    skipped = sum(map(int, re.findall(r"skipped (\d+) lines", seen[1])))
+    wait_for_output(isolated_backend, lambda out, _: out.endswith(" 49999\n"))
+    seen = capfd.readouterr()
+    assert seen.out.endswith(" 49999\n")
+    numbers = [int(line.split()[-1]) for line in seen.out.splitlines()]
+    skipped = sum(map(int, re.findall(r"skipped (\d+) lines", seen.err)))
     assert numbers == sorted(numbers)
     assert numbers[:1000] == list(range(1000))
     assert skipped > 0
@@ -171,16 +154,12 @@ def test_a_client_that_is_behind_holds_up_no_proc_and_fills_no_memory(capsys):
     assert out.count("\n") + sum(map(int, re.findall(r"skipped (\d+)", err))) == 40_000
 
 
-def below_python():
-    os.write(1, b"from C \xff\n")
-    subprocess.run(["echo", "from a child"], check=True)
-
-
-def test_output_from_below_python_is_forwarded_too(real_backend, capsys):
+def test_output_from_below_python_is_forwarded_too(real_backend, capfd):
     procs = proc_mesh(gpus=1)
     values(streaming(procs).run, below_python)
     procs.stop().get()
-    assert untimed(capsys.readouterr().out) == ["[procs 0] from C \ufffd", "[procs 0] from a child"]
+    wait_for_lines(real_backend, 2, 0)
+    assert untimed(capfd.readouterr().out) == ["[procs 0] from C \ufffd", "[procs 0] from a child"]
 
 
 def test_progress_bars_and_long_lines_are_cut_into_lines():

@@ -33,6 +33,17 @@ def places(status, kind="actor"):
     return [(g.name, g.ranks, comments(g)) for g in status.stacks if g.kind == kind and comments(g)]
 
 
+def once_waiting(procs, groups, ranks):
+    """Their status. Each announces itself a moment before it starts to wait."""
+
+    def all_waiting():
+        status = look(procs, stacks=True)
+        waiting = [group.ranks for group in status.stacks if comments(group) and group.waits_for]
+        return (len(waiting), sum(map(len, waiting))) == (groups, ranks) and status
+
+    return until(all_waiting)
+
+
 def test_stuck_actors_show_their_calls_queues_and_lines(backend):
     procs = backend.proc_mesh(hosts=2, gpus=2)
     steppers, idlers = procs.spawn("steppers", Stepper), procs.spawn("idlers", Worker)
@@ -43,9 +54,9 @@ def test_stuck_actors_show_their_calls_queues_and_lines(backend):
     last = steppers.slice(hosts=1, gpus=1)
     queued = [last.step.call_one(port) for _ in range(2)]
     values(idlers.bump)  # which travels behind them
-    time.sleep(0.05)
+    time.sleep(0.05)  # for the calls' ages
 
-    status = look(procs, stacks=True)
+    status = once_waiting(procs, groups=2, ranks=4)
     assert [(host.state, len(host.procs)) for host in status.hosts] == [("up", 2)] * 2
     assert [(p.rank, p.state) for p in status.procs] == [(rank, "running") for rank in range(4)]
     assert [p.pid for p in status.procs] == pids
@@ -87,13 +98,7 @@ def test_tasks_and_threads_have_stacks(backend):
     server, stepper = procs.spawn("server", Server), procs.spawn("stepper", Stepper)
     entered = [enter(server.serve), enter(server.serve), enter(stepper.start_thread)]
 
-    def all_waiting():
-        """Each announces itself a moment before it starts to wait."""
-        status = look(procs, True)
-        waiting = [group for group in status.stacks if comments(group) and group.waits_for]
-        return len(waiting) == 2 and status
-
-    status = until(all_waiting)
+    status = once_waiting(procs, groups=2, ranks=2)
     assert places(status) == [("server", (0,), ["in a task"])]
     assert places(status, "proc") == [("procs", (0,), ["in a thread"])]
     assert all(group.waits_for for group in status.stacks if comments(group))
@@ -106,6 +111,7 @@ def test_tasks_and_threads_have_stacks(backend):
 def test_the_failed_and_the_dead_are_listed_with_their_causes(isolated_backend):
     procs = new_procs(gpus=3)
     workers = procs.spawn("workers", Worker)
+    workers.initialized.get(PATIENCE_S)
     crash(workers.slice(gpus=0))
     pid = kill(workers.slice(gpus=1)).pid
     for mesh in (workers, procs, procs.host_mesh):

@@ -1,5 +1,6 @@
 """Framing under any chunking, and links under random resets."""
 
+import functools
 from collections import deque
 
 import pytest
@@ -38,20 +39,38 @@ def test_a_bad_header_is_refused_before_its_body_is_awaited(header):
 class Pipe:
     """One direction of a connection. A reset replaces it, and what it held is lost."""
 
+    scratch = memoryview(bytearray(16 * bulk.CHUNK_BYTES))  # reused, as a socket's buffer is
+
     def __init__(self):
         self.parts = deque()
         self.decoder = wire.Decoder()
 
     def write(self, data):
-        self.parts.append(bytes(data))
+        view = memoryview(data)
+        self.parts.append(view if isinstance(view.obj, bytes) else memoryview(bytes(view)))
 
     def read(self, size):
-        data = bytearray()
-        while self.parts and len(data) < size:
-            data += self.parts.popleft()
-        if len(data) > size:
-            self.parts.appendleft(bytes(data[size:]))
-        return self.decoder.feed(data[:size])
+        room, filled = self.scratch[:size], 0
+        while self.parts and filled < len(room):
+            part = self.parts.popleft()
+            count = min(len(part), len(room) - filled)
+            room[filled : filled + count] = part[:count]
+            filled += count
+            if count < len(part):
+                self.parts.appendleft(part[count:])
+        return self.decoder.feed(room[:filled])
+
+
+@functools.cache
+def repeated(byte, size):
+    """Cached, since fresh pages would be most of these tests' time."""
+    return bytes([byte]) * size
+
+
+@pytest.fixture(autouse=True)
+def _free_the_payloads():
+    yield
+    repeated.cache_clear()
 
 
 class End:
@@ -66,7 +85,7 @@ class End:
 
     def send(self, lane, sizes):
         number = len(self.sent)
-        payload = [bytes([number % 251]) * size for size in sizes] if sizes else b"small"
+        payload = [repeated(number % 251, size) for size in sizes] if sizes else b"small"
         self.sent.append((lane, number, payload))
         self.link.send(self.sent[-1], lane)
 

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from rdma.support import MIB, ROUTES, Remote, noise, raw, tensor_of
+from rdma.support import MIB, ROUTES, Remote, noise, raw, tensor_of, transfer
 
 from monarch import config
 from monarch.actor import proc_mesh, shutdown_context
@@ -30,16 +30,6 @@ def cases(draw):
         length = draw(st.integers(0, left) | st.sampled_from([left, left + 1]) | lengths)
         steps.append((draw(st.booleans()), offset, length))
     return draw(st.sampled_from([0, 1, 4095, 4097])), size, steps
-
-
-def transfer(_, buffer, writing, offset, length, salt):
-    """In the peer, which has no need of torch. Gives its memory, with a margin on each side."""
-    local = bytearray(b"<" + NOISE[salt : salt + length] + b">")
-    try:
-        (buffer.write_from if writing else buffer.read_into)(memoryview(local)[1:-1], offset).get()
-    except ValueError:
-        return False, local
-    return True, local
 
 
 @contextlib.contextmanager
@@ -80,4 +70,5 @@ def test_windows_match_a_bytearray(route):
 
     with job(route):
         peer = Remote(proc_mesh(gpus=1))
+        peer.run(lambda holder: setattr(holder, "noise", noise(3 * MIB)))
         check()

@@ -96,7 +96,6 @@ SAFEGUARDS = {
 
 
 @pytest.mark.long
-@pytest.mark.timeout(400)
 @pytest.mark.parametrize("name", SAFEGUARDS)
 def test_the_removal_of_a_safeguard_is_caught(name, monkeypatch):
     suite, *removal = SAFEGUARDS[name]

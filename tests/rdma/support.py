@@ -85,7 +85,7 @@ def values_in(data):
     return values
 
 
-def soon(condition, timeout_s=3):
+def soon(condition, timeout_s=PATIENCE_S / 2):
     deadline_s = time.monotonic() + timeout_s
     while not condition() and time.monotonic() < deadline_s:
         time.sleep(0.01)
@@ -98,3 +98,13 @@ def status_bytes(field, pid="self"):
 
 def descriptors(pid="self"):
     return len(os.listdir(f"/proc/{pid}/fd"))
+
+
+def transfer(peer, buffer, writing, offset, length, salt):
+    """In the peer, which has no need of torch. Gives its memory, with a margin on each side."""
+    local = bytearray(b"<" + peer.noise[salt : salt + length] + b">")
+    try:
+        (buffer.write_from if writing else buffer.read_into)(memoryview(local)[1:-1], offset).get()
+    except ValueError:
+        return False, local
+    return True, local

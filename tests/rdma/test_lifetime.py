@@ -5,6 +5,7 @@ import gc
 import os
 import pickle
 import random
+import re
 import signal
 import threading
 from pathlib import Path
@@ -124,19 +125,22 @@ def test_a_buffer_ends_with_its_actor(procs, owner):
 
 def test_a_killed_owner_is_named_and_leaves_nothing_behind(route):
     def segments():
-        return {name for name in os.listdir("/dev/shm") if "torch" in name or "monarch" in name}
+        return set(os.listdir("/dev/shm"))
 
     before, procs = segments(), proc_mesh(gpus=1)
     victim = Remote(procs)
+    if route == "shm":
+        victim.actor.run.call_one(lambda _: filled(1)).get()  # imports torch, however slowly
     buffer = victim.lend((lambda: filled(MIB)) if route == "shm" else lambda: bytearray(MIB))
     read(buffer)
-    os.kill(victim.run(lambda _: os.getpid()), signal.SIGKILL)
+    os.kill(pid := victim.run(lambda _: os.getpid()), signal.SIGKILL)
     with pytest.raises(SupervisionError):
         victim.bytes()
     assert_transfers_fail(buffer, SupervisionError, "holder")
     assert buffer.drop().get() is None
     procs.stop().get()
-    assert segments() <= before
+    ours = f"monarch|torch_({pid}|{os.getpid()})_"  # other programs' torch uses the folder too
+    assert [name for name in segments() - before if re.search(ours, name)] == []
 
 
 @on_real_routes

@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 from click.testing import CliRunner
+from lifecycle.support import SHORT_TIMEOUT_S
 from sim_support import python, write
 
 from monarch.cli import main
@@ -109,7 +110,7 @@ def monarch(tmp_path):
 def test_a_fault_has_the_same_effect(monarch, tmp_path, command, fault, outcomes, least_s):
     write(tmp_path / "steps.py", STEPS)
     FaultPlan([fault]).save(tmp_path / "plan.json")
-    liveness = "2s" if isinstance(fault, HostLoss) else "30s"
+    liveness = f"{SHORT_TIMEOUT_S}s" if isinstance(fault, HostLoss) else "30s"
     done = monarch(command, "--faults", "plan.json", "steps.py", liveness)
     assert done.returncode == 0, done.stderr
     attempts = json.loads(done.stdout)

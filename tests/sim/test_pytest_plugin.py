@@ -148,7 +148,7 @@ def report_of(name, output):
 def passing(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("project")
     write(folder / "test_it.py", PRELUDE + PASSING)
-    return run_pytest(folder, f"--asyncio-mode={request.param}", "--timeout=10")
+    return run_pytest(folder, f"--asyncio-mode={request.param}", "--timeout=50")
 
 
 @pytest.mark.parametrize("name", re.findall(r"def (test_\w+)", PASSING))

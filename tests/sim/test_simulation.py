@@ -317,7 +317,6 @@ def process_state():
         "random": random.getstate(),
         "environment": dict(os.environ),
         "import hooks": list(sys.meta_path),
-        "threads": set(threading.enumerate()),
     }
 
 
@@ -353,7 +352,7 @@ def test_a_run_leaves_nothing_behind(ending, error, carrier):
         time.sleep(1)
         ending()
 
-    before, raised = process_state(), None
+    before, threads, raised = process_state(), set(threading.enumerate()), None
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         Simulation(carrier=carrier, max_time=100).run(program)
@@ -364,6 +363,7 @@ def test_a_run_leaves_nothing_behind(ending, error, carrier):
     assert raised is error
     after = process_state()
     assert [name for name in before if before[name] != after[name]] == []
+    assert set(threading.enumerate()) <= threads  # an earlier test's may end meanwhile
 
 
 def test_a_simulated_mesh_cannot_be_sent_to_a_real_one(real_backend):

@@ -147,7 +147,7 @@ def test_the_machines_own_faults_find_a_bug_and_show_the_step():
     with pytest.raises(SupervisionError) as caught:
         run_machine(Fragile)
     assert "\n".join(caught.value.__notes__).count("state.sim.inject(Crash(") == 1
-    assert (set(threading.enumerate()), time.sleep) == (threads, sleep)
+    assert (set(threading.enumerate()) - threads, time.sleep) == (set(), sleep)
 
 
 def test_a_tolerant_machine_passes_under_every_default_kind():

@@ -8,8 +8,9 @@ import socket
 import sys
 
 import pytest
+from lifecycle.actors import Worker
 
-from monarch.actor import Actor, ActorError, endpoint, local_proc_mesh, proc_mesh, shutdown_context
+from monarch.actor import ActorError, local_proc_mesh, proc_mesh, shutdown_context
 from monarch.sim import Simulation
 from monarch.spmd import SPMDActor, setup_torch_elastic_env, setup_torch_elastic_env_async
 
@@ -27,14 +28,9 @@ sys.exit(int(sys.argv[2]))
 """
 
 
-class Reader(Actor):
-    @endpoint
-    def environment(self):
-        return {**os.environ, "host": socket.gethostname()}
-
-
 def environments(procs):
-    return list(procs.spawn("readers", Reader).environment.call().get().values())
+    readers = procs.spawn("readers", Worker)
+    return readers.run.call(lambda: {**os.environ, "host": socket.gethostname()}).get().values()
 
 
 def test_each_proc_gets_torchruns_variables(isolated_backend):
@@ -87,7 +83,7 @@ def test_mistakes_are_named():
         with pytest.raises(ValueError, match="65535"):
             setup_torch_elastic_env(procs, "host", 70_000)
         with pytest.raises(TypeError, match="ProcMesh"):
-            setup_torch_elastic_env(procs.spawn("readers", Reader))
+            setup_torch_elastic_env(procs.spawn("readers", Worker))
         with pytest.raises(ActorError, match="takes a list"):
             procs.spawn("spmd", SPMDActor).main.call("host", 1, "train.py").get()
 

@@ -1,34 +1,17 @@
 """Every test of this folder that needs no simulator, on one mesh of real processes."""
 
-import importlib
-import inspect
-from pathlib import Path
-
 import pytest
-from conftest import child_processes
+from conftest import running_on
+from portable import portable_tests
 
-from monarch.actor import shutdown_context, this_host
+from monarch.actor import this_host
 
 
 @pytest.fixture(scope="module")
 def procs():
     """One for all, since each proc takes seconds to import torch. Each test has a new engine."""
-    children_before = child_processes()
-    try:
+    with running_on("real"):
         yield this_host().spawn_procs({"gpus": 2})
-    finally:
-        shutdown_context().get()
-    assert child_processes() <= children_before, "the tests left processes behind"
 
 
-def _portable_tests():
-    for path in sorted(Path(__file__).parent.glob("test_*.py")):
-        if path.stem not in ("test_real_processes", "test_gpu"):
-            for name, test in vars(importlib.import_module(f".{path.stem}", __package__)).items():
-                if name.startswith("test_"):
-                    fixtures = inspect.signature(test).parameters.keys()
-                    if fixtures & {"procs", "mesh", "idle_mesh"} and "simulation" not in fixtures:
-                        yield f"{path.stem}_{name.removeprefix('test_')}", test
-
-
-globals().update(_portable_tests())
+globals().update(portable_tests("training"))

@@ -7,11 +7,13 @@ import time
 
 import pytest
 import torch
+from lifecycle.actors import Worker
 from tensors.support import local, value, values
 from torch.cuda import _memory_viz
 
 import monarch
 from monarch import RemoteException, memory, profiler, random, remote, timer
+from monarch.actor import current_rank
 from monarch.builtins import log_remote, set_logging_level_remote
 from monarch.builtins import random as seeds
 from monarch.opaque_object import OpaqueObject
@@ -215,6 +217,19 @@ def test_bad_input_to_the_profiler_is_named(simulation, mesh, tmp_path):
         profiler.profile(on_trace_ready=tmp_path, record_shape=True)
     with pytest.raises(RuntimeError, match="with"):
         profiler.profile(on_trace_ready=tmp_path).step()
+
+
+def test_each_proc_has_its_own_timers(procs):
+    def work():
+        for _ in range(current_rank().rank + 1):
+            timer.execution_timer_start("step")
+            timer.execution_timer_stop("step")
+        return timer.ExecutionTimer.summary()["step"]["count"]
+
+    workers = procs.spawn("workers", Worker)
+    assert workers.run.call(work).get().values() == [1, 2]
+    assert timer.ExecutionTimer.summary() == {}
+    workers.stop().get()
 
 
 def test_the_timer_measures_each_rank_through_remote(mesh):

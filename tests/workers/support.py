@@ -1,12 +1,13 @@
 """Workers in processes of their own, and an actor to run on them."""
 
+import importlib
 import os
 import select
 import subprocess
 import sys
 from functools import cached_property
 
-from monarch.actor import Actor, endpoint
+from monarch.actor import Actor, attach_to_workers, endpoint
 
 PATIENCE_S = 60
 
@@ -66,3 +67,17 @@ class Worker:
     def close(self):
         with self.process:
             self.process.kill()
+
+
+def ask(peer, value):
+    return peer.add.call_one(value).get()
+
+
+class Attacher(Actor):
+    @endpoint
+    def attach(self, workers):
+        return on_each(attach_to_workers(workers=workers), int, "7")
+
+
+def read(module, attribute):
+    return getattr(importlib.import_module(module), attribute)

@@ -6,19 +6,17 @@ import signal
 import sys
 
 import pytest
-from lifecycle.support import descendants, lost, running, until
+from lifecycle.support import SHORT_TIMEOUT_S, descendants, lost, running, until
 
 from monarch import config
 from monarch.actor import (
-    Actor,
     Future,
     attach_to_workers,
     default_bootstrap_cmd,
-    endpoint,
     shutdown_context,
     this_host,
 )
-from workers.support import PATIENCE_S, Runner, on_each
+from workers.support import PATIENCE_S, Attacher, Runner, ask, on_each
 
 
 @pytest.fixture
@@ -26,16 +24,6 @@ def addresses(isolated_backend, start_worker):
     if isolated_backend.sim:
         return ["tcp://node0.invalid:22222", "tcp://node1.invalid:22222"]
     return [worker.address for worker in [start_worker(), start_worker()]]
-
-
-def ask(peer, value):
-    return peer.add.call_one(value).get()
-
-
-class Attacher(Actor):
-    @endpoint
-    def attach(self, workers):
-        return on_each(attach_to_workers(workers=workers), int, "7")
 
 
 def test_a_job_on_attached_hosts(addresses):
@@ -102,10 +90,10 @@ def hold_the_gil(seconds):
 
 def test_holding_the_gil_at_both_ends_kills_nobody(real_backend, start_worker):
     hosts = attach_to_workers(workers=[start_worker().address]).get(PATIENCE_S)
-    config.configure(host_liveness_timeout="1s")
+    config.configure(host_liveness_timeout=SHORT_TIMEOUT_S)
     runner = hosts.spawn_procs(escalate=False).spawn("runner", Runner).get(PATIENCE_S)
-    held = runner.run.call_one(hold_the_gil, 2)
-    hold_the_gil(2)
+    held = runner.run.call_one(hold_the_gil, 2 * SHORT_TIMEOUT_S)
+    hold_the_gil(2 * SHORT_TIMEOUT_S)
     assert held.get(PATIENCE_S) == 0
     assert runner.add.call_one(1).get(PATIENCE_S) == 1
 

@@ -59,8 +59,8 @@ def test_a_failed_attach_names_the_worker_and_the_remedy(serve, unused_address, 
     assert "same MONARCH_TOKEN" in problem(foreign)
     assert "not a Monarch worker" in problem(answer_once(b"SSH-2.0-OpenSSH\r\n"))
     assert "same version of Monarch" in problem(answer_once(handover.PRODUCT + b"\x63\0"))
-    with config.configured(attach_timeout="300ms"):
-        assert "nothing listens there, for 0.3 s (attach_timeout)" in problem(unused_address)
+    with config.configured(attach_timeout="1500ms"):
+        assert "nothing listens there, for 1.5 s (attach_timeout)" in problem(unused_address)
     with monkeypatch.context() as patch:
         patch.setattr(attachment, "versions", lambda: {"Python": "3.99"})
         assert "this program runs Python 3.99" in problem(good)

@@ -1,6 +1,5 @@
 """`sync_workspace`. tests/cluster has it on hosts that truly lack the folder."""
 
-import importlib
 import os
 import sys
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from monarch.actor import ActorError, attach_to_workers, this_host
-from workers.support import PATIENCE_S, on_each
+from workers.support import PATIENCE_S, on_each, read
 
 
 @pytest.fixture
@@ -30,10 +29,6 @@ def project(tmp_path, monkeypatch):
     yield tmp_path / "project"
     for module in ("my_model", "my_package"):
         sys.modules.pop(module, None)
-
-
-def read(module, attribute):
-    return getattr(importlib.import_module(module), attribute)
 
 
 def test_later_procs_import_from_the_workspace(isolated_backend, start_worker, project):
