@@ -4,6 +4,7 @@ import functools
 import itertools
 import pickle
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Final
 
 import torch
@@ -166,6 +167,12 @@ def _identity(leaf: object) -> object:
     return type(leaf), leaf
 
 
+@dataclass(frozen=True)
+class _Variant:
+    structure: Any = field(hash=False)  # torch 2.6 cannot hash one
+    facts: tuple[object, ...]
+
+
 def compile(fn: Callable[..., Any] | None = None, verify: bool = True) -> Any:
     """Makes later calls of `fn` replay the ops of its first, without running its Python.
 
@@ -177,7 +184,7 @@ def compile(fn: Callable[..., Any] | None = None, verify: bool = True) -> Any:
     if not callable(fn):
         raise TypeError(f"compile takes a function, not {fn!r}")
     name = getattr(fn, "__qualname__", repr(fn))
-    variants: dict[object, list[_Replayable]] = {}
+    variants: dict[_Variant, list[_Replayable]] = {}
 
     @functools.wraps(fn)
     def compiled(*args: Any, **kwargs: Any) -> Any:
@@ -191,7 +198,7 @@ def compile(fn: Callable[..., Any] | None = None, verify: bool = True) -> Any:
             (it._handle.layout, it._handle.storage.lane) if _is_placed(it) else _identity(it)
             for it in leaves
         ]
-        key = (structure, state.mesh, state.stream, torch.is_grad_enabled(), *forms)
+        key = _Variant(structure, (state.mesh, state.stream, torch.is_grad_enabled(), *forms))
 
         def call(formals: list[Any]) -> Any:
             stand_ins = iter(formals)
