@@ -165,30 +165,38 @@ def _make_plan(
 
 def _issue(op: Any, plan: Plan, lane: Lane, tensors: list[Any], scalars: list[Any]) -> Any:
     kernel = plan.kernel
-    inputs = [tensor._handle for tensor in tensors]
-    for handle in inputs:
+    inputs, refs, is_doubtful = [], [], False
+    for tensor in tensors:  # one loop, as each comprehension would cost a call
+        handle = tensor._handle
+        inputs.append(handle)
+        refs.append(handle.ref)
         if handle.storage.lane is not lane or handle.storage.restricted:
-            _misuse.check(op, tensors, lane, kernel.mutated)
-            break
-    if kernel.is_random and torch._C._current_graph_task_id() != -1:
+            is_doubtful = True
+    if is_doubtful:
+        _misuse.check(op, tensors, lane, kernel.mutated)
+    if plan.is_random and torch._C._current_graph_task_id() != -1:
         warnings.warn(_RANDOM_IN_BACKWARD, stacklevel=2)
+    if plan.only_output is not None:
+        layout, source = plan.only_output
+        output = Handle(lane, layout, None if source < 0 else inputs[source].storage)
+        outputs = [output]
+        if plan.foldable:
+            _constants.fold(kernel, scalars, inputs, outputs)
+        command = (OP, next(lane.engine.numbers), refs, [output.ref], kernel, scalars)
+        (state.recording or lane.engine).issue(lane, command, inputs, outputs, ())
+        return _tensor.wrap(output)
     if plan.is_query:
         return plan.result
     for index, now in plan.reshaped:
         inputs[index] = _reshape(tensors[index], now, inputs)
-    if plan.makes_one_tensor:
-        outputs = [Handle(lane, kernel.outputs[0].layout)]
-    else:
-        outputs = make_handles(lane, kernel.outputs, inputs)
-    mutated = [inputs[index] for index in kernel.mutated] if kernel.mutated else ()
+    outputs = make_handles(lane, kernel.outputs, inputs)
+    mutated = [inputs[index] for index in kernel.mutated]
     if plan.foldable:
         _constants.fold(kernel, scalars, inputs, outputs)
     else:
         for handle in mutated:
             handle.storage.constant = False
     issue(lane, OP, inputs, outputs, mutated, kernel, scalars)
-    if kernel.positions is None:
-        return _tensor.wrap(outputs[0])
     return plan.fill(tensors, [*map(_tensor.wrap, outputs)])
 
 

@@ -25,16 +25,22 @@ WINDOW_OPS: Final = 1024
 WINDOWS_AHEAD_MAX: Final = 8
 _BYTES_PER_OP: Final = 16 << 10  # data in a command counts as ops at this rate
 _FLUSH_DELAY_S: Final = 1e-3
+_BUSY_FLUSH_DELAY_S: Final = 5e-3  # a batch costs as much as ten ops, at each end
 _IDLE_STREAM: Final = "(idle)"
 
 
 def entry(
     seq: int, inputs: Sequence[Handle], outputs: Sequence[Handle], mutated: Sequence[Handle]
 ) -> Entry:
-    writes: list[Fate] = [handle.fates[0] for handle in outputs]
-    if mutated:
-        writes += [handle.storage for handle in mutated]
-    return seq, state.stack or _stacks.capture(), [handle.fates for handle in inputs], writes
+    reads: list[Fate] = []
+    writes: list[Fate] = []
+    for handle in inputs:
+        reads += handle.fates
+    for handle in outputs:
+        writes.append(handle.fates[0])
+    for handle in mutated:
+        writes.append(handle.storage)
+    return seq, state.stack or _stacks.capture(), reads, writes
 
 
 class _LiveBin(Bin):
@@ -78,6 +84,7 @@ class Engine:
         self._acks: deque[Replies] = deque()
         self._retired = 0
         self._flush_due = False
+        self._busy_until_s = 0.0  # work before then continues the last batch's
         self._retiring = threading.Lock()
         self.link = connect(self)
         self.lock = self.link.lock
@@ -151,6 +158,7 @@ class Engine:
     ) -> Replies:
         """Every rank replies once it has come this far, with the value of `ref` if it has one."""
         with self.lock:
+            self._busy_until_s = 0.0
             return self._send(self.link.ask, self._fence_run(lane, ref, fails_fast, inputs))
 
     def fence_each(self, lane: Lane, ref: int) -> Sequence[Future[Reply]]:
@@ -173,7 +181,9 @@ class Engine:
         if not self._flush_due:
             self._flush_due = True
             try:
-                self.link.call_later(_FLUSH_DELAY_S, self._flush_on_time)
+                is_busy = self.link.now() < self._busy_until_s
+                delay_s = _BUSY_FLUSH_DELAY_S if is_busy else _FLUSH_DELAY_S
+                self.link.call_later(delay_s, self._flush_on_time)
             except BaseException:
                 self._flush_due = False
                 raise
@@ -257,6 +267,8 @@ class Engine:
 
     def _flush_on_time(self) -> None:
         self._flush_due = False
+        if self._unsent_ops:
+            self._busy_until_s = self.link.now() + _FLUSH_DELAY_S
         self.flush()
 
     def _put(self, lane: Lane | None, command: Command) -> None:

@@ -40,7 +40,7 @@ class Fate:
 
 
 # seq, the stack (or, for a replay, stacks by original seq), what it read, what it wrote
-Entry = tuple[int, Any, Sequence[Sequence[Fate]], Sequence[Fate]]
+Entry = tuple[int, Any, Sequence[Fate], Sequence[Fate]]
 
 
 class History:
@@ -85,7 +85,7 @@ class History:
     def _follow(self, entries: Iterable[Entry]) -> dict[Fate, Failure]:
         reached: dict[Fate, Failure] = {}
         for seq, stack, reads, writes in entries:
-            causes = [it for fates in reads for f in fates if (it := reached.get(f, f.failure))]
+            causes = [it for fate in reads if (it := reached.get(fate, fate.failure))]
             if own := self._failures.get(seq):
                 own.stack = stack if isinstance(stack, list) else stack[own.report.original_seq]
                 own.seen |= bool(causes)  # it ran on another failure's leavings

@@ -17,8 +17,6 @@ _interned: WeakValueDictionary[tuple[Any, ...], "Layout"] = WeakValueDictionary(
 
 
 class Layout:
-    __slots__ = ("__weakref__", "cuda", "device", "dtype", "lazily", "offset", "shape", "strides")
-
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
@@ -26,6 +24,7 @@ class Layout:
     cuda: bool
     device: Any
     lazily: tuple[bool, bool] | None  # whether it is conjugated, and whether negated
+    wrapper_arguments: tuple[Any, ...]  # for _make_wrapper_subclass, which is slow with keywords
 
     @property
     def numel(self) -> int:
@@ -70,6 +69,7 @@ def layout(*fields: Any) -> Layout:
         found = Layout()
         found.shape, found.strides, found.offset, found.dtype, found.cuda, found.lazily = fields
         found.device = CUDA_STAND_IN if found.cuda else CPU
+        found.wrapper_arguments = (*fields[:3], None, found.dtype, torch.strided, found.device)
         found = _interned.setdefault(fields, found)
     return found
 

@@ -101,7 +101,9 @@ class Plan:
             for index in mutated
             if (now := predict(stand_ins[index]))[:2] != (inputs[index], index)
         ]
-        self.makes_one_tensor = is_plain and outputs[0].source < 0  # the commonest kind of op
+        # Its layout and source, for the commonest kind of op: one result, and no writes.
+        self.only_output = outputs[0][:2] if is_plain and not mutated else None
+        self.is_random = self.kernel.is_random
         self.is_query = not outputs and not mutated and result is not None
         layouts = [*inputs, *(output.layout for output in outputs)]
         self.foldable = (

@@ -6,10 +6,13 @@ import os
 import re
 import sys
 import traceback
+from collections.abc import Iterator
 from types import CodeType
 from typing import Any, Final
 
-Stack = list[tuple[CodeType, int]]  # innermost first
+# A code object and an offset for each frame, innermost first. It is flat because every op keeps
+# one, and each tuple in it would bring the garbage collector's next pass closer.
+Stack = list[Any]
 
 _DEPTH: Final = range(32)
 _OURS: Final = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -17,19 +20,20 @@ _LAUNCHER: Final = re.compile(r"-packages/_pytest/|^<frozen runpy>")
 
 
 def capture(skipped: int = 2) -> Stack:
-    stack = []
+    stack: Stack = []
     frame: Any = sys._getframe(skipped)
     for _ in _DEPTH:
         if frame is None:
             break
-        stack.append((frame.f_code, frame.f_lasti))
+        stack.append(frame.f_code)
+        stack.append(frame.f_lasti)
         frame = frame.f_back
     return stack
 
 
 def frames(stack: Stack) -> list[traceback.FrameSummary]:
     """Outermost first, without Monarch's own, or those of what started the script or test."""
-    inner = itertools.takewhile(lambda it: not _LAUNCHER.search(it[0].co_filename), stack)
+    inner = itertools.takewhile(lambda it: not _LAUNCHER.search(it[0].co_filename), _pairs(stack))
     return [
         traceback.FrameSummary(code.co_filename, _line(code, offset), code.co_name)
         for code, offset in reversed(list(inner))
@@ -43,12 +47,16 @@ def describe(stack: Stack, innermost: int = 4) -> str:
 
 def is_in_operator() -> bool:
     """Whether the user's code has called torch by an infix operator."""
-    code, offset = next(entry for entry in capture() if not is_ours(entry[0].co_filename))
+    code, offset = next(it for it in _pairs(capture()) if not is_ours(it[0].co_filename))
     return dis.opname[code.co_code[offset]] in ("BINARY_OP", "COMPARE_OP")
 
 
 def is_ours(path: str) -> bool:
     return path.startswith(_OURS)
+
+
+def _pairs(stack: Stack) -> Iterator[tuple[CodeType, int]]:
+    return zip(stack[::2], stack[1::2], strict=True)
 
 
 def _line(code: CodeType, offset: int) -> int:

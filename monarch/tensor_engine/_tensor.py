@@ -89,14 +89,7 @@ class Tensor(OnWorkers, torch.Tensor):  # type: ignore[misc]
 
 def wrap(handle: Handle) -> Tensor:
     layout: Any = handle.layout
-    tensor: Tensor = _make_wrapper(
-        Tensor,
-        layout.shape,
-        layout.strides,
-        layout.offset,
-        dtype=layout.dtype,
-        device=layout.device,
-    )
+    tensor: Tensor = _make_wrapper(Tensor, *layout.wrapper_arguments)
     tensor._handle = handle
     if layout.lazily:
         layout.set_flags(tensor)
