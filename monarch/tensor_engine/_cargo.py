@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
-import torch
-
 from monarch.runtime.backend import Payload
 from monarch.tensor_engine import _misuse
 from monarch.tensor_engine._commands import Predicted, Task
 from monarch.tensor_engine._handles import Handle, Lane, OnWorkers
 from monarch.tensor_engine._mesh import DeviceMesh, RemoteProcessGroup
-from monarch.tensor_engine._state import state
+from monarch.tensor_engine._state import locally, state
 
 
 class Cargo:
@@ -19,7 +17,7 @@ class Cargo:
         self.groups: list[RemoteProcessGroup] = []
         outer, state.cargo = state.cargo, self
         try:
-            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            with locally():
                 self.payload = pickle()
         finally:
             state.cargo = outer

@@ -6,14 +6,13 @@ Optimizers count their steps in such tensors, and read them with `item()`.
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch.utils._pytree import tree_map_only
 
 from monarch.tensor_engine._handles import Handle, OnWorkers
 from monarch.tensor_engine._kernel import Kernel, flat_results
 from monarch.tensor_engine._layout import CPU
 from monarch.tensor_engine._plans import TINY_ELEMENTS_MAX, value_unknown
-from monarch.tensor_engine._state import state
+from monarch.tensor_engine._state import locally, state
 
 
 def remember(handle: Handle, local: Any) -> None:
@@ -28,7 +27,7 @@ def fold(
     results = None
     if all(map(_is_known, inputs)):
         try:
-            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            with locally():
                 results = flat_results(kernel.run([h.value for h in inputs], scalars, lambda: CPU))
         except Exception:
             pass  # the workers will raise it too
@@ -54,7 +53,7 @@ def value_of(what: object, tensor: OnWorkers) -> Any:
 
 def evaluate(op: Any, tensors: Sequence[Any], args: Any, kwargs: Any) -> Any:
     args, kwargs = tree_map_only(OnWorkers, lambda t: value_of(op, t), (args, kwargs))
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with locally():
         return op(*args, **kwargs)
 
 

@@ -15,7 +15,7 @@ from monarch.tensor_engine._handles import Handle, Lane, OnWorkers, Storage
 from monarch.tensor_engine._kernel import Slot
 from monarch.tensor_engine._layout import dense
 from monarch.tensor_engine._plans import Plan, Traits, aten, traits_of
-from monarch.tensor_engine._state import active_at, state
+from monarch.tensor_engine._state import active_at, locally, state
 
 _PLANS_MAX: Final = 16384
 _PLAIN: Final = frozenset({int, bool, str, type(None), torch.dtype, torch.device, torch.layout})
@@ -158,7 +158,7 @@ def _make_plan(
     templates = template(args), {name: template(value) for name, value in kwargs.items()}
     if len(_plans) >= _PLANS_MAX:
         _plans.clear()
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with locally():
         plan = _plans[key] = Plan(op, *templates, [t._handle.layout for t in tensors], scalars)
     return plan
 
@@ -174,7 +174,7 @@ def _issue(op: Any, plan: Plan, lane: Lane, tensors: list[Any], scalars: list[An
             is_doubtful = True
     if is_doubtful:
         _misuse.check(op, tensors, lane, kernel.mutated)
-    if plan.is_random and torch._C._current_graph_task_id() != -1:
+    if kernel.is_random and torch._C._current_graph_task_id() != -1:
         warnings.warn(_RANDOM_IN_BACKWARD, stacklevel=2)
     if plan.only_output is not None:
         layout, source = plan.only_output
@@ -235,7 +235,7 @@ def _reshape(tensor: Any, now: Predicted, inputs: Sequence[Handle]) -> Handle:
     assert layout is not None
     (new,) = make_handles(old.storage.lane, [now], inputs)
     issue(old.storage.lane, ALIAS, [old], [new], ())
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with locally():
         memory = tensor.untyped_storage()
         with torch._C._PreserveDispatchKeyGuard():
             torch._C._set_meta_in_tls_dispatch_include(True)
@@ -255,7 +255,7 @@ def from_data(local: Any, cuda: bool) -> Any:
     mesh = state.placing or state.mesh
     assert mesh is not None
     lane = mesh._lane(state.stream)
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with locally():
         local = local.detach().contiguous()
         handle = Handle(lane, dense(local.shape, local.dtype, cuda))
         data = bytes(view_of(local.data_ptr(), local.nbytes, local)) if local.nbytes else b""

@@ -25,7 +25,7 @@ WINDOW_OPS: Final = 1024
 WINDOWS_AHEAD_MAX: Final = 8
 _BYTES_PER_OP: Final = 16 << 10  # data in a command counts as ops at this rate
 _FLUSH_DELAY_S: Final = 1e-3
-_BUSY_FLUSH_DELAY_S: Final = 5e-3  # a batch costs as much as ten ops, at each end
+_BUSY_FLUSH_DELAY_S: Final = 4e-3  # a batch costs as much as ten ops, at each end
 _IDLE_STREAM: Final = "(idle)"
 
 

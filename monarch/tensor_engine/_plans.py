@@ -103,7 +103,6 @@ class Plan:
         ]
         # Its layout and source, for the commonest kind of op: one result, and no writes.
         self.only_output = outputs[0][:2] if is_plain and not mutated else None
-        self.is_random = self.kernel.is_random
         self.is_query = not outputs and not mutated and result is not None
         layouts = [*inputs, *(output.layout for output in outputs)]
         self.foldable = (

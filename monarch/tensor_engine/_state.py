@@ -1,8 +1,9 @@
 """What is active on this thread."""
 
 import bisect
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Final, Self
 
 import torch
@@ -34,6 +35,13 @@ state = _State()
 
 # Pushes or removes the torch modes. It is set where they are defined.
 on_mesh_change: list[Callable[[bool], None]] = []
+
+
+@contextlib.contextmanager
+def locally() -> Iterator[None]:
+    """Torch as it is with no modes and no subclasses."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
 
 
 class Activation:

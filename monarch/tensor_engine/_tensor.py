@@ -97,8 +97,11 @@ def wrap(handle: Handle) -> Tensor:
 
 
 # These make Tensors, and Tensors call them.
-from monarch.tensor_engine import _dispatch, _functions, _operators  # noqa: E402
+from monarch.tensor_engine import (  # noqa: E402
+    _dispatch,
+    _functions,
+    _shortcuts,
+    _special_cases,  # noqa: F401  (registers them)
+)
 
-for _name in _operators.NAMES:
-    if hasattr(torch.Tensor, _name):
-        setattr(Tensor, _name, _operators.operator(_name))
+_shortcuts.install(Tensor)
