@@ -270,7 +270,8 @@ def test_a_checkpoint_is_recomputed_once(use_reentrant):
     root = checkpoint(block, *tensors, use_reentrant=use_reentrant)
     runs.clear()
     assert_close(list(grad_generator(root, tensors[::-1])), expected[::-1])
-    assert len(runs) == 1
+    can_group = hasattr(torch.utils.checkpoint, "GraphExecGroup")
+    assert len(runs) == (1 if use_reentrant or can_group else 6)
 
 
 def test_a_reentrant_checkpoint_hides_the_parameters_that_it_closes_over():

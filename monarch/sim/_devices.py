@@ -1,7 +1,6 @@
 """Simulated devices for the tensor engine: ops that take virtual time, on lanes of the trace."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
@@ -9,7 +8,7 @@ import torch
 
 from monarch.runtime import ids
 from monarch.runtime.devices import span
-from monarch.sim._torch import cuda, groups
+from monarch.sim._torch import cuda, fake, groups
 
 if TYPE_CHECKING:
     from monarch.sim._backend import SimProc
@@ -75,9 +74,7 @@ class SimQueue:
         cuda.mark_cuda(tensor)
 
     def warn_of_zeros(self) -> None:
-        if not self._proc.world.has_read_fake_data:
-            self._proc.world.has_read_fake_data = True
-            warnings.warn('with tensors="fake", cuda tensors all read as zeros', stacklevel=1)
+        fake.warn_of_zeros(self._proc.world)
 
     def settle(self) -> None:
         if self._ops:

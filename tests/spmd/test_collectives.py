@@ -36,7 +36,11 @@ def reductions(device):
     if me == 1:
         same(total, every.sum(0))
     pieces = list(every[me].clone().chunk(n))
-    dist.reduce_scatter(piece := torch.empty_like(pieces[0]), pieces)
+    piece = torch.empty_like(pieces[0])
+    if torch.__version__ < "2.7" and type(dist.group.WORLD) is dist.ProcessGroup:
+        dist.reduce_scatter_tensor(piece, every[me].clone())  # real gloo takes no list there
+    else:
+        dist.reduce_scatter(piece, pieces)
     same(piece, every.sum(0).chunk(n)[me])
     totals = [every[me] * scale for scale in (1, 2)]
     for work in [dist.all_reduce(total, async_op=True) for total in totals]:
@@ -158,8 +162,9 @@ def test_gloo_works_until_a_rank_dies(isolated_backend):
 
 
 def test_simulated_gloo_works_and_trains():
+    has_cpu_fsdp2 = hasattr(torch.cpu.Stream, "record_event")  # torch 2.6 has not, in life either
     with Simulation():
-        check_all(start("gloo", gpus=RANKS), "cpu")
+        check_all(start("gloo", gpus=RANKS), "cpu", [*COLLECTIVES, ddp, *[fsdp2] * has_cpu_fsdp2])
 
 
 def test_simulated_nccl_works_and_replays():
@@ -201,6 +206,18 @@ def test_sync_batch_norm_matches_one_large_batch():
 
     with Simulation():
         each(start("nccl", gpus=2), compare)
+
+
+def test_a_functional_collective_can_be_waited_for_long_after_it_ended():
+    def reduce():
+        from torch.distributed._functional_collectives import all_reduce
+
+        total = all_reduce(torch.ones(1), "sum", dist.group.WORLD)
+        dist.barrier()
+        return total.wait().item()
+
+    with Simulation():
+        assert each(start("gloo", gpus=2), reduce) == [2, 2]
 
 
 def test_a_mesh_of_two_dimensions_shards_and_replicates():

@@ -110,6 +110,13 @@ def _run_script(proc: SimProc, original: Any, /, *args: Any, **kwargs: Any) -> A
             proc.gpus.push_mode()
 
 
+def _make_wrapper(proc: SimProc, original: Any, kind: type, /, *args: Any, **kwargs: Any) -> Any:
+    """As for a DTensor on torch 2.6. The tensor that it wraps bears the label."""
+    if _is_cuda(kwargs.get("device")) and hasattr(kind, "__tensor_flatten__"):
+        kwargs["device"] = gpus_of(proc).backing
+    return original(kind, *args, **kwargs)
+
+
 def _compile(proc: SimProc, original: Any, model: Any = None, **options: Any) -> Any:
     """There is no GPU to compile for, so the code runs as it is."""
     if not _uses_gpus(proc):
@@ -186,6 +193,7 @@ def install() -> None:
     replace(torch._C._nn, "_parse_to", _parse_to)
     replace(checkpoint._CheckpointFrame, "__init__", _start_checkpoint)
     replace(Tensor, "cuda", _on_gpu)
+    replace(Tensor, "_make_wrapper_subclass", _make_wrapper)
     replace(Tensor, "pin_memory", lambda proc, original, tensor, device=None: tensor.clone())
     replace(Tensor, "record_stream", lambda proc, original, tensor, stream: None)
     replace(Tensor, "_reduce_ex_internal", _reduce)

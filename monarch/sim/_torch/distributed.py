@@ -3,11 +3,12 @@
 import importlib
 import sys
 from datetime import timedelta
+from functools import partial
 from typing import Any, Final
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
+from torch.distributed import device_mesh, distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh
 
 from monarch.sim._backend import SimProc
@@ -82,10 +83,21 @@ class _StockGroup(SimGroup):
         super().abort()
         self._release()
 
+    def _has_hooks(self) -> bool:
+        return False  # torch's own would look for a C++ backend
+
     def _release(self) -> None:
         gpus_of(self.member.proc).nccl_members.pop(self.member, None)
         for store in self.served:
             store.server.in_use = False
+
+
+def _end_group(how: str, proc: SimProc, original: Any, group: Any) -> None:
+    """torch 2.6 ends a group through its C++ backend; later ones call the group's own method."""
+    if isinstance(group, SimGroup):
+        getattr(group, how)()
+    else:
+        original(group)
 
 
 def _new_group(
@@ -105,6 +117,8 @@ def _new_group(
 ) -> tuple[Any, dist.Store | None]:
     if backend == "fake":
         return original(size, rank, ranks, backend, store, name, backend_options, timeout, pg_tag)  # type: ignore[no-any-return]
+    if device_id is not None and (device_id.index or 0) >= (count := gpus_of(proc).count):
+        raise ValueError(f"device_id {device_id} is out of range: this proc sees {count} GPUs")
     config = "cpu:gloo,cuda:nccl" if backend == "undefined" else _config(backend)
     own = proc.world.overlay(OwnGlobals)
     if pg_tag and (existing := c10d._find_pg_by_ranks_and_tag(pg_tag, ranks)):
@@ -170,6 +184,13 @@ def _rebuild_buckets(proc: SimProc, original: Any, reducer: Any) -> bool:
     return False if is_fake else bool(original(reducer))
 
 
+def _device_handle(proc: SimProc, original: Any, device_type: str = "cuda") -> Any:
+    """A mesh of GPUs may count them before anything else has used one."""
+    if device_type == "cuda":
+        gpus_of(proc).use()
+    return original(device_type)
+
+
 def _mesh_owner(mesh: DeviceMesh) -> object:
     """Part of a mesh's hash, which keeps ranks out of each other's entries in DTensor's caches."""
     proc = here.proc
@@ -190,11 +211,14 @@ def install() -> None:
     replace(c10d, "_process_group_name", _name_group)
     replace(c10d, "_get_default_timeout", _default_timeout)
     replace(c10d, "_new_process_group_helper", _new_group)
+    replace(c10d, "_shutdown_backend", partial(_end_group, "shutdown"))
+    replace(c10d, "_abort_backend", partial(_end_group, "abort"))
     replace(dist, "is_nccl_available", lambda proc, original: True)
     replace_class(dist, "TCPStore", _new_store, SimStore)
     rendezvous = importlib.import_module("torch.distributed.rendezvous")
     replace_class(rendezvous, "TCPStore", _new_init_store, SimStore)
     replace(dist, "_verify_params_across_processes", _verify_params)
     replace(dist.Reducer, "_rebuild_buckets", _rebuild_buckets)
+    replace(device_mesh, "_get_device_handle", _device_handle)
     owner: Any = property(_mesh_owner, _set_mesh_owner)
     register(DeviceMesh, "_thread_id", object(), owner)

@@ -23,12 +23,22 @@ _NEED_DATA: Final = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_s
 
 @contextlib.contextmanager
 def reading_zeros(world: "World") -> Iterator[None]:
+    mode = _ReadingZeros(world)  # torch 2.6 crashes if it pops the last reference
     # Entering it in the usual way would set flags that all threads share.
-    _C._push_on_torch_dispatch_stack(_ReadingZeros(world))
+    _C._push_on_torch_dispatch_stack(mode)
     try:
         yield
     finally:
         _C._pop_torch_dispatch_stack(None)
+
+
+def warn_of_zeros(world: "World") -> None:
+    if not world.has_read_fake_data:
+        world.has_read_fake_data = True
+        warnings.warn(
+            'a cuda tensor was read, but with tensors="fake" they all read as zeros',
+            stacklevel=users_stack_level(),
+        )
 
 
 def set_data(setter: Any, tensor: Tensor, value: Any) -> bool:
@@ -66,12 +76,7 @@ class _ReadingZeros(TorchDispatchMode):  # type: ignore[misc]
     def _read(self, tensor: Tensor) -> Tensor:
         if not tensor.is_meta:
             return tensor
-        if not self._world.has_read_fake_data:
-            self._world.has_read_fake_data = True
-            warnings.warn(
-                'a cuda tensor was read, but with tensors="fake" they all read as zeros',
-                stacklevel=users_stack_level(),
-            )
+        warn_of_zeros(self._world)
         return torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
 
 

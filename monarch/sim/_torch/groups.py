@@ -29,6 +29,7 @@ class SimGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._name = name
         self._backend = backend
         self._description = "undefined"
+        self._coalesced: list[SimWork] | None = None
 
     def allreduce(self, tensors: Tensors, opts: Any = None, *, op: Any = None) -> SimWork:
         tensors = _list(tensors)
@@ -84,15 +85,16 @@ class SimGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self.alltoall(self._split(output, output_sizes), self._split(input, input_sizes))
 
     def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> AllOf:
-        return AllOf([self.all_gather_single(*pair) for pair in zip(outputs, inputs, strict=True)])
+        pairs = zip(outputs, inputs, strict=True)
+        return AllOf(self.member, [self.all_gather_single(*pair) for pair in pairs])
 
     def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> AllOf:
         pairs = zip(outputs, inputs, strict=True)
-        return AllOf([self.reduce_scatter_single(*pair, opts) for pair in pairs])
+        return AllOf(self.member, [self.reduce_scatter_single(*pair, opts) for pair in pairs])
 
     def allgather_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> AllOf:
         pairs = zip(zip(*outputs, strict=True), inputs, strict=True)
-        return AllOf([self.allgather(*pair) for pair in pairs])
+        return AllOf(self.member, [self.allgather(*pair) for pair in pairs])
 
     def barrier(self, opts: Any = None) -> SimWork:
         return self._post(Part("barrier"))
@@ -105,16 +107,20 @@ class SimGroup(dist.ProcessGroup):  # type: ignore[misc]
         self.barrier().wait(timeout)
 
     def send(self, tensors: Tensors, dst: int, tag: int = 0) -> SimWork:
-        part = Part("send", inputs=_list(tensors))
-        return self.member.meeting.transfer(self.member, part, self._require_rank(dst), tag)
+        return self._transfer(Part("send", inputs=_list(tensors)), self._require_rank(dst), tag)
 
     def recv(self, tensors: Tensors, src: int, tag: int = 0) -> SimWork:
-        part = Part("recv", outputs=_list(tensors))
-        return self.member.meeting.transfer(self.member, part, self._require_rank(src), tag)
+        return self._transfer(Part("recv", outputs=_list(tensors)), self._require_rank(src), tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> SimWork:
-        part = Part("recv", outputs=_list(tensors))
-        return self.member.meeting.transfer(self.member, part, None, tag)
+        return self._transfer(Part("recv", outputs=_list(tensors)), None, tag)
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        self._coalesced = []
+
+    def _end_coalescing(self, device: torch.device) -> AllOf:
+        works, self._coalesced = self._coalesced or [], None
+        return AllOf(self.member, works)
 
     # The names vary between versions of torch.
     allreduce_coalesced = allreduce
@@ -157,7 +163,15 @@ class SimGroup(dist.ProcessGroup):  # type: ignore[misc]
         return f"<rank {self.rank()} of {self.size()} in simulated {self.member.meeting.label}>"
 
     def _post(self, part: Part) -> SimWork:
-        return self.member.meeting.collective(self.member, part)
+        return self._begun(self.member.meeting.collective(self.member, part))
+
+    def _transfer(self, part: Part, peer: int | None, tag: int) -> SimWork:
+        return self._begun(self.member.meeting.transfer(self.member, part, peer, tag))
+
+    def _begun(self, work: SimWork) -> SimWork:
+        if self._coalesced is not None:
+            self._coalesced.append(work)
+        return work
 
     def _root(self, opts: Any) -> int:
         return self._require_rank(getattr(opts, "rootRank", opts) or 0)

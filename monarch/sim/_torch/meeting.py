@@ -34,6 +34,7 @@ class Member:
         self.gone: str | None = None  # what it did, such as "died"
         self.numbers = itertools.count()
         self.unfinished: dict[SimWork, None] = {}
+        self.unwaited: set[object] = set()  # only to keep them alive
         self.waiters = Waiters(proc)
         self._die = partial(self.leave, "died")
         proc.on_death[self._die] = None

@@ -21,6 +21,8 @@ STORE_TIMEOUT: Final = timedelta(minutes=5)
 _DEFAULT_TIMEOUTS: Final = (constants.default_pg_timeout, NCCL_TIMEOUT, STORE_TIMEOUT)
 _NO_TIMEOUT: Final = timedelta(0)
 _POLL_S: Final = 1e-4
+# Older ones may hold only a work's C++ half, whose wait never ends.
+_TORCH_KEEPS_WORKS: Final = torch.__version__ >= "2.11"
 
 
 def refuse_to_wait_under_cpp(reason: object) -> NoReturn:
@@ -63,10 +65,24 @@ class Waiters:
         return until()
 
 
-class SimWork(dist.Work):  # type: ignore[misc]
-    def __init__(self, member: "Member", part: Part) -> None:
+class _Work(dist.Work):  # type: ignore[misc]
+    def __init__(self, member: "Member") -> None:
         super().__init__()
         self.member = member
+        if not _TORCH_KEEPS_WORKS:
+            member.unwaited.add(self)
+
+    def get_future(self) -> Any:
+        """It is complete, since torch's own wait for a future would block the whole simulation."""
+        self.wait()
+        future: torch.futures.Future[Any] = torch.futures.Future()
+        future.set_result(self.result())
+        return future
+
+
+class SimWork(_Work):
+    def __init__(self, member: "Member", part: Part) -> None:
+        super().__init__(member)
         self.part = part
         self.exchange: Exchange | None = None  # until it ends
         self.source = -1
@@ -79,6 +95,7 @@ class SimWork(dist.Work):  # type: ignore[misc]
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         member = self.member
+        member.unwaited.discard(self)
         if timeout == _NO_TIMEOUT and member.proc.on_greenlets:  # which is how C++ calls this
             refuse_to_wait_under_cpp(self)
         timeout = timeout or member.timeout
@@ -108,13 +125,6 @@ class SimWork(dist.Work):  # type: ignore[misc]
     def result(self) -> list[torch.Tensor]:
         return list(self.part.outputs or self.part.inputs)
 
-    def get_future(self) -> Any:
-        """It is complete, since torch's own wait for a future would block the whole simulation."""
-        self.wait()
-        future: torch.futures.Future[Any] = torch.futures.Future()
-        future.set_result(self.result())
-        return future
-
     def _source_rank(self) -> int:
         return self.source
 
@@ -126,12 +136,13 @@ class SimWork(dist.Work):  # type: ignore[misc]
             return place if self.exchange is None else f"{place}: {self.exchange.obstacles(self)}"
 
 
-class AllOf(dist.Work):  # type: ignore[misc]
-    def __init__(self, works: list[SimWork]) -> None:
-        super().__init__()
+class AllOf(_Work):
+    def __init__(self, member: "Member", works: list[SimWork]) -> None:
+        super().__init__(member)
         self._works = works
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        self.member.unwaited.discard(self)
         return all(work.wait(timeout) for work in self._works)
 
     def is_completed(self) -> bool:
@@ -139,5 +150,3 @@ class AllOf(dist.Work):  # type: ignore[misc]
 
     def result(self) -> list[torch.Tensor]:
         return [tensor for work in self._works for tensor in work.result()]
-
-    get_future = SimWork.get_future
