@@ -141,7 +141,7 @@ def test_torch_tensors_and_grad_modes(backend):
     small = grid[:3, :4]
     tensors = [
         *(grid, grid.T, grid[7], grid[::2, 1::3], grid[:0], grid[1, 1], small[0].expand(5, 4)),
-        *(small.bfloat16(), small > 2, small.to(torch.float8_e4m3fn), small.to(torch.uint16)),
+        *(small.bfloat16(), small > 2, (small / 4).to(torch.float8_e4m3fn), small.to(torch.uint16)),
         *((small * 1j).conj(), (small * 1j).conj().imag, small.clone().requires_grad_()),
     ]
     for tensor, copy in zip(tensors, probe.echo.call_one(tensors).get(), strict=True):

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from rdma.support import MIB, ROUTES, Remote, noise, raw, tensor_of, transfer
+from rdma.support import MIB, ROUTES, Remote, noise, raw, route_of_tensors, tensor_of, transfer
 
 from monarch import config
 from monarch.actor import proc_mesh, shutdown_context
@@ -54,7 +54,7 @@ def test_windows_match_a_bytearray(route):
         model = bytearray(NOISE[-(start + size + 8) :])
         whole = tensor_of(model)
         buffer = RDMABuffer(whole[start : start + size])
-        assert not size or peer.run(lambda _: buffer.backend) == {"sim": "tcp"}.get(route, route)
+        assert not size or peer.run(lambda _: buffer.backend) == route_of_tensors(route)
         for salt, (writing, offset, length) in enumerate(steps):
             expected, fits = NOISE[salt : salt + length], 0 <= offset <= size - length
             window = slice(start + offset, start + offset + length)

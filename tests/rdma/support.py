@@ -108,3 +108,11 @@ def transfer(peer, buffer, writing, offset, length, salt):
     except ValueError:
         return False, local
     return True, local
+
+
+def route_of_tensors(route):
+    """Older versions of torch cannot move a storage to shared memory under its views."""
+    import torch
+
+    shm = "shm" if hasattr(torch.UntypedStorage, "_swap_data_ptr_") else "cma"
+    return {"sim": "tcp", "shm": shm}.get(route, route)

@@ -14,7 +14,7 @@ import monarch.rdma
 from monarch import config
 from monarch.actor import ActorError, context
 from monarch.rdma import RDMAAction, RDMABuffer
-from rdma.support import MIB, REAL_ROUTES, filled, noise, raw, read, tensor_of
+from rdma.support import MIB, REAL_ROUTES, filled, noise, raw, read, route_of_tensors, tensor_of
 
 TRANSFER_WARNINGS = ["RDMAReadTransferWarning", "RDMAWriteTransferWarning"]
 in_the_simulator = pytest.mark.parametrize("route", ["sim"], indirect=True)
@@ -46,7 +46,9 @@ def test_a_handle_is_small_and_describes_its_memory(owner):
 
 
 def test_backend_names_the_fastest_route_allowed(route, owner):
-    assert owner.lend(lambda: filled(8)).backend == {"sim": "tcp"}.get(route, route)
+    assert owner.lend(lambda: filled(8)).backend == route_of_tensors(route)
+    shared = owner.lend(lambda: filled(8).share_memory_())
+    assert shared.backend == {"sim": "tcp"}.get(route, route)
     immovable = "cma" if route in ("shm", "cma") else "tcp"
     assert owner.lend(lambda: bytearray(8)).backend == immovable
     assert owner.lend(lambda: torch.from_numpy(np.zeros(8))).backend == immovable

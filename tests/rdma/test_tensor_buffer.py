@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from monarch.rdma import TensorBuffer
-from rdma.support import MIB
+from rdma.support import MIB, route_of_tensors
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -71,7 +71,7 @@ def test_a_model_with_tied_weights_is_live(route, owner):
         return model
 
     buffer, ours = owner.lend(tied, lambda model: TensorBuffer(model.state_dict())), tied()
-    assert buffer.backend == {"sim": "tcp"}.get(route, route)
+    assert buffer.backend == route_of_tensors(route)
     owner.run(lambda holder: holder.data[0].weight.detach().fill_(3))
     buffer.read_into(ours.state_dict()).get()
     assert ours[0].weight is ours[1].weight
