@@ -35,10 +35,11 @@ class Cargo:
         """The values belong on `lane`, and the code runs on `ranks`."""
         _misuse.check(self.name, self.values, lane, mutated)
         for group in self.groups:
-            if group.dropped:
-                raise TypeError(f"{self.name} was given {group}, which is DROPPED")
+            group._require_undropped(self.name)
             if not group.device_mesh._includes(ranks):
                 raise TypeError(f"{self.name} runs on {ranks}, the WRONG_MESH for {group}")
+            if state.recording is not None:
+                state.recording.groups[group] = None
 
     def may_be_written(self) -> None:
         """By code that has no propagator to say so."""

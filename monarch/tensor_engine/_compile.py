@@ -67,6 +67,8 @@ class _Replayable(Recording):
         self._leftovers: dict[Lane, list[int]] = {}
         for handle in self.survivors():
             self._leftovers.setdefault(handle.storage.lane, []).append(handle.ref)
+        # Those that the function itself drops are its own, and do not stand in a replay's way.
+        self.groups = {group: None for group in self.groups if not group.dropped}
         self.empty_bin()
         self.disown()
         self._stacks = {it[0]: it[1] for _, _, it in self.steps if it is not None}
@@ -92,6 +94,8 @@ class _Replayable(Recording):
         engine, inputs = self.engine, self._inputs(given)
         if any(handle.storage.restricted for handle in inputs):
             _misuse.check(self._name, [*map(wrap_any, inputs)], None, self._mutated)
+        for group in self.groups:
+            group._require_undropped(self._name)
         if engine is None:
             return self._rebuild([wrap_any(self.captured[ref]) for _, ref in self._results])
         fresh: dict[int, Storage] = {}

@@ -148,6 +148,10 @@ class RemoteProcessGroup:
             if state.recording is None:
                 self.__del__()
 
+    def _require_undropped(self, user: str) -> None:
+        if self.dropped:
+            raise TypeError(f"{user} was given {self}, which is DROPPED")
+
     def __del__(self) -> None:
         self.device_mesh._engine.bin.add(None, (DROP_GROUP, 0, (), (), self._spec.id))
 

@@ -14,6 +14,7 @@ from monarch.tensor_engine._state import state
 
 if TYPE_CHECKING:
     from monarch.tensor_engine._borrows import Loan
+    from monarch.tensor_engine._mesh import RemoteProcessGroup
 
 
 class Recording:
@@ -29,6 +30,7 @@ class Recording:
         self.loans: list[Loan] = []
         self.captured: dict[int, Handle] = {}  # what it uses from outside, by ref
         self.written: dict[Storage, None] = {}
+        self.groups: dict[RemoteProcessGroup, None] = {}
         self.made: dict[int, weakref.ref[Handle]] = {}
         self._bin = Bin()
 
