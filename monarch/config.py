@@ -17,7 +17,7 @@ __all__ = [
 
 
 def configure(**changes: Any) -> None:
-    """A bad value is a ValueError and changes nothing. An unknown key is stored with a warning."""
+    """Changes settings, or none if a value is bad. An unknown key is stored with a warning."""
     context.settings().update(changes)
 
 
@@ -33,6 +33,7 @@ def configured(**changes: Any) -> Iterator[dict[str, Any]]:
 
 
 def get_global_config() -> dict[str, Any]:
+    """Every setting, changed or not."""
     return {key: default for key, (default, _) in TABLE.items()} | context.settings().overrides
 
 
@@ -42,4 +43,5 @@ def get_runtime_config() -> dict[str, Any]:
 
 
 def clear_runtime_config() -> None:
+    """Puts every setting back to its default."""
     context.settings().reset({})

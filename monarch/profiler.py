@@ -29,6 +29,8 @@ _RECORDING = (ProfilerAction.RECORD, ProfilerAction.RECORD_AND_SAVE)
 
 
 class Schedule(NamedTuple):
+    """Counts of steps, as for `torch.profiler.schedule`."""
+
     wait: int
     warmup: int
     active: int

@@ -11,6 +11,8 @@ __all__ = ["State", "get_state", "make_deterministic", "new_state", "set_state"]
 
 
 class State(NamedTuple):
+    """The states of the CPU's and the GPU's generators."""
+
     cpu: Any
     cuda: Any  # empty where there is no GPU
 
@@ -22,6 +24,7 @@ def get_state() -> State:
 
 
 def set_state(state: State) -> None:
+    """On each rank of the active mesh."""
     Remote(_set_state, "inspect")(State(*state))
 
 

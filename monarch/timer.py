@@ -185,17 +185,21 @@ class ExecutionTimer:
 
 
 def execution_timer_start(name: str | None = None, use_cpu: bool = False) -> None:
+    """`ExecutionTimer.start`."""
     ExecutionTimer.start(name, use_cpu)
 
 
 def execution_timer_stop(name: str | None = None, use_cpu: bool = False) -> None:
+    """`ExecutionTimer.stop`."""
     ExecutionTimer.stop(name, use_cpu)
 
 
 def get_execution_timer_average_ms(name: str | None = None) -> torch.Tensor:
+    """The mean, as a tensor that a remote function can return."""
     series = _timers().measured(_checked(name))
     return torch.tensor(series.total_ms / series.count, dtype=torch.float64)
 
 
 def get_latest_timer_measurement(name: str | None = None) -> torch.Tensor:
+    """In milliseconds, as a tensor that a remote function can return."""
     return torch.tensor(ExecutionTimer.get_latest_measurement(name), dtype=torch.float64)

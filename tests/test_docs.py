@@ -1,17 +1,18 @@
 """Holds the manual to the code: its examples run, its links resolve and its lists are whole."""
 
 import ast
-import importlib
 import re
 import runpy
 import subprocess
 import sys
 from pathlib import Path
 
+import api_page
 import pytest
+from api_page import anchor, prose
 
 from monarch import config, sim
-from monarch._aliases import ALIASES, names_in
+from monarch._aliases import ALIASES
 
 ROOT = Path(__file__).parent.parent
 README = ROOT / "README.md"
@@ -20,10 +21,6 @@ SIMULATOR = DOCS / "simulator.md"
 UNSCRIPTED = {"simulator", "tutorial", "fault-plans", "estimates"}  # these make their own runs
 MANUAL = [README, *sorted(DOCS.glob("*.md"))]
 SCRIPTED = [page for page in MANUAL[1:] if page.stem not in UNSCRIPTED]
-PUBLIC = """
-    actor builtins builtins.random config debugger gradient job memory opaque_module opaque_object
-    parallel profiler random rdma sim sim.strategies simulator spmd timer
-"""
 
 
 def examples(*pages):
@@ -36,13 +33,9 @@ def examples(*pages):
     ]
 
 
-def prose(page):
-    return re.sub(r"^```.*?^```$", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
-
-
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+    return set(map(anchor, headings))
 
 
 @pytest.fixture
@@ -101,8 +94,12 @@ def test_the_table_of_settings_has_each_with_its_default():
 
 
 def test_every_public_name_is_mentioned():
-    public = {"settings", "SimulationMachine", *ALIASES, *names_in("monarch")}
-    for module in PUBLIC.split():
-        public.update(importlib.import_module(f"monarch.{module}").__all__)
-    quoted = " ".join(span for page in MANUAL for span in re.findall(r"`([^`]+)`", prose(page)))
+    public = {*ALIASES, *(name for _, name, _ in api_page.exports())}
+    pages = [page for page in MANUAL if page != api_page.PAGE]
+    quoted = " ".join(span for page in pages for span in re.findall(r"`([^`]+)`", prose(page)))
     assert [name for name in sorted(public) if not re.search(rf"\b{name}\b", quoted)] == []
+
+
+def test_the_api_reference_is_current():
+    """A line that goes or changes there may be a broken promise."""
+    assert api_page.PAGE.read_text() == api_page.render(), "run `python tests/api_page.py`"

@@ -10,10 +10,12 @@ _logger = logging.getLogger(__name__)
 
 
 def _log(msg: object, *args: object, level: int = logging.WARNING) -> None:
+    """Logs on each rank of the active mesh."""
     _logger.log(level, msg, *args)
 
 
 def _set_level(level: int) -> None:
+    """Sets the level of the logger that `log_remote` uses."""
     _logger.setLevel(level)
 
 

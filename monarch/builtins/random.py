@@ -20,6 +20,7 @@ __all__ = [
 
 
 def _set_manual_seed(seed: int, process_idx: int = 0) -> None:
+    """Seeds torch with `seed ^ process_idx`."""
     torch.manual_seed(int(seed) ^ int(process_idx))
 
 
