@@ -51,7 +51,7 @@ async def main() -> None:
 """
 
 
-def test_mypy_reveals_types_and_rejects_bad_calls(tmp_path, cache):
+def test_mypy_reveals_types_and_rejects_bad_calls(tmp_path, pytestconfig):
     (tmp_path / "mypy.ini").write_text(f"""
 [mypy]
 mypy_path = {Path(monarch.__file__).parents[1]}
@@ -60,7 +60,8 @@ follow_imports = silent
 follow_imports = skip
 follow_imports_for_stubs = true
 """)
-    command = [sys.executable, "-m", "mypy", "--cache-dir", cache.mkdir("mypy"), "-c", SAMPLE]
+    cache = pytestconfig.rootpath / ".mypy_cache" / "sample"  # kept between runs
+    command = [sys.executable, "-m", "mypy", "--cache-dir", cache, "-c", SAMPLE]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     found = {}
     for line, kind in re.findall(r'<string>:(\d+): note: Revealed type is "(.*)"', done.stdout):
