@@ -25,7 +25,7 @@ WINDOW_OPS: Final = 1024
 WINDOWS_AHEAD_MAX: Final = 8
 _BYTES_PER_OP: Final = 16 << 10  # data in a command counts as ops at this rate
 _FLUSH_DELAY_S: Final = 1e-3
-_BUSY_FLUSH_DELAY_S: Final = 4e-3  # a batch costs as much as ten ops, at each end
+_BUSY_FLUSH_DELAY_S: Final = 4e-3  # after a timed batch, as each wakes several threads
 _IDLE_STREAM: Final = "(idle)"
 
 
@@ -84,7 +84,6 @@ class Engine:
         self._acks: deque[Replies] = deque()
         self._retired = 0
         self._flush_due = False
-        self._busy_until_s = 0.0  # work before then continues the last batch's
         self._retiring = threading.Lock()
         self.link = connect(self)
         self.lock = self.link.lock
@@ -119,7 +118,8 @@ class Engine:
         with self.lock:
             bin = self.bin
             while bin:
-                self._put(*bin.popleft())
+                its_lane, free = bin.popleft()
+                self._put(its_lane, free)
             if bin.collected or self._collected:
                 self._free_collected(lane)
             if its_entry is not None:
@@ -158,7 +158,6 @@ class Engine:
     ) -> Replies:
         """Every rank replies once it has come this far, with the value of `ref` if it has one."""
         with self.lock:
-            self._busy_until_s = 0.0
             return self._send(self.link.ask, self._fence_run(lane, ref, fails_fast, inputs))
 
     def fence_each(self, lane: Lane, ref: int) -> Sequence[Future[Reply]]:
@@ -177,12 +176,10 @@ class Engine:
         command = (FENCE, next(self.numbers), refs, (ref,), marks, fails_fast, holders)
         return lane.name, None, [command]
 
-    def flush_soon(self) -> None:
+    def flush_soon(self, delay_s: float = _FLUSH_DELAY_S) -> None:
         if not self._flush_due:
             self._flush_due = True
             try:
-                is_busy = self.link.now() < self._busy_until_s
-                delay_s = _BUSY_FLUSH_DELAY_S if is_busy else _FLUSH_DELAY_S
                 self.link.call_later(delay_s, self._flush_on_time)
             except BaseException:
                 self._flush_due = False
@@ -268,7 +265,7 @@ class Engine:
     def _flush_on_time(self) -> None:
         self._flush_due = False
         if self._unsent_ops:
-            self._busy_until_s = self.link.now() + _FLUSH_DELAY_S
+            self.flush_soon(_BUSY_FLUSH_DELAY_S)  # more is likely to follow
         self.flush()
 
     def _put(self, lane: Lane | None, command: Command) -> None:

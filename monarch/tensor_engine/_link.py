@@ -113,7 +113,6 @@ class Link:
         self.lock: Any = proc.mailbox.lock
         self.serializer = proc.serializer
         self.random = proc.backend.random
-        self.now = proc.backend.now
         self.procs = procs
         self.key = f"{_NAME}-{proc.backend.unique_name()}"
         self.loss: tuple[BaseException, str] | None = None

@@ -24,9 +24,6 @@ class _NoWorkers:
         self.random = random.Random(0)
         self.procs = SimpleNamespace(shape=shape)
 
-    def now(self) -> float:
-        return 0.0
-
     def call_later(self, delay_s: float, callback: object) -> None:
         pass
 

@@ -189,4 +189,4 @@ def test_a_busy_script_sends_fewer_batches_and_an_idle_one_waits_no_longer(simul
         simulation.sleep(1)
         assert batches(0.0011, 1) == 1
         simulation.sleep(1)
-        assert batches(0.003, 5) == 5
+        assert batches(0.006, 5) == 5
