@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 # What both NCCL and gloo reduce by themselves. The rest is gathered, and reduced by each rank.
 _NATIVE_OPS: Final = {"sum": "SUM", "avg": "SUM", "product": "PRODUCT", "min": "MIN", "max": "MAX"}
+_SCATTER_ONLY_SUMS: Final = torch.__version__ < "2.11"  # in 2.6, gloo's ignores the op
 _NATIVE_DTYPES: Final = frozenset(
     getattr(torch, name)
     for name in ["float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64"]
@@ -85,7 +86,8 @@ def _reduce(group: Any, size: int, flat: Any, reduction: str, scatter: bool) -> 
     is_exact = not (dtype.is_floating_point or dtype.is_complex)
     if reduction == "avg" and (is_exact or dtype is torch.float16):
         flat = flat.to(torch.int64 if is_exact else torch.float32)  # the sum may not fit
-    if reduction in _NATIVE_OPS and flat.dtype in _NATIVE_DTYPES:
+    is_native = reduction in (("sum", "avg") if scatter and _SCATTER_ONLY_SUMS else _NATIVE_OPS)
+    if is_native and flat.dtype in _NATIVE_DTYPES:
         options = ReduceScatterOptions() if scatter else AllreduceOptions()
         options.reduceOp = getattr(dist.ReduceOp, _NATIVE_OPS[reduction])
         result = flat.new_empty(len(flat) // size) if scatter else flat
