@@ -119,12 +119,15 @@ def reduce(tensors: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def reduce_(tensors: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`Tensor.reduce_` on each Tensor of a tree."""
     return _over(tensors, "reduce_", lambda tensor: tensor.reduce_(*args, **kwargs))
 
 
 def to_mesh(tensors: Any, mesh: Any, stream: Stream | None = None) -> Any:
+    """`Tensor.to_mesh` on each Tensor of a tree."""
     return _over(tensors, "to_mesh", lambda tensor: tensor.to_mesh(mesh, stream), MeshSliceTensor)
 
 
 def slice_mesh(tensors: Any, /, **dims: int | slice) -> Any:
+    """`Tensor.slice_mesh` on each Tensor of a tree."""
     return _over(tensors, "slice_mesh", lambda tensor: tensor.slice_mesh(**dims))

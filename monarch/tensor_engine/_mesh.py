@@ -111,6 +111,8 @@ def includes(outer: Shape, inner: Shape) -> bool:
 
 
 class _NoMesh:
+    """Inside `no_mesh.activate()`, torch runs on the controller as usual."""
+
     def activate(self) -> Activation:
         """Makes ops on ordinary tensors local again."""
         return Activation("mesh", None)
@@ -126,12 +128,15 @@ no_mesh = _NoMesh()
 
 
 def get_active_mesh() -> DeviceMesh:
+    """The mesh that ops now go to."""
     if state.mesh is None:
         raise ValueError("no mesh is active; call activate() on one")
     return state.mesh
 
 
 class RemoteProcessGroup:
+    """A remote function gets it as a torch process group."""
+
     def __init__(self, mesh: DeviceMesh, dims: tuple[str, ...]) -> None:
         self.device_mesh = mesh
         self.dims = dims

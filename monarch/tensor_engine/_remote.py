@@ -255,6 +255,7 @@ _fetcher = Remote(_identity, "inspect", FETCH)
 def call_on_shard_and_fetch(
     function: Any, /, *args: Any, shard: Mapping[str, int] | None = None, **kwargs: Any
 ) -> Future[Any]:
+    """Runs the function on one rank, and gives a Future of its result."""
     wrapped = function if isinstance(function, Remote) else Remote(function)
     return wrapped.call_on_shard_and_fetch(*args, shard=shard, **kwargs)
 
@@ -272,6 +273,7 @@ def inspect(obj: Any, shard: Mapping[str, int] | None = None, **coordinates: int
 
 
 def show(obj: Any, shard: Mapping[str, int] | None = None, **coordinates: int) -> Any:
+    """Fetches the value, and draws it with `torchshow`."""
     try:
         import torchshow
     except ImportError as error:

@@ -9,6 +9,8 @@ if TYPE_CHECKING:
 
 
 class Stream:
+    """An order of work on each rank. Different streams may overlap."""
+
     def __init__(self, name: str) -> None:
         if not isinstance(name, str):
             raise TypeError(f"a Stream's name is a string, not {name!r}")
@@ -35,4 +37,5 @@ MAIN = type(state).stream = Stream("main")
 
 
 def get_active_stream() -> Stream:
+    """The stream that ops now go to."""
     return state.stream
