@@ -1,26 +1,15 @@
 #!/usr/bin/env bash
-# Builds a wheel, and uses it as a stranger would: in a new environment, away from the checkout.
+# Installs the package as a stranger would, from a wheel and from a git URL, and uses it each time
+# in a new environment, away from the checkout.
 set -euo pipefail
+unset PYTHONPATH
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 
-mkdir source
-cp -r "$root"/{monarch,pyproject.toml,README.md} source
-"$root/.venv/bin/python" -m venv env
-pip() { env/bin/python -m pip --quiet --disable-pip-version-check "$@"; }
-pip wheel --no-deps --wheel-dir wheels ./source
-rm -r source
-# Without torch, which none of this may need.
-pip install --constraint "$root/requirements-dev.txt" click cloudpickle greenlet msgpack pytest rich uvloop
-pip install --no-deps wheels/*.whl
-
 awk '/^```$/ && inside {exit} inside; /^```python$/ {inside = 1}' "$root/README.md" >hello.py
 expected="['hello world from 0', 'hello world from 1']"
-[ "$(env/bin/python hello.py)" = "$expected" ]
-[ "$(env/bin/monarch sim --trace hello.html hello.py)" = "$expected" ]
-grep -q '<html' hello.html
 
 cat >test_plugin.py <<'PYTHON'
 import time
@@ -33,4 +22,37 @@ def test_time_is_virtual(sim):
     time.sleep(3600)
     assert sim.now == 3600
 PYTHON
-timeout 60 env/bin/pytest --quiet --strict-markers test_plugin.py
+
+pip() { env/bin/python -m pip --quiet --disable-pip-version-check "$@"; }
+
+new_environment() {
+    "$root/.venv/bin/python" -m venv --clear env
+    # Without torch, which none of this may need.
+    pip install --constraint "$root/requirements-dev.txt" click cloudpickle greenlet msgpack pytest rich uvloop
+}
+
+check() {
+    [ "$(env/bin/python hello.py)" = "$expected" ]
+    [ "$(env/bin/monarch sim --trace hello.html hello.py)" = "$expected" ]
+    grep -q '<html' hello.html
+    rm hello.html
+    timeout 60 env/bin/pytest --quiet --strict-markers test_plugin.py
+}
+
+# A repository of its own, with the files as they are now: the checkout may be shallow, detached or
+# a worktree, and its last commit may be behind.
+git init --quiet source
+git -C "$root" ls-files -z --cached --others --exclude-standard |
+    tar -C "$root" --null --ignore-failed-read -T - -c | tar -C source -x
+git -C source add --all
+git -C source -c user.name=test -c user.email=test@localhost -c commit.gpgsign=false commit --quiet -m test
+
+new_environment
+pip install --no-deps "monarch-mesh @ git+file://localhost$work/source"  # older pips want a host
+check
+
+new_environment
+pip wheel --no-deps --wheel-dir wheels ./source
+rm -rf source
+pip install --no-deps wheels/*.whl
+check
