@@ -54,7 +54,6 @@ def set_trace(actor: Cell, frame: FrameType, header: str | None) -> None:
     if header is not None:
         session.message(header)
     session.set_trace(frame)
-    session.set_step()  # to the next line on every Python; from 3.13, pdb would stay on this one
     _tracing.sessions[actor] = session
     sys.settrace(_dispatch)  # no Python function may follow, or pdb would stop in it
 
@@ -179,6 +178,10 @@ class Session(SharingPdb):
                 self._run_free()
             self._is_raising = event == "exception" and arg[0] is not StopIteration
         return tracer
+
+    def set_stepinstr(self) -> None:
+        """So `breakpoint()` stops at the next line on every Python. From 3.13, it would not."""
+        self.set_step()
 
     def stop_here(self, frame: FrameType) -> bool:
         if not super().stop_here(frame):

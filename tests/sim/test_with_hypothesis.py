@@ -72,7 +72,7 @@ def test_a_bad_argument_is_named(options):
 
 def test_settings_removes_the_deadline_and_keeps_the_rest():
     hypothesis.settings.register_profile("hasty", deadline=1, max_examples=7)
-    before = hypothesis.settings.get_current_profile_name()
+    before = hypothesis.settings._current_profile  # older versions have no public way to ask
     hypothesis.settings.load_profile("hasty")
     try:
         assert (settings().deadline, settings().max_examples) == (None, 7)
