@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Final
 
 from monarch.backends.io_loop import IoLoop, Timer
-from monarch.runtime import stacks
+from monarch.runtime import linux, stacks
 from monarch.runtime.inspector import Frame, Inspector, Stack, Vitals
 from monarch.runtime.shared_output import STREAMS, OnOutput, Pipe
 
@@ -28,7 +28,7 @@ _PIPE_BYTES: Final = 1 << 20
 def allow_forced_stacks() -> None:
     """Lets the agent have this process's stacks even while a C call holds the GIL."""
     if sys.platform == "linux":
-        descriptor = os.memfd_create(_DUMP_FILE)
+        descriptor = linux.memfd_create(_DUMP_FILE)
         fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)  # so that the agent can empty it
         faulthandler.register(_DUMP_SIGNAL, descriptor)
 

@@ -22,6 +22,7 @@ from typing import Final
 
 from monarch.backends import syscalls
 from monarch.backends.io_loop import IoLoop, Timer
+from monarch.runtime import linux
 from monarch.runtime.remote_memory import CROSS_MEMORY, MESSAGES, SHARED_MEMORY, Region, Ticket
 
 _SLOTS: Final = 1 << 16
@@ -38,7 +39,7 @@ def _flock(descriptor: int, command: int, kind: int, slot: int) -> bytes:
 class _OwnTable:
     def __init__(self) -> None:
         self.name = f"monarch-{secrets.token_hex(8)}"
-        self.descriptor = os.memfd_create(self.name)
+        self.descriptor = linux.memfd_create(self.name)
         os.ftruncate(self.descriptor, _SLOTS * _SLOT_BYTES)
         self.slots = memoryview(mmap.mmap(self.descriptor, 0)).cast("Q")
         weakref.finalize(self, os.close, self.descriptor).atexit = False
@@ -75,7 +76,7 @@ class _Owner:
         self._holders: Counter[int] = Counter()  # threads share our one lock on a slot
         self._lock = threading.Lock()
         self._descriptors: list[int] = []
-        self._descriptors.append(os.pidfd_open(pid))  # first, so the name below vouches for it
+        self._descriptors.append(linux.pidfd_open(pid))  # first: the name below vouches for it
         path = f"/proc/{pid}/fd/{descriptor}"
         if not os.readlink(path).startswith(f"/memfd:{name} "):
             raise FileNotFoundError(path)
@@ -225,4 +226,4 @@ class SharedMemory:
 
 
 def is_supported() -> bool:
-    return sys.platform == "linux" and hasattr(os, "pidfd_open")
+    return sys.platform == "linux"

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from monarch.runtime import linux
 from monarch.runtime.backend import Buffer
 from monarch.runtime.memory import address_of, view_of
 
@@ -111,7 +112,7 @@ class _HostTensor(Memory):
         """In place, so that all its views follow. Without room, it stays where it is."""
         storage = self._storage
         with contextlib.suppress(OSError, RuntimeError):
-            descriptor = os.memfd_create("monarch-tensor")
+            descriptor = linux.memfd_create("monarch-tensor")
             try:
                 # Each segment holds a descriptor, and the user's files must not run short.
                 if descriptor < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2:

@@ -13,6 +13,7 @@ import pytest
 from jobs.support import AWKWARD, CACHE, TOKEN, Probe, is_running, python
 from monarch.actor import SupervisionError, shutdown_context
 from monarch.job import JobError, ProcessJob, SSHJob, job_load, job_loads
+from monarch.runtime import linux
 
 # As sshd does it: the last word goes to a shell, which greets.
 SSH = """
@@ -28,7 +29,7 @@ def pids(job):
 
 
 def kill_and_wait(pid):
-    with open(os.pidfd_open(pid)) as process:
+    with open(linux.pidfd_open(pid)) as process:
         os.kill(pid, signal.SIGKILL)
         assert select.select([process], [], [], 60)[0]
 

@@ -124,7 +124,7 @@ def test_a_transfer_survives_resets(owner, direction):
 @pytest.mark.parametrize("call", ["memfd_create", "posix_fallocate"])
 def test_without_room_for_a_segment_another_route_is_taken(owner, call):
     def lend_without_room(data):
-        with mock.patch.object(os, call, side_effect=OSError(errno.ENOSPC, "full")):
+        with mock.patch.object(os, call, side_effect=OSError(errno.ENOSPC, "full"), create=True):
             return RDMABuffer(data)
 
     owner.lend(lambda: filled(1))
@@ -137,7 +137,8 @@ def test_without_room_for_a_segment_another_route_is_taken(owner, call):
 @on("shm")
 def test_a_procs_first_buffer_needs_no_segment_either(route):
     def lend_without_room(data):
-        with mock.patch.object(os, "memfd_create", side_effect=OSError(errno.ENOMEM, "full")):
+        full = OSError(errno.ENOMEM, "full")
+        with mock.patch.object(os, "memfd_create", side_effect=full, create=True):
             return RDMABuffer(data)
 
     procs = proc_mesh(gpus=1)
