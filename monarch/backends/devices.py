@@ -50,6 +50,7 @@ class RealDevices:
             timeout=_TIMEOUT,
             wait_for_workers=False,
             master_listen_fd=listener.detach(),
+            use_libuv=torch.__version__ >= "2.11",  # in 2.6 that server refuses a socket
         )
         return f"{self._host} {port}", store
 
