@@ -11,6 +11,8 @@ R = TypeVar("R")
 
 
 class Channel(Generic[R]):
+    """Opens a `Port`, which can travel, and the `PortReceiver` that gets its messages."""
+
     @staticmethod
     def open(once: bool = False) -> tuple[Port[R], PortReceiver[R]]:
         """A port that can be sent to anyone, and its receiver. `once` allows a single message."""
@@ -30,5 +32,6 @@ def port(endpoint: Endpoint[..., R], once: bool = False) -> tuple[Port[R], PortR
 def ranked_port(
     endpoint: Endpoint[..., R], once: bool = False
 ) -> tuple[Port[R], PortReceiver[tuple[int, R]]]:
+    """Like `port`, but each reply comes as `(rank, value)`."""
     sender, receiver = port(endpoint, once)
     return sender, receiver.ranked()

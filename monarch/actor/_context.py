@@ -52,12 +52,15 @@ class ActorInstance:
 
 
 class Context:
+    """Has `message_rank` and `actor_instance`."""
+
     def __init__(self, actor_instance: ActorInstance, message_rank: Point) -> None:
         self.actor_instance = actor_instance
         self.message_rank = message_rank
 
 
 def context() -> Context:
+    """The running actor, and the message that it is handling."""
     return Context(ActorInstance(_jobs.latest()), current_rank())
 
 
@@ -71,10 +74,12 @@ def current_rank() -> Point:
 
 
 def current_size() -> dict[str, int]:
+    """The sizes of the slice that the current message addressed."""
     return dict(current_rank().extent)
 
 
 def current_actor_name() -> str:
+    """A unique id that contains the spawn name."""
     return _jobs.latest().id
 
 

@@ -33,10 +33,13 @@ class BootstrapCommand:
 
 
 def default_bootstrap_cmd() -> BootstrapCommand:
+    """How a proc starts by default. Its `with_env` adds variables."""
     return BootstrapCommand(sys.executable, {})
 
 
 class HostMesh(Mesh[OwnedHosts]):
+    """Machines, on which procs can be spawned."""
+
     def __init__(
         self,
         home: Proc,

@@ -24,6 +24,8 @@ _NO_TLS: Final = "trust_all_connections"
 
 
 class ChannelTransport(enum.Enum):
+    """The choices that `enable_transport` takes in place of a string."""
+
     TcpWithHostname = _BY_HOSTNAME
     TcpWithLocalhost = "tcp"
     Unix = "ipc"

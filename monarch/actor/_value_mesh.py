@@ -11,6 +11,8 @@ _ROWS_MAX = 32  # in a repr
 
 
 class ValueMesh(MeshTrait, Generic[R]):
+    """One value for each rank, as `call` returns them."""
+
     def __init__(self, shape: Shape, values: Iterable[R]) -> None:
         self._shape = shape
         self._values = list(values)

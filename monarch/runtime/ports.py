@@ -141,6 +141,8 @@ def _receive_port(job: str, used: bool, *fields: Any) -> Port[Any]:
 
 
 class PortReceiver(Generic[T]):
+    """The receiving end of a channel. It cannot travel."""
+
     def __init__(self, lease: "_Lease", ranked: bool = False) -> None:
         self._lease = lease
         self._queue = lease.queue
