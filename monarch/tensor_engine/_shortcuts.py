@@ -14,6 +14,9 @@ from monarch.tensor_engine._plans import aten
 from monarch.tensor_engine._state import state
 
 _C: Final = torch._C
+_any_requires_grad: Final = getattr(  # torch 2.6 has none
+    _C, "_any_requires_grad", lambda *args: any(getattr(it, "requires_grad", 0) for it in args)
+)
 _BINARY: Final = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 _OPERATORS: Final = (
     *(f"__{form}{name}__" for name in _BINARY.split() for form in ("", "r", "i")),
@@ -70,7 +73,7 @@ def _straight_to(op: Any, through_torch: Callable[..., Any]) -> Callable[..., An
             and _nobody_else_looks()
         ):
             with _C.DisableTorchFunction():
-                is_tracked = _C.is_grad_enabled() and _C._any_requires_grad(*args)
+                is_tracked = _C.is_grad_enabled() and _any_requires_grad(*args)
                 if not is_tracked and not (writes and args[0].is_inference()):
                     outer_stack, state.stack = state.stack, _stacks.capture()
                     try:
