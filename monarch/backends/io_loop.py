@@ -7,6 +7,8 @@ from typing import Protocol
 
 import uvloop
 
+from monarch.backends.spinning import Spinner
+
 READ_BYTES_MAX = 256 << 10
 
 
@@ -46,6 +48,7 @@ class IoLoop:
         self.loop = uvloop.new_event_loop()
         self.read_buffer = memoryview(bytearray(READ_BYTES_MAX))
         self.unflushed: dict[Flushable, None] = {}
+        self.spinner = Spinner()  # for the threads that wait on this one
         self._thread = threading.current_thread()
         self._ident = threading.get_ident()
 

@@ -21,6 +21,7 @@ from monarch.backends.io_loop import IoLoop, Timer
 from monarch.backends.job import Job as Job
 from monarch.backends.network import Accept, Network
 from monarch.backends.shared_memory import SharedMemory
+from monarch.backends.spinning import SPIN_S
 from monarch.backends.tls import Contexts
 from monarch.runtime import ids
 from monarch.runtime.backend import Backend, Cancellable, Connection, Receiver
@@ -31,12 +32,14 @@ from monarch.runtime.threads import Doorbell, OsDoorbell
 FAULT_DIRECTOR_VARIABLE = "MONARCH_FAULT_DIRECTOR"  # set by `monarch run --faults`
 
 
-class _FlushingDoorbell(OsDoorbell):
+class _Doorbell(OsDoorbell):
     io: IoLoop
 
     def wait(self, timeout_s: float | None, reason: object) -> bool:
         if self.io.unflushed:
             self.io.flush_all()
+        if timeout_s is None or timeout_s > SPIN_S:
+            self.io.spinner.spin_while(self.empty)
         return super().wait(timeout_s, reason)
 
 
@@ -92,7 +95,7 @@ class RealBackend(Backend):
             FaultAgent(self, id, director)
 
     def doorbell(self) -> Doorbell:
-        bell = _FlushingDoorbell()
+        bell = _Doorbell()
         bell.io = self.io
         return bell
 
