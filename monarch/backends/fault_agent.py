@@ -27,7 +27,7 @@ from monarch.runtime.roster import ProcRoster
 from monarch.runtime.threads import Doorbell
 
 # To the director. The last two are requests, whose first field is a number for the ANSWER.
-HELLO, MESH, CALL, SPRING = range(4)
+HELLO, MESH, OBEYED, CALL, SPRING = range(5)
 # From it.
 ANSWER, HOLD, RESET = range(3)
 
@@ -58,13 +58,15 @@ class FaultAgent:
         for kind, *fields in self._messages:
             if kind == ANSWER:
                 self._answers.pop(fields[0]).put(fields[1])
-            elif kind == HOLD:
+                continue
+            if kind == HOLD:
                 self._held = (fields[0], fields[1])
                 for connection, address in list(network.connections.items()):
                     self._hold(connection, address)
             else:
                 for connection in list(network.connections):
                     connection.reset()
+            self._tell(OBEYED)
 
     def closed(self, refused: bool) -> None:
         while self._answers:

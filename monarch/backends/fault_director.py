@@ -31,13 +31,16 @@ from monarch.runtime import ids
 from monarch.runtime.backend import Buffer, Connection
 from monarch.runtime.link import new_packer
 
-_SETTLE_S: Final = 0.05  # for other nodes to hear of a fault before the struck call goes on
+# Before a struck call goes on, signals get a moment to land, and nodes some more to obey.
+_SETTLE_S: Final = 0.05
+_SETTLE_MAX_S: Final = 2.0
 
 
 class _Node:
     id = ""
     pid = 0
     address = ""
+    orders_due = 0
 
     def __init__(self, director: "FaultDirector", connection: Connection) -> None:
         self._director = director
@@ -54,6 +57,13 @@ class _Node:
 
     def tell(self, *message: object) -> None:
         self._connection.write(new_packer()(message))
+
+    def order(self, *message: object) -> None:
+        self.orders_due += 1
+        self.tell(*message)
+
+    def obeyed(self) -> None:
+        self.orders_due -= 1
 
     def signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -80,6 +90,7 @@ class FaultDirector:
         self.handlers: dict[int, Callable[..., None]] = {
             fault_agent.HELLO: self._on_hello,
             fault_agent.MESH: self._on_mesh,
+            fault_agent.OBEYED: _Node.obeyed,
             fault_agent.CALL: self._on_call,
             fault_agent.SPRING: self._on_spring,
         }
@@ -130,7 +141,7 @@ class FaultDirector:
         return lambda: self._on_node(proc, partial(count, -1))
 
     def disconnect(self, proc: str) -> None:
-        self._on_node(proc, lambda node: node.tell(fault_agent.RESET))
+        self._on_node(proc, lambda node: node.order(fault_agent.RESET))
 
     def lose_host(self, host: str) -> Undo:
         self._lost.add(host)
@@ -168,7 +179,7 @@ class FaultDirector:
         for node in nodes:
             outward = [other.address for other in nodes if self._stops(node, other)]
             inward = [other.address for other in nodes if self._stops(other, node)]
-            node.tell(fault_agent.HOLD, outward, inward)
+            node.order(fault_agent.HOLD, outward, inward)
 
     def _on_hello(self, node: _Node, id: str, pid: int, address: str) -> None:
         node.id, node.pid, node.address = id, pid, address
@@ -197,10 +208,20 @@ class FaultDirector:
         error = raises and cloudpickle.dumps(raises.error)
         answer = (fault_agent.ANSWER, number, (error, traps, self._injector.slowdown(proc)))
         if due:
-            self.after(_SETTLE_S, lambda: node.tell(*answer))
+            self._when_settled(lambda: node.tell(*answer))
         else:
             node.tell(*answer)
 
     def _on_spring(self, node: _Node, number: int, fault: int) -> None:
         self._injector.spring(fault)
-        self.after(_SETTLE_S, lambda: node.tell(fault_agent.ANSWER, number, None))
+        self._when_settled(lambda: node.tell(fault_agent.ANSWER, number, None))
+
+    def _when_settled(self, action: Callable[[], None], left_s: float = _SETTLE_MAX_S) -> None:
+        def check() -> None:
+            awake = (node for node in self._nodes.values() if not self._freezes[node.id])
+            if left_s > 0 and any(node.orders_due for node in awake):
+                self._when_settled(action, left_s - _SETTLE_S)
+            else:
+                action()
+
+        self.after(_SETTLE_S, check)
