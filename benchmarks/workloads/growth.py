@@ -94,9 +94,9 @@ def _seconds(work: Callable[[int], object], size: int) -> float:
 
 def _time_growth(make: Callable[[], Work]) -> float:
     work, size, _ = make()
-    work(size)
+    work(10 * size)  # a virtual machine's first touch of a page costs many times a later one
     return statistics.median(
-        _seconds(work, 10 * size) / sum(_seconds(work, size) for _ in range(10)) for _ in range(2)
+        _seconds(work, 10 * size) / sum(_seconds(work, size) for _ in range(10)) for _ in range(3)
     )
 
 
