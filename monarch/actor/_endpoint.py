@@ -5,7 +5,6 @@ import functools
 import operator
 from collections import deque
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
 from typing import Any, Generic, NoReturn, ParamSpec, Self, TypeVar
 
 from monarch.actor import _tensors
@@ -154,9 +153,7 @@ class Endpoint(Generic[P, R]):
         if payload is not None:
             proc.calls.invoke(sender, target, self._name, payload, call, self._explicit_port)
         elif guard := self._send_with_tensors(sender, target, args, kwargs, call, rref=False):
-            if isinstance(call, Stream):
-                return SimpleNamespace(items=[*map(guard, call.items)])  # type: ignore[return-value]
-            call = guard(call)
+            call = call.guarded(guard)
         return call  # type: ignore[no-any-return]
 
     def _send_with_tensors(

@@ -89,6 +89,10 @@ class SocketConnection:
             elif len(pending) == 1:
                 self._io.flush_soon(self)
 
+    def copy_unsent(self) -> None:
+        with self._lock:
+            self._pending = deque(map(bytes, self._pending))
+
     def flush(self) -> None:
         with self._lock:
             if not self._stalled and not self._closing:
@@ -121,7 +125,9 @@ class SocketConnection:
         try:
             while pending:
                 if len(pending) == 1:
-                    sent = self.sock.send(pending[0])
+                    if (sent := self.sock.send(pending[0])) == len(pending[0]):
+                        pending.clear()
+                        return
                 else:
                     sent = self.sock.sendmsg(list(islice(pending, _SENDMSG_BUFFERS_MAX)))
                 while pending and sent >= len(pending[0]):

@@ -23,7 +23,7 @@ Accept = Callable[[Connection], Receiver]
 logger = logging.getLogger("monarch")
 
 
-class _NoConnection:
+class _NoConnection(Connection):
     def write(self, data: Buffer) -> None:
         pass
 

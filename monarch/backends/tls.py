@@ -76,6 +76,11 @@ class TlsLayer:
                     self.close()  # after Ctrl-C, nobody knows how much was sent
                     raise
 
+    def copy_unsent(self) -> None:
+        with self._lock:
+            if self._early is not None:
+                self._early = [bytes(data) for data in self._early]
+
     def close(self) -> None:
         self._broken = True
         self.below.close()

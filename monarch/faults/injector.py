@@ -149,10 +149,10 @@ class Injector:
             if self._effects.is_running(proc)
         ]
 
-    def delivered(self) -> list[int]:
+    def delivered(self) -> Sequence[int]:
         """The faults to `spring` now."""
         self.deliveries += 1
-        return self._by_message.pop(self.deliveries, [])
+        return self._by_message.pop(self.deliveries, ())
 
     def call_started(self, proc: str, endpoint: str) -> Verdict:
         traps = []

@@ -161,7 +161,8 @@ class HostAgent:
                 self._pause(origin, proc)
 
     def _bounce_launch(self, relay: Envelope, cause: Cause) -> None:
-        self.mailbox.send(relay[4 + messages.ORIGIN], (messages.GONE, relay[1], cause))
+        origin = relay[messages.RELAY_ENVELOPE + messages.ORIGIN]
+        self.mailbox.send(origin, (messages.GONE, relay[1], cause))
 
     def _pause(self, origin: str, proc: str) -> None:
         def resume() -> bool:

@@ -35,7 +35,11 @@ class Connection(Protocol):
     """An authenticated, ordered byte stream that may be reset at any moment."""
 
     def write(self, data: Buffer) -> None:
-        """Never blocks. The data is not changed afterwards, so it need not be copied."""
+        """Never blocks. The data stays as it is until `copy_unsent`, so it need not be copied."""
+
+    def copy_unsent(self) -> None:
+        """Only for a connection that keeps views of what it was given."""
+        return None
 
     def close(self) -> None:
         """Later, the receivers at both ends are told."""

@@ -1,6 +1,6 @@
 """A proc's outgoing calls. Each ends with its replies or with news that a receiver has ended."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
@@ -45,17 +45,18 @@ def call_error(target: Target, position: int, method: str, cause: Cause) -> Supe
 class Call(Future[T]):
     """Takes the first reply. `answer` and `lose` return True when no more are wanted."""
 
-    redirect: tuple[str, int] | None = None  # the port that replies go to instead
     is_poolable = False  # it wants nothing until all have replied, or one has failed
-    on_finished: Callable[[], None] | None = None
 
     def __init__(self, proc: "Proc", target: Target, method: str) -> None:
+        self._finish = self._lazy = None
         self._threads = proc.backend
         self._wakers = []
         self._outcomes = []
         self._proc = proc
         self.target = target
         self.method = method
+        self.redirect: tuple[str, int] | None = None  # the port that replies go to instead
+        self.on_finished: Callable[[], None] | None = None
 
     @property
     def _reason(self) -> object:  # type: ignore[override]
@@ -63,6 +64,10 @@ class Call(Future[T]):
 
     def awaits(self, position: int) -> bool:
         return True
+
+    def guarded(self, guard: Callable[[Future[Any]], Future[Any]]) -> Future[T]:
+        """What the caller gets instead, so that each outcome passes through `guard`."""
+        return guard(self)
 
     def _holdup(self) -> str:
         target = self.target
@@ -92,8 +97,8 @@ class _CallOnMany(Call[T]):
     def awaits(self, position: int) -> bool:
         return position not in self._answers
 
-    def _tick_off(self, position: int, payload: Payload = b"") -> bool:
-        self._answers[position] = payload
+    def _tick_off(self, position: int) -> bool:
+        self._answers[position] = b""
         return len(self._answers) == self.target.count
 
 
@@ -109,10 +114,11 @@ class CallOnAll(_CallOnMany[T]):
     def answer(self, position: int, status: int, payload: Payload) -> bool:
         if status != VALUE:
             return super().answer(position, status, payload)
-        if position in self._answers or not self._tick_off(position, payload):
+        answers = self._answers
+        answers.setdefault(position, payload)
+        if len(answers) < self.target.count:
             return False
-        # Takes the answers along, so that they are freed once decoded.
-        answers, self._answers = self._answers, {}
+        self._answers = {}  # they go along, so that they are freed once decoded
         self._resolve(partial(self._decode, answers))
         return True
 
@@ -153,8 +159,13 @@ class Stream(_CallOnMany[None]):
 
     def __init__(self, proc: "Proc", target: Target, method: str) -> None:
         super().__init__(proc, target, method)
-        self.items: list[Promise[Any]]
-        self.items = [Promise(proc.backend, self._reason) for _ in range(target.count)]
+        self._promises: list[Promise[Any]]
+        self._promises = [Promise(proc.backend, self._reason) for _ in range(target.count)]
+        self.items: Sequence[Future[Any]] = self._promises
+
+    def guarded(self, guard: Callable[[Future[Any]], Future[Any]]) -> "Stream":
+        self.items = [*map(guard, self._promises)]
+        return self
 
     def answer(self, position: int, status: int, payload: Payload) -> bool:
         return self._fill(position, partial(decode_reply, self._proc, status, payload))
@@ -165,7 +176,7 @@ class Stream(_CallOnMany[None]):
     def _fill(self, position: int, finish: Callable[[], Any]) -> bool:
         if not self.awaits(position):
             return False
-        self.items[len(self._answers)].resolve(finish)
+        self._promises[len(self._answers)].resolve(finish)
         return self._tick_off(position)
 
 

@@ -67,23 +67,18 @@ class Client(Instance):
             done.resolve()
 
         def end_host() -> None:
-            # A fault that is with the hook must still be heard.
-            timer = proc.mailbox.call_later(budget_s, lambda: self._hook_idle())
+            proc.mailbox.close(cause)
+            proc.backend.end_host(proc.mailbox.host, finish)
 
-            def proceed() -> None:
-                self._hook_idle = lambda: None
-                timer.cancel()
-                proc.mailbox.close(cause)
-                proc.backend.end_host(proc.mailbox.host, finish)
-
-            self._hook_idle = proceed
+        def hear_faults() -> None:
+            self._hook_idle = proc.mailbox.once_within(budget_s, end_host)
             if not self._faults:
-                proceed()
+                self._hook_idle()
 
         with proc.mailbox.lock:
             if self._shutdown is None:
                 done = self._shutdown = Promise(proc.backend, "the controller to shut down")
-                on_done(proc.wind_down(cause, budget_s), end_host)
+                on_done(proc.wind_down(cause, budget_s), hear_faults)
             return self._shutdown
 
     def _run_hook(self) -> None:

@@ -34,8 +34,8 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
     """
 
     # The I/O thread only stores `_finish`. A waiter calls it, since unpickling runs user code.
-    _finish: Callable[[], T_co] | None = None
-    _lazy: "_Lazy | None" = None
+    _finish: Callable[[], T_co] | None
+    _lazy: "_Lazy | None"
     _reason: object = "a Future"
     _threads: Threads
     _wakers: list[Callable[[], None]]
@@ -50,8 +50,8 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
     ) -> None:
         if not callable(impl):
             raise TypeError(f"Future needs impl, an async function of no arguments; got {impl!r}")
-        self._lazy = _Lazy(impl, blocking_impl)
         self._prepare(context.threads())
+        self._lazy = _Lazy(impl, blocking_impl)
 
     def get(self, timeout: float | None = None) -> T_co:
         """The value. After a TimeoutError the Future can be waited on again."""
@@ -109,6 +109,7 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
         return ""
 
     def _prepare(self, threads: Threads) -> None:
+        self._finish = self._lazy = None
         self._threads = threads
         self._wakers = []
         self._outcomes = []

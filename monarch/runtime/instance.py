@@ -22,14 +22,14 @@ class Instance(ABC):
     class_name = ""
     creator: Creator | None = None
     point = NO_POINT
-    ending: Cause | None = None
-    ended = False
 
     def __init__(self, proc: "Proc", id: str, name: str) -> None:
         self.proc = proc
         self.id = id
         self.name = name
         self.owns: dict[Owned, None] = {}
+        self.ending: Cause | None = None
+        self.ended = False
 
     def __str__(self) -> str:
         return f"<{self.name}>"

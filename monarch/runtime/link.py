@@ -12,7 +12,6 @@ A link does no I/O and takes no lock; its mailbox does both.
 
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
-from functools import partial
 from typing import Any, Final, NamedTuple
 
 import msgpack
@@ -27,10 +26,9 @@ CHUNKS_IN_FLIGHT_MAX: Final = 6
 UNACKNOWLEDGED_FRAMES_MAX: Final = 256  # then an acknowledgement does not wait for a ride
 
 
-# File names and environments may hold lone surrogates.
-unpack: Callable[[Buffer], Any] = partial(
-    msgpack.unpackb, use_list=False, unicode_errors="surrogatepass"
-)
+def unpack(data: Buffer) -> Any:
+    # File names and environments may hold lone surrogates.
+    return msgpack.unpackb(data, use_list=False, unicode_errors="surrogatepass")
 
 
 def new_packer() -> Callable[[object], bytes]:
@@ -114,7 +112,7 @@ class Link:
                 self._unacked[index] = _ChunkFrame(frame.header, memoryview(bytes(frame.data)), [])
                 in_flight = True
         if in_flight and self.connection is not None:
-            self.connection.close()  # it may hold the old views; the next one sends the copies
+            self.connection.copy_unsent()
 
     def send_ack(self) -> None:
         self._signal(wire.ACK)
@@ -143,7 +141,7 @@ class Link:
                 self._deliver(unpack(body))
             else:
                 self._received += 1
-                self._assemble(kind, body)
+                self._assemble(kind, memoryview(body))
                 ack_now = True
         if acked > self._acked:
             self._forget_until(acked)
@@ -161,7 +159,7 @@ class Link:
         else:
             self._received += 1
             self._advance(stream, size)
-        self.receive([(wire.ACK_REQUEST, ack, memoryview(b""))])
+        self.receive([(wire.ACK_REQUEST, ack, b"")])
 
     def _assemble(self, kind: int, body: memoryview) -> None:
         if kind == wire.BULK:
@@ -178,11 +176,13 @@ class Link:
             self._deliver(self._assemblies.pop(stream).message)
 
     def _forget_until(self, acked: int) -> None:
-        if acked - self._acked > len(self._unacked):
+        unacked = self._unacked
+        if (count := acked - self._acked) > len(unacked):
             raise wire.ProtocolError(f"frame {acked} is acknowledged, but was never sent")
-        while self._acked < acked:
-            self._acked += 1
-            frame = self._unacked.popleft()
+        self._acked = acked
+        while count:
+            count -= 1
+            frame = unacked.popleft()
             if type(frame) is bytes:
                 self.queued_bytes -= len(frame) + MESSAGE_OVERHEAD_BYTES
             else:

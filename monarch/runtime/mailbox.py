@@ -148,6 +148,18 @@ class Mailbox:
     def call_later(self, delay_s: float, callback: Callable[[], None]) -> Cancellable:
         return _Timer(self, delay_s, callback)
 
+    def once_within(self, timeout_s: float, then: Callable[[], None]) -> Callable[[], None]:
+        """`then` runs once: at the first call of the result, or when the time is up."""
+        due = [then]
+
+        def now() -> None:
+            timer.cancel()
+            if due:
+                due.pop()()
+
+        timer = self.call_later(timeout_s, now)
+        return now
+
     def when(self, check: Callable[[], bool]) -> None:
         """Calls `check` now and whenever a queue may have shrunk, until it returns True."""
         if not check():
@@ -158,21 +170,19 @@ class Mailbox:
         links = [peer for peer in self._peers.values() if not peer.link.drained]
         for peer in links:
             peer.link.request_ack()
-        due = [then]
 
         def finish() -> None:
-            timer.cancel()
-            if due:
-                due.pop()()
+            links.clear()
+            then()
 
         def check() -> bool:
             while links and (links[-1].forgotten or links[-1].link.drained):
                 links.pop()
             if not links:
-                finish()
-            return not due
+                drained()
+            return not links
 
-        timer = self.call_later(timeout_s, finish)
+        drained = self.once_within(timeout_s, finish)
         self.when(check)
 
     def unblock(self, peer_id: str, queue: str | int) -> None:
@@ -180,14 +190,6 @@ class Mailbox:
         self._recheck()
 
     # The rest serves peering.py and session.py.
-
-    def dispatch(self, peer: Peer, envelope: Envelope) -> None:
-        if not peer.forgotten:
-            self.handlers[envelope[0]](peer.id, envelope)
-
-    def place(self, peer_id: str, head: Envelope) -> Placement | None:
-        placer = self.placers.get(head[0])
-        return None if placer is None else placer(peer_id, head)
 
     def acknowledged(self, peer: Peer) -> None:
         if peer.link.queued_bytes <= self.settings.max_queued_bytes // 2:

@@ -45,6 +45,7 @@ EXCEPTION: Final = 2  # a packed exception, to be raised as it is
 LAUNCH: Final = 9  # launch, ranks, spec, options per rank, bootstrap payload
 STOP_LAUNCH: Final = 10  # launch, reason, budget_s
 RELAY: Final = 11  # launch, slice, ranks to skip, then an actor envelope
+RELAY_ENVELOPE: Final = 4  # where that starts
 LISTENING: Final = 12  # address, pid
 DYING: Final = 13  # the cause of the exit that follows, budget_s
 WATCH: Final = 14  # id, host_liveness_timeout
@@ -68,6 +69,7 @@ GAVE_UP: Final = 24  # proc, the proc that gave it up, cause: passed on by their
 
 # The tree of relays. A cast is known by its origin and an id, which is its port if it has one.
 CAST: Final = 25  # id, floor, wants an ack, stops, launch name, then as RELAY from its slice on
+CAST_ENVELOPE: Final = 8  # where the actor envelope starts
 CAST_ACK: Final = 26  # origin, id: every host below has it
 POOLED: Final = 27  # origin, id, how many have replied, (position, payload) of those that are here
 FLATTEN: Final = 28  # origin, id; and to an agent, the launch name

@@ -4,13 +4,15 @@ The side that first dialled a link always redials it. If two mailboxes dial each
 they have two links, and each sends on one only.
 """
 
-from functools import partial
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Final
 
 from monarch.runtime import ids, messages, wire
 from monarch.runtime.backend import Connection
+from monarch.runtime.bulk import Placement
 from monarch.runtime.errors import DIED, LOST, Cause
 from monarch.runtime.link import Link
+from monarch.runtime.messages import Envelope
 from monarch.runtime.session import Session
 
 if TYPE_CHECKING:
@@ -115,13 +117,19 @@ class Peer:
             us.send(us.host, (messages.GAVE_UP, self.id, us.id, cause))
 
     def _new_link(self) -> Link:
-        return Link(
-            self.mailbox.pack,
-            partial(self.mailbox.dispatch, self),
-            self.mailbox.settings,
-            partial(self.mailbox.place, self.id),
-            partial(self.mailbox.call_later, 0),
-        )
+        mailbox = self.mailbox
+        return Link(mailbox.pack, self._deliver, mailbox.settings, self._place, self._soon)
+
+    def _deliver(self, envelope: Envelope) -> None:
+        if not self.forgotten:
+            self.mailbox.handlers[envelope[0]](self.id, envelope)
+
+    def _place(self, head: Envelope) -> Placement | None:
+        placer = self.mailbox.placers.get(head[0])
+        return None if placer is None else placer(self.id, head)
+
+    def _soon(self, action: Callable[[], None]) -> None:
+        self.mailbox.call_later(0, action)
 
     def _ack(self) -> None:
         self.ack_timer_set = False

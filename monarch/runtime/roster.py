@@ -122,7 +122,8 @@ def unpack_roster(packed: bytes) -> Roster:
     return roster
 
 
-class Plan(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Plan:
     """How to reach a target: some actors one by one, the rest through their hosts' agents."""
 
     direct: list[tuple[int, str, str, bool]]  # position, proc, key, can also be reached by relay

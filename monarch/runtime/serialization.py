@@ -28,6 +28,7 @@ INLINE_BYTES_MAX: Final = 64 << 10
 _ALWAYS_FITS_BYTES: Final = 1024  # the least that max_message_bytes can be
 _IN_BAND_BUFFER_BYTES_MAX: Final = 16 << 10
 _ATOMS: Final = frozenset({int, float, bool, str, type(None)})
+_NAMES_A_GLOBAL: Final = pickle.STACK_GLOBAL[0]
 
 NONE: Final = pickle.dumps(None, 5)
 _NO_ARGUMENTS: Final = pickle.dumps(((), {}), 5)
@@ -66,6 +67,8 @@ class Serializer:
         return self._payload(pickle.dumps((args, {}), 5), [])
 
     def loads(self, payload: Payload) -> Any:
+        if type(payload) is bytes and _NAMES_A_GLOBAL not in payload:
+            return pickle.loads(payload)  # plain data, so no code will ask where it has arrived
         token = context.unpickling_var.set(self._proc)
         try:
             if isinstance(payload, bytes):

@@ -54,14 +54,15 @@ class Session:
                 frames = self._decoder.feed(data)
                 if not self._greeted and not (frames and self._greet(frames[0])):
                     return
-                assert self._peer and self._link
-                self._link.receive(frames)
+                peer, link, mailbox = self._peer, self._link, self._mailbox
+                assert peer is not None and link is not None
+                link.receive(frames)
                 if self._decoder.partial:
                     self._begin_chunk()
-                if not self._peer.ack_timer_set and self._link.owes_ack:
-                    self._peer.ack_soon()
-                if self._mailbox.waiting or self._mailbox.full:
-                    self._mailbox.acknowledged(self._peer)
+                if not peer.ack_timer_set and link.owes_ack:
+                    peer.ack_soon()
+                if mailbox.waiting or mailbox.full:
+                    mailbox.acknowledged(peer)
             except wire.ProtocolError:
                 self._rejected = True
                 self.connection.close()

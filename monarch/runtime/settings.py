@@ -109,7 +109,10 @@ class Settings:
                 parsed[key] = TABLE[key][1](overrides[key])
             except ValueError as error:
                 raise ValueError(f"setting {key}: {error}") from None
-        vars(self).update(parsed, overrides=dict(overrides))
+        # Not through `vars`, which would make every later read of a setting slower.
+        for key, value in parsed.items():
+            setattr(self, key, value)
+        self.overrides = dict(overrides)
 
     def update(self, changes: Mapping[str, Any], stacklevel: int = 3) -> None:
         self.reset({**self.overrides, **changes})

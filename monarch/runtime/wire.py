@@ -6,6 +6,7 @@ from typing import Final
 from monarch.runtime.backend import Buffer
 
 HEADER = struct.Struct("<IBQ")  # body length, kind, how many numbered frames the sender has had
+HEADER_BYTES: Final = HEADER.size
 BODY_BYTES_MAX: Final = 8 << 20
 
 # Numbered frames: counted, acknowledged and sent again after a reset.
@@ -18,7 +19,7 @@ ACK: Final = 4
 ACK_REQUEST: Final = 5
 REFUSE: Final = 6  # why: do not dial again
 
-Frame = tuple[int, int, memoryview]
+Frame = tuple[int, int, Buffer]
 
 
 class ProtocolError(Exception):
@@ -38,13 +39,13 @@ class Decoder:
 
     def take_unfinished(self, kind: int, body_bytes_min: int) -> tuple[int, int, memoryview] | None:
         """Hands over a frame of that kind that has begun: its length, its ack, its body so far."""
-        if len(self.partial) < HEADER.size + body_bytes_min:
+        if len(self.partial) < HEADER_BYTES + body_bytes_min:
             return None
         length, its_kind, ack = HEADER.unpack_from(self.partial)
         if its_kind != kind:
             return None
         partial, self.partial = self.partial, bytearray()
-        return length, ack, memoryview(partial)[HEADER.size :]
+        return length, ack, memoryview(partial)[HEADER_BYTES:]
 
     def feed(self, data: Buffer) -> list[Frame]:
         """The frames that `data` completes. Their bodies may be views of `data`."""
@@ -53,18 +54,22 @@ class Decoder:
             if len(self.partial) < self._wanted:
                 return []
             data, self.partial = self.partial, bytearray()
+        elif HEADER_BYTES <= (size := len(data)) <= BODY_BYTES_MAX:
+            length, kind, ack = HEADER.unpack_from(data)
+            if kind == MESSAGE and length == size - HEADER_BYTES:  # as most reads are
+                return [(kind, ack, data[HEADER_BYTES:])]
         view = memoryview(data)
-        frames = []
-        start, size, wanted = 0, len(view), HEADER.size
-        while size - start >= HEADER.size:
+        frames: list[Frame] = []
+        start, size, wanted = 0, len(view), HEADER_BYTES
+        while size - start >= HEADER_BYTES:
             length, kind, ack = HEADER.unpack_from(view, start)
             if length > BODY_BYTES_MAX or kind > REFUSE:
                 raise ProtocolError(f"a frame of kind {kind} and {length} bytes")
-            end = start + HEADER.size + length
+            end = start + HEADER_BYTES + length
             if end > size:
                 wanted += length
                 break
-            frames.append((kind, ack, view[start + HEADER.size : end]))
+            frames.append((kind, ack, view[start + HEADER_BYTES : end]))
             start = end
         if start < size:
             self.partial += view[start:]

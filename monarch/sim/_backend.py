@@ -29,7 +29,7 @@ from monarch.sim._event_loop import SimLoop
 from monarch.sim._inspection import SimInspector
 from monarch.sim._network import SilenceWatch, SimConnection
 from monarch.sim._process_state import REAL, ProcessState
-from monarch.sim._scheduler import NS_PER_S, Event, Node, nanoseconds
+from monarch.sim._scheduler import NS_PER_S, Node, Timer, nanoseconds
 
 if TYPE_CHECKING:
     from monarch.sim._devices import SimDevices
@@ -67,9 +67,9 @@ class SimDoorbell:
             if carrier is None or carrier.proc.world is not world:
                 world.drive(self, timeout_ns, reason)
             else:
-                timer: Event | None = None
+                timer: Timer | None = None
                 if timeout_ns is not None:
-                    timer = world.scheduler.after(timeout_ns, carrier.proc, self._wake)
+                    timer = world.scheduler.timer(timeout_ns, carrier.proc, self._wake)
                 self._waiter = carrier
                 try:
                     carrier.park(reason)
@@ -160,7 +160,7 @@ class SimProc(Node, Backend):
         return 1
 
     def call_later(self, delay_s: float, callback: Callable[[], None]) -> Cancellable:
-        return self.world.scheduler.after(nanoseconds(delay_s), self, callback)
+        return self.world.scheduler.timer(nanoseconds(delay_s), self, callback)
 
     def listen(self, accept: Callable[[Connection], Receiver]) -> str:
         self.world.fabric.listen(self, accept)

@@ -134,6 +134,7 @@ class GreenletCarrier(Carrier):
     """Swaps the thread-local state that it can, and refuses to park in what it cannot."""
 
     _greenlet: Any = None
+    _parent: Any = None
     _loop: asyncio.AbstractEventLoop | None = None
     _grad_enabled = True
     _outer_backward = -1  # the controller may itself be waiting inside backward()
@@ -141,17 +142,17 @@ class GreenletCarrier(Carrier):
     def resume(self) -> None:
         if self._greenlet is None:
             self._greenlet = greenlet.greenlet(self._run)
-        self._greenlet.parent = greenlet.getcurrent()
-        torch = _torch() if "torch" in sys.modules else None
+        if self._parent is not (current := greenlet.getcurrent()):
+            self._parent = self._greenlet.parent = current
         outer_carrier, outer_proc, outer_loop = here.carrier, here.proc, _get_running_loop()
         here.carrier, here.proc = self, self.proc
         if outer_loop is not self._loop:
             _set_running_loop(self._loop)
-        if torch is not None:
+        outer_grad = True
+        if "torch" in sys.modules and (torch := _torch()):
             self._outer_backward = torch._current_graph_task_id()
-        outer_grad = torch is None or torch.is_grad_enabled()
-        if torch is not None and outer_grad != self._grad_enabled:
-            torch._set_grad_enabled(self._grad_enabled)
+            if (outer_grad := torch.is_grad_enabled()) != self._grad_enabled:
+                torch._set_grad_enabled(self._grad_enabled)
         try:
             self._greenlet.switch()
         finally:
@@ -166,7 +167,7 @@ class GreenletCarrier(Carrier):
 
     def interrupt_controller(self, error: BaseException) -> None:
         """From within: it goes no further until the simulation closes."""
-        self._greenlet.parent.throw(error)
+        self._parent.throw(error)
         raise ProcHalted
 
     def frame(self) -> FrameType | None:
@@ -183,7 +184,7 @@ class GreenletCarrier(Carrier):
                     " torch function or dispatch mode, which would leak into the other actors on"
                     ' this thread. Use Simulation(carrier="thread").'
                 )
-            self._greenlet.parent.switch()
+            self._parent.switch()
         finally:
             if gpus is not None and had_mode:
                 gpus.push_mode()

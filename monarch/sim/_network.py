@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Final, Protocol
 
 from monarch.runtime import wire
 from monarch.runtime.backend import Buffer, Connection, Receiver
-from monarch.sim._scheduler import NS_PER_S, Event, nanoseconds
+from monarch.sim._scheduler import NS_PER_S, Timer, nanoseconds
 
 if TYPE_CHECKING:
     from monarch.sim._backend import SimHost, SimProc
@@ -58,7 +58,7 @@ class Network:
         return nanoseconds(latency), nanoseconds(jitter), NS_PER_S / bandwidth
 
 
-class SimConnection:
+class SimConnection(Connection):
     """One end. It holds what is on its way to it, in order."""
 
     peer: "SimConnection"
@@ -81,12 +81,12 @@ class SimConnection:
     def write(self, data: Buffer) -> None:
         if not self.open:
             return
-        if isinstance(data, memoryview):
+        if type(data) is memoryview:
             self.peer.expect(bytes(data), len(data) & -_PAGE_BYTES)
         elif data[_KIND_OFFSET] == wire.MESSAGE:
             choices = self._choices
-            choices.messages += 1
-            self.peer.expect(data, 0, choices.delays_ns.get(choices.messages, 0))
+            choices.messages = number = choices.messages + 1
+            self.peer.expect(data, 0, choices.delays_ns.get(number, 0))
         else:
             self.peer.expect(data)
 
@@ -179,7 +179,7 @@ class SilenceWatch:
         self._host = host
         self._timeout_ns = nanoseconds(timeout_s)
         self._on_silent = on_silent
-        self._verdict: Event | None = None
+        self._verdict: Timer | None = None
         self._fabric.watches[self] = None
         self.review()
 
@@ -195,7 +195,7 @@ class SilenceWatch:
             self._call_off()
         elif self._verdict is None:
             scheduler = self._proc.world.scheduler
-            self._verdict = scheduler.after(self._timeout_ns, self._proc, self._on_silent)
+            self._verdict = scheduler.timer(self._timeout_ns, self._proc, self._on_silent)
 
     def _call_off(self) -> None:
         if self._verdict is not None:

@@ -36,23 +36,10 @@ AnyOverlay = TypeVar("AnyOverlay", bound=Overlay)
 class ProcessState:
     def __init__(self, seed: int, *environment: dict[str, str]) -> None:
         """The environment comes in layers. With none, it shares the real one."""
-        self._seed = seed
-        self._variables = _Variables(*environment) if environment else _real_variables
+        self.seed = seed
+        self.variables = _Variables(*environment) if environment else _real_variables
         self.generators: dict[str, Any] = {}
         self.overlays: dict[type, Overlay] = {}
-
-    def take_over_from(self, previous: "ProcessState") -> None:
-        theirs, ours = previous.generators, self.generators
-        for name, (seed, save, load) in _generators.loaded.items():
-            theirs[name] = save()
-            if name in ours:
-                load(ours[name])
-            else:
-                seed(self._seed)
-        _environ._data = _environb._data = self._variables
-        if previous.overlays or self.overlays:
-            for overlay in (*previous.overlays.values(), *self.overlays.values()):
-                overlay.swap()
 
     def overlay(self, kind: type[AnyOverlay]) -> AnyOverlay:
         """Only while this state is the active one."""
@@ -68,7 +55,7 @@ class ProcessState:
                 overlay.swap()
 
     def adopt(self, library: str) -> None:
-        _generators.loaded[library].seed(self._seed)
+        _generators.loaded[library].seed(self.seed)
 
 
 REAL = ProcessState(0)
@@ -80,7 +67,17 @@ def activate(state: ProcessState) -> ProcessState:
     global _active
     previous = _active
     if state is not previous:
-        state.take_over_from(previous)
+        theirs, ours = previous.generators, state.generators
+        for name, (seed, save, load) in _generators.loaded.items():
+            theirs[name] = save()
+            if name in ours:
+                load(ours[name])
+            else:
+                seed(state.seed)
+        _environ._data = _environb._data = state.variables
+        if previous.overlays or state.overlays:
+            for overlay in (*previous.overlays.values(), *state.overlays.values()):
+                overlay.swap()
         _active = state
     return previous
 

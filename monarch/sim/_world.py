@@ -1,11 +1,11 @@
 """One simulated job: its clock, network, hosts and carriers, and the loop that drives them."""
 
-import contextlib
 import gc
 import itertools
 import math
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Final, NoReturn
 
@@ -37,18 +37,18 @@ if TYPE_CHECKING:
 THREAD_CARRIER_PROCS_MAX: Final = 256
 _DEAD_ENDS_MAX: Final = 100  # a controller that swallows more is in a retry loop
 _MANY_PROCS: Final = 512
-_GC_THRESHOLD_FOR_MANY: Final = 500_000
+_GC_THRESHOLD_MIN: Final = 500_000
+_OBJECTS_A_PROC: Final = 400
 _simulations_made = itertools.count(1)
-_NO_STATE: Final = contextlib.nullcontext()
 
 
-def _without_torch_state() -> contextlib.AbstractContextManager[None]:
+def _torch_state_aside() -> AbstractContextManager[None] | None:
     """Events and greenlets run on the controller's thread, but not under its torch modes."""
     if "torch" not in _generators.loaded:
-        return _NO_STATE
+        return None
     from monarch.sim._torch import thread_state
 
-    return thread_state.set_aside()
+    return None if thread_state.is_plain() else thread_state.set_aside()
 
 
 class World:
@@ -103,10 +103,10 @@ class World:
 
     def new_pid(self, proc: SimProc) -> int:
         self.procs.append(proc)
-        if len(self.procs) == _MANY_PROCS:
+        if len(self.procs) % _MANY_PROCS == 0:
             # The collector would spend most of the run going over objects that all stay alive.
-            self._gc_thresholds = gc.get_threshold()
-            gc.set_threshold(_GC_THRESHOLD_FOR_MANY)
+            self._gc_thresholds = self._gc_thresholds or gc.get_threshold()
+            gc.set_threshold(max(_GC_THRESHOLD_MIN, _OBJECTS_A_PROC * len(self.procs)))
         return FIRST_PID + len(self.procs) - 1
 
     def host_at(self, address: str) -> SimHost:
@@ -142,10 +142,9 @@ class World:
             return
         # If nothing else would happen meanwhile, leaving the carrier would be wasted work.
         end_ns = scheduler.now_ns + duration_ns
-        next_ns = scheduler.next_time_ns()
         proc, awaited = carrier.proc, self._awaited
         if (
-            (next_ns is None or next_ns > end_ns)
+            scheduler.is_idle_until(end_ns)
             and end_ns < self._horizon_ns
             and awaited is not None
             and not (awaited.rung or proc.dead or proc.freezes or self.interrupts)
@@ -154,22 +153,32 @@ class World:
             scheduler.now_ns = end_ns
             scheduler.events_run += 1
         else:
-            event = scheduler.after(
+            timer = scheduler.timer(
                 duration_ns, proc, partial(self._resume, carrier), self.choices.tie_break()
             )
             try:
                 carrier.park(reason)
             finally:
-                event.cancel()
+                timer.cancel()
 
     def drive(self, bell: SimDoorbell, timeout_ns: int | None, reason: object) -> None:
         """The controller's wait: runs the world until `bell` rings or the time is up."""
         if self.closed:
             raise RuntimeError(f"cannot wait for {reason}: its simulation has ended")
+        if aside := _torch_state_aside():
+            with aside:
+                self._drive(bell, timeout_ns, reason)
+        else:
+            self._drive(bell, timeout_ns, reason)
+
+    def _drive(self, bell: SimDoorbell, timeout_ns: int | None, reason: object) -> None:
         scheduler = self.scheduler
-        with self._driving, _without_torch_state():
-            deadline_ns = math.inf if timeout_ns is None else scheduler.now_ns + timeout_ns
-            horizon_ns = self._horizon_ns = min(deadline_ns, self.max_time_ns)
+        with self._driving:
+            deadline_ns, horizon_ns = math.inf, self.max_time_ns
+            if timeout_ns is not None:
+                deadline_ns = scheduler.now_ns + timeout_ns
+                horizon_ns = min(deadline_ns, horizon_ns)
+            self._horizon_ns = horizon_ns
             self._awaited = bell
             state = _process_state.active()
             try:
@@ -194,7 +203,7 @@ class World:
 
     def run_some(self, enough: Callable[[], bool], reason: object) -> bool:
         """For a controller that cannot block. False if the world has come to rest."""
-        with self._driving, _without_torch_state():
+        with self._driving, _torch_state_aside() or nullcontext():
             state = _process_state.active()
             try:
                 while not self.interrupts:

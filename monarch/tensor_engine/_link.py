@@ -95,16 +95,8 @@ class _Workers(OwnedActors):
 
     def _stop(self, reason: str, budget_s: float) -> None:
         """What was issued gets half of the time to run."""
-        stop = super()._stop
-        due = [lambda: stop(reason, budget_s / 2)]
-
-        def proceed() -> None:
-            timer.cancel()
-            if due:
-                due.pop()()
-
-        timer = self.mailbox.call_later(budget_s / 2, proceed)
-        self.link.drain(proceed)
+        stop = partial(super()._stop, reason, budget_s / 2)
+        self.link.drain(self.mailbox.once_within(budget_s / 2, stop))
 
 
 class Link:

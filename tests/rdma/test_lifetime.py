@@ -144,7 +144,7 @@ def test_a_killed_owner_is_named_and_leaves_nothing_behind(route):
 
 
 @on_real_routes
-def test_memory_and_descriptors_return_to_their_baseline(route, owner, without_collector):
+def test_memory_and_descriptors_return_to_their_baseline(owner, without_collector):
     def lend(size, value):
         return owner.run(lambda _: RDMABuffer(torch.full((size,), value, dtype=torch.uint8)))
 
@@ -163,9 +163,6 @@ def test_memory_and_descriptors_return_to_their_baseline(route, owner, without_c
             buffer.drop()
         else:
             owner.actor.run.broadcast(lambda _, buffer: buffer.drop() and None, buffer)
-    if route == "tcp":
-        # A drop may reset the link, and an owner that finds it down a second later dials a second.
-        ours, theirs = ours + 1, theirs + 1
     assert soon(lambda: descriptors(pid) <= theirs)
     assert soon(lambda: status_bytes("VmRSS", pid) < resident + 16 * MIB)
     assert soon(lambda: descriptors() <= ours and mapped_segments() <= mapped)

@@ -15,7 +15,6 @@ from monarch.runtime.tree import branches
 # Replies that wait for stragglers go on after this, and then after twice as long each time.
 _FIRST_FLUSH_S: Final = 0.25
 _POOLED_BYTES_MAX: Final = 2 << 20
-_ENVELOPE: Final = 8  # where it starts in a CAST
 
 
 @dataclass
@@ -62,7 +61,7 @@ class TreeRelay:
 
     def _on_cast(self, parent: str, message: Envelope) -> None:
         _, id, floor, wants_ack, stops, name, *body = message
-        envelope, mailbox = message[_ENVELOPE:], self._mailbox
+        envelope, mailbox = message[messages.CAST_ENVELOPE :], self._mailbox
         origin, lane = envelope[ORIGIN], (envelope[SENDER], envelope[KEY])
         launch = ids.launch_id(mailbox.id, name)
         due = self._in_order(launch, (origin, *lane), stops[0][1], (messages.RELAY, launch, *body))

@@ -15,14 +15,17 @@ _AUTOCAST_DEVICES: Final = ("cpu", "cuda")
 
 def set_aside() -> contextlib.AbstractContextManager[None]:
     """Inside, the thread is as a new one would be."""
-    is_plain = not (
+    return _NOTHING if is_plain() else _set_aside()
+
+
+def is_plain() -> bool:
+    return not (
         _C._len_torch_function_stack()
         or _C._len_torch_dispatch_stack()
         or not _C._is_torch_function_enabled()
         or _C._is_any_autocast_enabled()
         or _C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD)  # in inference mode or in an op
     )
-    return _NOTHING if is_plain else _set_aside()
 
 
 @contextlib.contextmanager

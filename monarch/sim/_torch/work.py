@@ -50,7 +50,7 @@ class Waiters:
         scheduler, bell = self._proc.world.scheduler, self._proc.doorbell()
         timer = None
         if timeout:
-            timer = scheduler.after(nanoseconds(timeout.total_seconds()), self._proc, bell.ring)
+            timer = scheduler.timer(nanoseconds(timeout.total_seconds()), self._proc, bell.ring)
             if timeout in _DEFAULT_TIMEOUTS:
                 scheduler.backstops.add(timer)
         self._bells[bell] = None
