@@ -82,6 +82,8 @@ class _Armed:
     missed: str | None = None  # why it did not strike when its moment came
     calls: Counter[int] = dataclasses.field(default_factory=Counter)  # by rank
     aims: dict[str, bool] = dataclasses.field(default_factory=dict)  # until a mesh changes
+    has_calls_in_mesh: bool = False
+    passed_over: KnownMesh | None = None  # an older mesh that had those calls
 
 
 class Injector:
@@ -161,7 +163,7 @@ class Injector:
             fault, trigger = armed.fault, armed.fault.at
             assert isinstance(trigger, InCall)
             if not armed.struck and proc not in armed.aims:
-                armed.aims[proc] = self._aims_at(fault, proc)
+                armed.aims[proc] = self._take_aim(armed, proc)
             if armed.struck or not armed.aims[proc]:
                 continue
             armed.calls[ids.rank_of(proc)] += 1
@@ -197,6 +199,23 @@ class Injector:
             if not armed.struck
         ]
 
+    def blind_spots(self) -> list[str]:
+        """Signs that the faults were drawn for another program."""
+        return [spot for armed in self._armed if (spot := self._blind_spot(armed))]
+
+    def _blind_spot(self, armed: _Armed) -> str | None:
+        fault, meshes = armed.fault, self.meshes.values()
+        named = [m for m in meshes if fault.mesh in (None, m.index, m.roster.name)]
+        if meshes and not any(fault.on.keys() <= set(m.roster.shape.labels) for m in named):
+            which = "" if fault.mesh is None else f" {fault.mesh!r}"
+            return f"no proc mesh{which} has the dimensions {list(fault.on)}; {self._listing()}"
+        if isinstance(fault.at, InCall) and armed.passed_over and not armed.has_calls_in_mesh:
+            return (
+                f"{fault.at.endpoint!r} was called only in mesh {armed.passed_over.index}, and a"
+                f" fault aims at the newest mesh that fits it; {self._listing()}"
+            )
+        return None
+
     def _candidates(self, fault: Fault, meshes: Mapping[str, KnownMesh]) -> list[KnownMesh]:
         return [
             mesh
@@ -207,10 +226,15 @@ class Injector:
     def _mesh_for(self, fault: Fault) -> KnownMesh | None:
         return next(iter(self._candidates(fault, self._running)), None)
 
-    def _aims_at(self, fault: Fault, proc: str) -> bool:
+    def _take_aim(self, armed: _Armed, proc: str) -> bool:
+        """Whether the fault is meant for that proc, which has had a call of its endpoint."""
+        fault = armed.fault
         mesh = self._mesh_for(fault)
         if mesh is None or not mesh.roster.ranks_in(proc):
+            if mesh is not None and fault.mesh is None:
+                armed.passed_over = self.mesh_of(proc)
             return False
+        armed.has_calls_in_mesh = True
         point = mesh.point(proc)
         return all(point[label] == index for label, index in fault.on.items())
 
@@ -277,11 +301,14 @@ class Injector:
     def _why_no_mesh(self, fault: Fault) -> str:
         if not self._fits_no_mesh(fault):
             return "no proc mesh with those coordinates was running"
+        which = "no proc mesh" if fault.mesh is None else f"no proc mesh {fault.mesh!r}"
+        return f"{which} has the coordinates {fault.on}; {self._listing()}"
+
+    def _listing(self) -> str:
         shown = [
             f"{m.index}: {m.roster.name} {m.roster.shape.extent}" for m in self.meshes.values()
         ]
-        which = "no proc mesh" if fault.mesh is None else f"no proc mesh {fault.mesh!r}"
-        return f"{which} has the coordinates {fault.on}; the meshes are {', '.join(shown[-8:])}"
+        return f"the meshes are {', '.join(shown[-8:])}"
 
     def _why_missed(self, armed: _Armed) -> str:
         trigger = armed.fault.at
@@ -293,6 +320,8 @@ class Injector:
             return armed.missed
         if isinstance(trigger, InCall):
             most = max(armed.calls.values(), default=0)
+            if not most and (why := self._blind_spot(armed)):
+                return f"{why}. Choose one with mesh="
             return f"its target had {most} call(s) of {trigger.endpoint!r}"
         if isinstance(trigger, AtMessage):
             return f"the run delivered {self.deliveries} message(s)"

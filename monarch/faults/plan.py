@@ -21,6 +21,7 @@ class FaultPlan(Sequence[AnyFault]):
     seed: int | None
     schedule: tuple[tuple[int, float], ...]
     _may_miss = False
+    _is_blind = False  # drawn without a look at the program
 
     def __init__(
         self,

@@ -216,6 +216,10 @@ class Simulation(ByHand):
                 if fits_no_mesh:
                     raise ValueError(f"{fault} cannot strike: {why}")
                 warnings.warn(f"{fault} never fired: {why}", stacklevel=users_stack_level())
+        elif error is None and self._plan._is_blind:
+            for spot in world.injector.blind_spots():
+                text = f"fault_plans drew a fault that could not strike: {spot}. Pass it meshes="
+                warnings.warn(text, stacklevel=users_stack_level())
 
 
 def require_outside() -> None:

@@ -1,11 +1,11 @@
 """Hypothesis strategies. They need the `test` extra."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from hypothesis import strategies as st
 
-from monarch.faults.kinds import AtMessage, Fault, InCall, Trigger, checked_kinds, make_fault
+from monarch.faults.kinds import AtMessage, Crash, Fault, InCall, Trigger, checked_kinds, make_fault
 from monarch.faults.plan import FaultPlan
 from monarch.shape import Shape
 from monarch.sim._search.space import DEFAULT_KINDS, DELAYS_S, DURATIONS_S, FACTORS, WHOLE_HOST
@@ -15,7 +15,32 @@ __all__ = ["fault_plans"]
 
 @st.composite
 def _plans(draw: st.DrawFn, *fields: st.SearchStrategy[object]) -> FaultPlan:
-    return FaultPlan._drawn(*map(draw, fields))
+    plan = FaultPlan._drawn(*map(draw, fields))
+    object.__setattr__(plan, "_is_blind", True)
+    return plan
+
+
+def _targets(
+    hosts: int, gpus: int, meshes: Mapping[str | int, Mapping[str, int]] | None
+) -> list[tuple[str | int | None, Mapping[str, int]]]:
+    Shape.from_sizes({"hosts": hosts, "gpus": gpus})
+    if meshes is None:
+        # With one host, the mesh may have no such dimension.
+        return [(None, {"hosts": hosts, "gpus": gpus} if hosts > 1 else {"gpus": gpus})]
+    if (hosts, gpus) != (1, 1):
+        raise ValueError("give meshes, or hosts and gpus, but not both")
+    try:
+        if not meshes:
+            raise ValueError("it is empty")
+        for mesh, sizes in meshes.items():
+            Crash({}, mesh=mesh)
+            Shape.from_sizes(dict(sizes))
+    except (AttributeError, TypeError, ValueError) as error:
+        raise ValueError(
+            'meshes must be like {"servers": {"gpus": 2}, 1: {"hosts": 2, "gpus": 8}},'
+            f" not {meshes!r}: {error}"
+        ) from None
+    return [(mesh, dict(sizes)) for mesh, sizes in meshes.items()]
 
 
 def fault_plans(
@@ -26,13 +51,15 @@ def fault_plans(
     kinds: Iterable[type[Fault]] | None = None,
     max_faults: int = 5,
     endpoints: Sequence[str] = (),
+    meshes: Mapping[str | int, Mapping[str, int]] | None = None,
 ) -> st.SearchStrategy[FaultPlan]:
     """Plans for a `hosts` x `gpus` mesh, which shrink to the fewest and mildest faults.
 
     Faults strike at times up to `within` seconds, at deliveries, and inside calls of `endpoints`.
-    Hangs, partitions and slowdowns always end.
+    Hangs, partitions and slowdowns always end. For several proc meshes, or other dimensions, give
+    `meshes` instead: the sizes of each, by its name or its index in order of creation.
     """
-    Shape.from_sizes({"hosts": hosts, "gpus": gpus})
+    targets = _targets(hosts, gpus, meshes)
     if not isinstance(within, int | float) or not 0 < within < math.inf:
         raise ValueError(f"within must be a number of seconds above 0, not {within!r}")
     if not isinstance(max_faults, int) or max_faults < 0:
@@ -54,13 +81,15 @@ def fault_plans(
     @st.composite
     def faults(draw: st.DrawFn) -> Fault:
         kind = draw(st.sampled_from(mildest_first))
-        # With one host, the mesh may have no such dimension.
-        on = {"hosts": draw(st.integers(0, hosts - 1))} if hosts > 1 else {}
-        if kind not in WHOLE_HOST:
-            on["gpus"] = draw(st.integers(0, gpus - 1))
+        mesh, sizes = draw(st.sampled_from(targets)) if len(targets) > 1 else targets[0]
+        on = {
+            label: draw(st.integers(0, size - 1))
+            for label, size in sizes.items()
+            if label == "hosts" or kind not in WHOLE_HOST
+        }
         at = draw(st.one_of(triggers))
         duration_s, factor = draw(st.sampled_from(DURATIONS_S)), draw(st.sampled_from(FACTORS))
-        return make_fault(kind, on, at, duration_s, factor, draw(st.booleans()))
+        return make_fault(kind, on, at, duration_s, factor, draw(st.booleans()), mesh)
 
     delays = st.dictionaries(counts, st.sampled_from(DELAYS_S), max_size=4)
     # Not `builds`, whose way of showing a plan would name our private constructor.

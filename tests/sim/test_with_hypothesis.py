@@ -12,12 +12,13 @@ from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, rule, run_state_machine_as_test
 from sim_support import Worker, values, workers
 
-from monarch.actor import SupervisionError, proc_mesh
+from monarch.actor import SupervisionError, local_host_mesh, proc_mesh
 from monarch.sim import (
     AtMessage,
     Crash,
     FaultPlan,
     Hang,
+    InCall,
     Partition,
     Raise,
     Simulation,
@@ -60,9 +61,45 @@ def test_a_failing_plan_shrinks_to_one_plain_crash():
     assert smallest == FaultPlan([Crash({"hosts": 0, "gpus": 0}, AtMessage(1))], seed=0)
 
 
+def older_mesh_fails(plan, sizes):
+    with Simulation(faults=plan):
+        hosts = local_host_mesh(1)
+        servers = hosts.spawn_procs(sizes, name="servers", escalate=False).spawn("servers", Worker)
+        hosts.spawn_procs(sizes, escalate=False).get()
+        return servers.nap.call(30).exception() is not None
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("mesh", [0, "servers"])
+def test_plans_reach_each_mesh_that_they_are_told_of(mesh):
+    sizes = {"replicas": 2}
+    plans = fault_plans(meshes={1: sizes, mesh: sizes}, kinds=[Crash], endpoints=["nap"])
+    [fault] = find(plans, lambda plan: older_mesh_fails(plan, sizes), settings=QUICK)
+    assert (fault.mesh, fault.on) == (mesh, {"replicas": 0})
+
+
+@pytest.mark.parametrize(
+    ("sizes", "why"),
+    [({"replicas": 2}, r"no proc mesh has the dimensions \['gpus'\]"), ({"gpus": 2}, "in mesh 0")],
+)
+def test_plans_that_are_blind_to_the_program_warn(sizes, why):
+    plan = find(fault_plans(kinds=[Crash], endpoints=["nap"]), len, settings=QUICK)
+    with pytest.warns(UserWarning, match=f"{why}.*0: servers.*meshes="):
+        assert not older_mesh_fails(plan, sizes)
+
+
+def test_a_fault_that_missed_an_older_mesh_says_so():
+    with pytest.warns(UserWarning, match="never fired: 'nap' was called only in mesh 0.*mesh="):
+        assert not older_mesh_fails([Crash({"gpus": 0}, InCall("nap"))], {"gpus": 2})
+
+
 @pytest.mark.parametrize(
     "options",
-    [{"hosts": 0}, {"gpus": "2"}, {"within": 0}, {"max_faults": -1}, {"kinds": []}],
+    [
+        *({"hosts": 0}, {"gpus": "2"}, {"within": 0}, {"max_faults": -1}, {"kinds": []}),
+        *({"meshes": bad} for bad in ({}, ["a"], {"a": 2}, {"a": {"gpus": 0}}, {-1: {"gpus": 1}})),
+        {"meshes": {0: {"gpus": 2}}, "gpus": 2},
+    ],
     ids=str,
 )
 def test_a_bad_argument_is_named(options):
