@@ -72,6 +72,12 @@ def _new_store(proc: SimProc, original: Any, /, *args: Any, **kwargs: Any) -> Si
     return stores[-1]
 
 
+class _NoExtras:
+    """Answers torch when it asks a group's C++ backend what more it can do."""
+
+    supports_coalescing = supports_splitting = supports_time_estimate = False
+
+
 class _StockGroup(SimGroup):
     served: tuple[SimStore, ...] = ()
 
@@ -85,6 +91,9 @@ class _StockGroup(SimGroup):
 
     def _has_hooks(self) -> bool:
         return False  # torch's own would look for a C++ backend
+
+    def _get_backend(self, device: torch.device) -> _NoExtras:
+        return _NoExtras()
 
     def _release(self) -> None:
         gpus_of(self.member.proc).nccl_members.pop(self.member, None)
@@ -114,7 +123,10 @@ def _new_group(
     pg_tag: str | None = None,
     device_id: torch.device | None = None,
     group_desc: str | None = None,
+    **newer_options: object,
 ) -> tuple[Any, dist.Store | None]:
+    if wanted := [option for option, value in newer_options.items() if value]:
+        raise NotImplementedError(f"a process group's {', '.join(wanted)} is not simulated")
     if backend == "fake":
         return original(size, rank, ranks, backend, store, name, backend_options, timeout, pg_tag)  # type: ignore[no-any-return]
     if device_id is not None and (device_id.index or 0) >= (count := gpus_of(proc).count):
