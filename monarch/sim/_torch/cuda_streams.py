@@ -13,6 +13,9 @@ _current: ContextVar["Stream | None"] = ContextVar("monarch_cuda_stream", defaul
 
 
 class Stream:
+    stream_id = 0  # they are all one queue
+    device_type = 1  # CUDA's number
+
     def __init__(self, gpus: Gpus, device: Any = None, priority: int = 0, **_: Any) -> None:
         self.gpus = gpus
         self.device_index = gpus.index_for("cuda" if device is None else device)
