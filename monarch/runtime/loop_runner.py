@@ -18,6 +18,7 @@ from monarch.runtime.messages import (
     Envelope,
 )
 from monarch.runtime.runner import Runner, is_async
+from monarch.runtime.running_loop import switch_loop
 
 if TYPE_CHECKING:
     from monarch.runtime.cell import Cell
@@ -95,11 +96,11 @@ class LoopRunner(Runner):
             context.call_var.set(None)
 
     def _without_loop(self, function: Callable[[], Any]) -> Any:
-        asyncio.events._set_running_loop(None)
+        switch_loop(None)
         try:
             return function()
         finally:
-            asyncio.events._set_running_loop(self._loop)
+            switch_loop(self._loop)
 
     async def _either_way(self, function: Callable[[], Any], original: object) -> Any:
         if is_async(original):

@@ -182,6 +182,19 @@ def _rebuild_error(cls: type[BaseException], args: Any, state: Any) -> BaseExcep
     return error
 
 
+def _reduce_code(code: types.CodeType) -> tuple[Any, ...]:
+    """Some cloudpickles drop the file name, which tracebacks and coverage need."""
+    try:
+        # Version 2 is the last whose bytes do not depend on reference counts.
+        return marshal.loads, (marshal.dumps(code, 2),)
+    except ValueError:  # from Python 3.14 on, a constant may be a slice
+        return _rebuild_code, (marshal.dumps(code.replace(co_consts=()), 2), code.co_consts)
+
+
+def _rebuild_code(data: bytes, constants: tuple[Any, ...]) -> Any:
+    return marshal.loads(data).replace(co_consts=constants)
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, classes: ClassTable | None, buffer_callback: Any) -> None:
         super().__init__(file, 5, buffer_callback)
@@ -192,9 +205,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return displaced[id(obj)]
         kind = type(obj)
         if kind is types.CodeType:
-            # Some cloudpickles drop the file name, which tracebacks and coverage need. Version 2
-            # is the last whose bytes do not depend on reference counts.
-            return marshal.loads, (marshal.dumps(obj, 2),)
+            return _reduce_code(obj)
         if kind is getattr(sys.modules.get("torch"), "Tensor", None):
             return reduce_tensor(obj)
         if kind is getattr(sys.modules.get("numpy"), "ndarray", None) and not obj.flags.writeable:

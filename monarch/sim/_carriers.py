@@ -10,7 +10,7 @@ import sys
 import threading
 import traceback
 from abc import ABC, abstractmethod
-from asyncio.events import _get_running_loop, _set_running_loop
+from asyncio.events import _get_running_loop
 from collections.abc import Callable
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 import greenlet
 
 from monarch.runtime.errors import ProcHalted
+from monarch.runtime.running_loop import switch_loop
 
 if TYPE_CHECKING:
     from monarch.sim._backend import SimProc
@@ -147,7 +148,7 @@ class GreenletCarrier(Carrier):
         outer_carrier, outer_proc, outer_loop = here.carrier, here.proc, _get_running_loop()
         here.carrier, here.proc = self, self.proc
         if outer_loop is not self._loop:
-            _set_running_loop(self._loop)
+            switch_loop(self._loop)
         outer_grad = True
         if "torch" in sys.modules and (torch := _torch()):
             self._outer_backward = torch._current_graph_task_id()
@@ -159,7 +160,7 @@ class GreenletCarrier(Carrier):
             self._loop = _get_running_loop()
             here.carrier, here.proc = outer_carrier, outer_proc
             if outer_loop is not self._loop:
-                _set_running_loop(outer_loop)
+                switch_loop(outer_loop)
             if "torch" in sys.modules and (torch := _torch()):
                 self._grad_enabled = torch.is_grad_enabled()
                 if self._grad_enabled != outer_grad:

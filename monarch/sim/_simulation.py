@@ -8,7 +8,7 @@ import math
 import re
 import sys
 import warnings
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self, TypeVar, overload
@@ -19,6 +19,7 @@ from monarch.faults.plan import FaultPlan
 from monarch.runtime import context
 from monarch.runtime.client import Client, start_client
 from monarch.runtime.errors import STOPPED, Cause, headline
+from monarch.runtime.running_loop import without_loop
 from monarch.runtime.settings import settings
 from monarch.runtime.trace import Trace
 from monarch.sim import _patching, _process_state
@@ -117,7 +118,7 @@ class Simulation(ByHand):
         """Runs a function or coroutine as the controller, entering the simulation if need be."""
         if not callable(program) and (args or not inspect.isawaitable(program)):
             raise TypeError(f"run takes a function and its arguments, or a coroutine: {program!r}")
-        with _hiding_running_loop(), contextlib.nullcontext() if _entered is self else self:
+        with without_loop(), contextlib.nullcontext() if _entered is self else self:
             result = program(*args) if callable(program) else program
             if inspect.iscoroutine(result) or not callable(program):
                 with asyncio.Runner(loop_factory=self._world.controller.new_event_loop) as runner:
@@ -180,7 +181,7 @@ class Simulation(ByHand):
 
     def _settle(self) -> None:
         """Raises what is already on its way to the controller."""
-        with _hiding_running_loop():
+        with without_loop():
             self._world.sleep(0, "the fault hook")
 
     def _close(self, error: BaseException | None) -> None:
@@ -202,7 +203,7 @@ class Simulation(ByHand):
         world.wind_down()
         try:
             if error is None:
-                with _hiding_running_loop():
+                with without_loop():
                     self._controller.shut_down(settings.stop_timeout).get()
         finally:
             self._controller.ending = self._controller.ending or Cause(STOPPED, "the run ended")
@@ -259,16 +260,6 @@ def _require_seconds(what: str, seconds: object) -> float:
     if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
         raise ValueError(f"{what} takes seconds, a finite number of at least 0; got {seconds!r}")
     return seconds
-
-
-@contextlib.contextmanager
-def _hiding_running_loop() -> Iterator[None]:
-    loop = asyncio.events._get_running_loop()
-    asyncio.events._set_running_loop(None)
-    try:
-        yield
-    finally:
-        asyncio.events._set_running_loop(loop)
 
 
 async def _awaiting(awaitable: Awaitable[T]) -> T:

@@ -1,6 +1,5 @@
 """The controller's line to an engine's workers, which are ordinary actors."""
 
-import asyncio
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Final, NoReturn
@@ -14,6 +13,7 @@ from monarch.runtime.future import Future, Mapped, Promise, on_done
 from monarch.runtime.instance import Instance, report
 from monarch.runtime.owned_actors import OwnedActors
 from monarch.runtime.roster import ProcRoster, Roster, Target
+from monarch.runtime.running_loop import without_loop
 from monarch.shape import Shape
 from monarch.tensor_engine._commands import Report, Run
 from monarch.tensor_engine._errors import DeviceException
@@ -32,13 +32,9 @@ _METHOD: Final = "_monarch_run"
 
 def block_on(future: Future[Any], timeout: float | None = None) -> Any:
     """A torch op cannot be awaited, so its waits block, even in async code."""
-    loop = asyncio.events._get_running_loop()
-    asyncio.events._set_running_loop(None)
-    try:
+    with without_loop():
         wait_for(future, timeout)
         return future.get()
-    finally:
-        asyncio.events._set_running_loop(loop)
 
 
 def wait_for(future: Future[Any], timeout: float | None) -> None:

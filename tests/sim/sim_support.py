@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import inspect
 import os
 import signal
 import subprocess
@@ -54,7 +55,7 @@ def values(method, *args):
 
 
 def in_actor(function, *args):
-    kind = AsyncWorker if asyncio.iscoroutinefunction(function) else Worker
+    kind = AsyncWorker if inspect.iscoroutinefunction(function) else Worker
     return workers(kind).run.call_one(function, *args).get()
 
 

@@ -81,6 +81,8 @@ class _Pool:
         try:
             if initializer := getattr(self._executor, "_initializer", None):
                 initializer(*self._executor._initargs)
+            elif make_context := getattr(self._executor, "_create_worker_context", None):
+                make_context().initialize()  # where Python 3.14 keeps it
         except Exception as error:
             self._executor._broken = f"A thread initializer failed: {error!r}"
             while self._queue:
