@@ -83,7 +83,7 @@ def idle_memory() -> float:
         return measure.idle_resident_bytes(ray.get(worker.pid.remote()))
 
 
-def big_argument(payload: Any, warm_up_s: float = measure.WARM_UP_S) -> float:
+def big_argument(payload: Any, warm_up_s: float = measure.PAYLOAD_WARM_UP_S) -> float:
     with spawned(1) as [worker]:
         return measure.bytes_per_s(
             payload, lambda *args: ray.get(worker.sum_every.remote(*args)), warm_up_s

@@ -23,6 +23,7 @@ PAGE_BYTES = 4096
 
 WARM_UP_S = 0.2
 MEASURE_S = 0.6
+PAYLOAD_WARM_UP_S = 2.0  # until the pages in use have all been touched before
 SAMPLES_MIN = 3
 IDLE_S = 0.5
 
@@ -82,7 +83,7 @@ def tensor_payload() -> Any:
 
 
 def bytes_per_s(
-    payload: Any, sum_every: Callable[[Any, int], int], warm_up_s: float = WARM_UP_S
+    payload: Any, sum_every: Callable[[Any, int], int], warm_up_s: float = PAYLOAD_WARM_UP_S
 ) -> float:
     """The rate at which `sum_every(payload, stride)` gets a payload to an actor.
 
@@ -90,6 +91,7 @@ def bytes_per_s(
     """
     pages = PAYLOAD_BYTES // PAGE_BYTES
     stride = len(payload) // pages
+    sum_every(payload, stride)  # the actor may import a library, which is no part of the warm-up
     return PAYLOAD_BYTES / median_s(lambda: expect(sum_every(payload, stride), pages), warm_up_s)
 
 
