@@ -24,6 +24,10 @@ settings.load_profile("ci")
 # Before torch loads. On tensors this small more threads only spin, most of all on a busy machine.
 os.environ["OMP_NUM_THREADS"] = "1"
 
+# A shell's background job ignores Ctrl-C, and so would every process that a test sends it to.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
 # The folders with the longest files go first, so that no worker is left to finish one alone.
 _FIRST = ["property", "rdma", "tensors", "training", "lifecycle", "spmd", "contract", "jobs"]
 
