@@ -72,6 +72,10 @@ class Carrier(ABC):
             pass
         except BaseException as error:
             self.crash = error
+        if self.proc.gpus is not None:
+            # A greenlet would leave it to others. A thread would free it after its own Python
+            # state, which can crash the one that imported torch.
+            self.proc.gpus.remove_mode()
         self.finished = True
 
     def _show_gpus(self) -> None:
@@ -189,11 +193,6 @@ class GreenletCarrier(Carrier):
         finally:
             if gpus is not None and had_mode:
                 gpus.push_mode()
-
-    def _run(self) -> None:
-        super()._run()
-        if self.proc.gpus is not None:
-            self.proc.gpus.remove_mode()
 
 
 def _on_ctrl_c(number: int, frame: FrameType | None) -> None:
