@@ -33,13 +33,15 @@ class SharingPdb(_Pdb):
         """pdb's own replaces the process's standard streams for as long as the statement runs."""
         assert self.curframe is not None
         source = line.removeprefix("!").strip()
+        # Before 3.13, reading f_locals undoes assignments.
+        names = self.curframe_locals if sys.version_info < (3, 13) else self.curframe.f_locals
         try:
             try:
                 code = compile(source, "<stdin>", "eval")
             except SyntaxError:
                 code = compile(source, "<stdin>", "exec")
             with _printing_to(self._screen):
-                self.displayhook(eval(code, self.curframe.f_globals, self.curframe_locals))
+                self.displayhook(eval(code, self.curframe.f_globals, names))
         except ProcHalted:
             raise
         except BaseException as error:
