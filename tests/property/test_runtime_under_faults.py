@@ -12,7 +12,8 @@ from monarch.runtime import agent, cell, link, owned_actors, routing
 from monarch.runtime.future import resolved
 from monarch.sim import Deadlock, _network
 
-pytestmark = pytest.mark.filterwarnings("ignore:get.. blocks")
+# A tree's meshes are random too, so its faults can only aim at the newest, and some miss.
+pytestmark = pytest.mark.filterwarnings("ignore:get.. blocks", "ignore:fault_plans drew a fault")
 
 
 @pytest.mark.parametrize("suite", [traffic, trees], ids=lambda suite: suite.__name__)
