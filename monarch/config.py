@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from monarch.runtime import context
+from monarch.runtime.proc import context
 from monarch.runtime.settings import TABLE
 
 __all__ = [

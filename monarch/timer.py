@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from monarch.runtime.client import Client
-from monarch.runtime.context import running
+from monarch.runtime.nodes import Controller
+from monarch.runtime.proc import running
 
 __all__ = [
     "ExecutionTimer",
@@ -115,7 +115,7 @@ def _timers() -> _Timers:
     instance = running()
     # A script becomes a controller at its first mesh, and its timers must carry on across that.
     if instance is None or (
-        isinstance(instance.proc.root, Client) and instance.proc.backend.pid == os.getpid()
+        isinstance(instance.proc.root, Controller) and instance.proc.backend.pid == os.getpid()
     ):
         return _of_the_script
     return instance.proc.feature(_Timers)

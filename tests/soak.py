@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from monarch.actor import Actor, SupervisionError, endpoint, shutdown_context, this_host
-from monarch.backends.processes import adopt_orphans
+from monarch.backends.system.processes import adopt_orphans
 
 MIB = 2**20
 STEP_TIMEOUT_S = 60

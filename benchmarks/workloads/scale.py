@@ -9,7 +9,7 @@ from whole_run import Echo
 
 import monarch
 from monarch.actor import proc_mesh, this_host
-from monarch.runtime.mailbox import Mailbox
+from monarch.runtime.transport.mailbox import Mailbox
 from monarch.sim import Simulation
 
 HOSTS = 2048

@@ -2,6 +2,7 @@
 
 from monarch.actor._actor import Actor
 from monarch.actor._actor_mesh import ActorMesh
+from monarch.actor._backend_choice import ChannelTransport, enable_transport, shutdown_context
 from monarch.actor._channels import Channel, port, ranked_port
 from monarch.actor._constructors import (
     local_host_mesh,
@@ -20,7 +21,6 @@ from monarch.actor._context import (
     current_rank,
     current_size,
 )
-from monarch.actor._controllers import get_or_spawn_controller
 from monarch.actor._debugging import debug_client, debug_controller
 from monarch.actor._decorators import (
     EndpointProperty,
@@ -30,9 +30,9 @@ from monarch.actor._decorators import (
 )
 from monarch.actor._endpoint import Accumulator, Endpoint, as_endpoint, send
 from monarch.actor._host_mesh import HostMesh, default_bootstrap_cmd
-from monarch.actor._jobs import ChannelTransport, enable_transport, shutdown_context
 from monarch.actor._monitor import ProcEvent
 from monarch.actor._proc_mesh import ProcMesh
+from monarch.actor._singletons import get_or_spawn_controller
 from monarch.actor._status import MeshStatus
 from monarch.actor._value_mesh import ValueMesh
 from monarch.actor._workers import (
@@ -41,10 +41,10 @@ from monarch.actor._workers import (
     run_worker_loop_until_shutdown,
     start_worker_loop_forever,
 )
-from monarch.runtime.client import unhandled_fault_hook
 from monarch.runtime.errors import ActorError, MeshFailure, QueueFullError, SupervisionError
-from monarch.runtime.future import Future
-from monarch.runtime.ports import Port, PortReceiver
+from monarch.runtime.nodes import unhandled_fault_hook
+from monarch.runtime.proc import Future
+from monarch.runtime.proc.calling import Port, PortReceiver
 from monarch.shape import Extent, Point
 
 ActorFuture = Future

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 if TYPE_CHECKING:
     from monarch.actor._host_mesh import HostMesh
-    from monarch.runtime.future import Future
+    from monarch.runtime.proc import Future
 
 
 class Actor:

@@ -5,14 +5,12 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 from monarch.actor._endpoint import Endpoint, PlainMethod
 from monarch.actor._interface import Interface
 from monarch.actor._mesh import Deed, Mesh
-from monarch.runtime import context
-from monarch.runtime.calls import Readiness
 from monarch.runtime.errors import FAILED
-from monarch.runtime.future import Future, Mapped, all_done
-from monarch.runtime.instance import report
-from monarch.runtime.owned_actors import OwnedActors
-from monarch.runtime.proc import Proc
+from monarch.runtime.proc import Future, Mapped, Proc, all_done, context
+from monarch.runtime.proc.calling import Readiness
+from monarch.runtime.proc.owning import OwnedActors
 from monarch.runtime.roster import Roster, Target
+from monarch.runtime.util import report
 from monarch.shape import Shape
 
 if TYPE_CHECKING:

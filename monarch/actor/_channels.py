@@ -2,10 +2,10 @@
 
 from typing import Generic, TypeVar
 
-from monarch.actor import _jobs
+from monarch.actor import _backend_choice
 from monarch.actor._endpoint import Endpoint
-from monarch.runtime import context
-from monarch.runtime.ports import Port, PortReceiver
+from monarch.runtime.proc import context
+from monarch.runtime.proc.calling import Port, PortReceiver
 
 R = TypeVar("R")
 
@@ -16,7 +16,7 @@ class Channel(Generic[R]):
     @staticmethod
     def open(once: bool = False) -> tuple[Port[R], PortReceiver[R]]:
         """A port that can be sent to anyone, and its receiver. `once` allows a single message."""
-        return _jobs.latest().proc.ports.open(once)
+        return _backend_choice.latest().proc.ports.open(once)
 
     @staticmethod
     def open_ranked(once: bool = False) -> tuple[Port[R], PortReceiver[tuple[int, R]]]:

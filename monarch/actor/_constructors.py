@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from monarch.actor import _jobs
+from monarch.actor import _backend_choice
 from monarch.actor._context import MonarchContext
 from monarch.actor._host_mesh import HostMesh, default_bootstrap_cmd
 from monarch.actor._mesh import Deed
 from monarch.actor._proc_mesh import Options, ProcMesh
-from monarch.runtime.instance import Instance
-from monarch.runtime.owned_procs import OwnedHosts
+from monarch.runtime.proc import Instance
+from monarch.runtime.proc.owning import OwnedHosts
 from monarch.shape import Shape
 
 Setup = Callable[[MonarchContext], object]
@@ -17,20 +17,20 @@ Setup = Callable[[MonarchContext], object]
 
 def this_host() -> HostMesh:
     """The caller's machine, as a mesh of no dimensions."""
-    caller = _jobs.for_meshes()
+    caller = _backend_choice.for_meshes()
     assert caller.proc.backend.machine is not None
     return HostMesh(caller.proc, (caller.proc.backend.machine,), Shape.unity())
 
 
 def this_proc(*, interleave: bool | None = None, escalate: bool = True) -> ProcMesh:
     """The caller's process, as a mesh of no dimensions."""
-    proc = _jobs.for_meshes().proc
+    proc = _backend_choice.for_meshes().proc
     return ProcMesh(proc, proc.roster, proc.roster.shape, Options(interleave, escalate))
 
 
 def local_host_mesh(hosts: int = 1) -> HostMesh:
     """Hosts that all run on this machine, each with its own agent: for trials, and for spares."""
-    return _start_hosts(_jobs.for_meshes(), hosts, in_process=False, transient=False)
+    return _start_hosts(_backend_choice.for_meshes(), hosts, in_process=False, transient=False)
 
 
 def proc_mesh(
@@ -46,14 +46,18 @@ def proc_mesh(
 
     `env` extends their environment, and `setup(ctx)` runs in each before any actor.
     """
-    return _start(_jobs.for_meshes(), False, gpus, hosts, env, setup, Options(interleave, escalate))
+    return _start(
+        _backend_choice.for_meshes(), False, gpus, hosts, env, setup, Options(interleave, escalate)
+    )
 
 
 def local_proc_mesh(
     *, gpus: int | None = None, hosts: int = 1, interleave: bool = True, escalate: bool = False
 ) -> ProcMesh:
     """Like `proc_mesh`, but the procs are threads of the calling process."""
-    return _start(_jobs.for_meshes(), True, gpus, hosts, None, None, Options(interleave, escalate))
+    return _start(
+        _backend_choice.for_meshes(), True, gpus, hosts, None, None, Options(interleave, escalate)
+    )
 
 
 def sim_proc_mesh(
@@ -66,7 +70,9 @@ def sim_proc_mesh(
     escalate: bool = False,
 ) -> ProcMesh:
     """Like `proc_mesh`, in the active Simulation or else in `monarch.sim.current()`."""
-    return _start(_jobs.simulated(), False, gpus, hosts, env, setup, Options(interleave, escalate))
+    return _start(
+        _backend_choice.simulated(), False, gpus, hosts, env, setup, Options(interleave, escalate)
+    )
 
 
 def _start_hosts(owner: Instance, count: int, in_process: bool, transient: bool) -> HostMesh:

@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-from monarch.actor import _jobs
+from monarch.actor import _backend_choice
 from monarch.actor._proc_mesh import Options, ProcMesh
-from monarch.runtime import context as runtime_context
 from monarch.runtime import messages
 from monarch.runtime.errors import FAILED, STOPPED, Cause
-from monarch.runtime.instance import NO_POINT, Instance
-from monarch.runtime.link import unpack
+from monarch.runtime.proc import NO_POINT, Instance
+from monarch.runtime.proc import context as runtime_context
+from monarch.runtime.util import unpack
 from monarch.shape import Extent, Point
 
 
@@ -61,7 +61,7 @@ class Context:
 
 def context() -> Context:
     """The running actor, and the message that it is handling."""
-    return Context(ActorInstance(_jobs.latest()), current_rank())
+    return Context(ActorInstance(_backend_choice.latest()), current_rank())
 
 
 def current_rank() -> Point:
@@ -80,7 +80,7 @@ def current_size() -> dict[str, int]:
 
 def current_actor_name() -> str:
     """A unique id that contains the spawn name."""
-    return _jobs.latest().id
+    return _backend_choice.latest().id
 
 
 class _MailboxView(NamedTuple):
@@ -96,7 +96,7 @@ class MonarchContext(NamedTuple):
 
     @staticmethod
     def get() -> "MonarchContext":
-        running = _jobs.latest()
+        running = _backend_choice.latest()
         return MonarchContext(current_rank(), running.proc.id, _MailboxView(running.id))
 
 

@@ -10,9 +10,9 @@ from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-from monarch.actor import _jobs
-from monarch.runtime import context
-from monarch.runtime.cell import Cell
+from monarch.actor import _backend_choice
+from monarch.runtime.proc import context
+from monarch.runtime.proc.serving import Cell
 
 if TYPE_CHECKING:
     from monarch.debugger import DebugClient
@@ -26,7 +26,7 @@ relayed_var: ContextVar[bool] = ContextVar("monarch_relayed", default=False)
 def debug_client() -> "DebugClient":
     """The job's debugger: an actor with the endpoints `enter`, `list`, `wait_pending_session`."""
     debugger = _load("_client")
-    if reception := debugger.local_reception(_jobs.latest().proc.job):
+    if reception := debugger.local_reception(_backend_choice.latest().proc.job):
         reception.has_client = True
     if "pdb" in sys.modules:
         _divert_set_trace(sys.modules["pdb"])  # pytest may have replaced it since

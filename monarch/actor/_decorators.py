@@ -15,9 +15,9 @@ from typing import (
     overload,
 )
 
-from monarch.runtime.future import Future
-from monarch.runtime.ports import Port
-from monarch.runtime.runner import EndpointFunction, is_async
+from monarch.runtime.proc import Future
+from monarch.runtime.proc.calling import Port
+from monarch.runtime.proc.serving import EndpointFunction, is_async
 
 if TYPE_CHECKING:
     from monarch.actor._endpoint import Endpoint

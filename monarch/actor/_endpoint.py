@@ -10,15 +10,11 @@ from typing import Any, Generic, NoReturn, ParamSpec, Self, TypeVar
 from monarch.actor import _tensors
 from monarch.actor._interface import Method, Propagator, check_arguments, without_first
 from monarch.actor._value_mesh import ValueMesh
-from monarch.runtime import context
-from monarch.runtime.backend import Payload
-from monarch.runtime.calls import Call, CallOnAll, Fold, Redirected, Stream
-from monarch.runtime.future import Future
-from monarch.runtime.gates import NeedsGate
-from monarch.runtime.instance import Instance
-from monarch.runtime.ports import Port
-from monarch.runtime.proc import Proc
+from monarch.runtime.proc import Future, Instance, Proc, context
+from monarch.runtime.proc.calling import Call, CallOnAll, Fold, Port, Redirected, StreamedCall
+from monarch.runtime.proc.serving import NeedsGate
 from monarch.runtime.roster import Roster, Target
+from monarch.runtime.util import Payload
 from monarch.shape import Shape
 
 P = ParamSpec("P")
@@ -87,7 +83,7 @@ class Endpoint(Generic[P, R]):
         return self._invoke(Call, self._select("choose"), args, kwargs)
 
     def stream(self, /, *args: P.args, **kwargs: P.kwargs) -> ValueStream[R]:
-        return ValueStream(self._invoke(Stream, self._target, args, kwargs).items)
+        return ValueStream(self._invoke(StreamedCall, self._target, args, kwargs).items)
 
     def broadcast(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
         """Wants no reply. With no caller to tell, an exception in the endpoint fails its actor."""

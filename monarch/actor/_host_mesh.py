@@ -8,12 +8,11 @@ from typing import Any, Self
 
 from monarch.actor._mesh import Deed, Mesh
 from monarch.actor._proc_mesh import Options, ProcMesh
-from monarch.runtime import context, proc_bind
-from monarch.runtime.backend import LaunchSpec, ProcOptions
-from monarch.runtime.future import Future, all_done, resolved
-from monarch.runtime.owned_procs import OwnedHosts, OwnedProcs, procs_on
-from monarch.runtime.proc import Proc
+from monarch.runtime.proc import Future, Proc, all_done, context, resolved
+from monarch.runtime.proc.owning import OwnedHosts, OwnedProcs, procs_on
 from monarch.runtime.roster import ProcRoster
+from monarch.runtime.seam import LaunchSpec, ProcOptions
+from monarch.runtime.util import proc_bind
 from monarch.shape import Point, Shape
 
 
@@ -164,7 +163,7 @@ def _spec_from_here(roster: ProcRoster, proc: Proc) -> LaunchSpec:
         labels=roster.shape.labels,
         sizes=roster.shape.ndslice.sizes,
         per_host=roster.per_host,
-        client=proc.client,
+        controller=proc.controller,
         env=dict(os.environ),
         cwd=os.getcwd(),
         path=[entry for entry in sys.path if isinstance(entry, str)],

@@ -3,10 +3,9 @@
 import math
 from typing import TYPE_CHECKING, Any
 
-from monarch.runtime import context, ids
-from monarch.runtime.future import Future, Promise, raising
-from monarch.runtime.insight import ProcQuestions
-from monarch.runtime.log_taps import LOGGING
+from monarch.runtime import ids
+from monarch.runtime.observe import LOGGING, ProcQuestions
+from monarch.runtime.proc import Future, Promise, context, raising
 
 if TYPE_CHECKING:
     from monarch.actor._proc_mesh import ProcMesh
@@ -31,7 +30,7 @@ def logging_option(
     by_host: dict[str, list[str]] = {}
     for id in mesh._node_ids():
         by_host.setdefault(ids.host_of(id), []).append(id)
-    options = (proc.client, mesh._roster.name, stream_to_client, window_s or None, level)
+    options = (proc.controller, mesh._roster.name, stream_to_client, window_s or None, level)
     done: Promise[None] = Promise(proc.backend, f"{mesh!r} to take its logging options")
 
     def finish(answers: dict[str, Any]) -> None:

@@ -8,10 +8,9 @@ from typing import Any, Generic, Self, SupportsIndex, TypeVar
 
 from monarch.actor._status import TIMEOUT_S, MeshStatus, Survey
 from monarch.runtime.errors import STOPPED
-from monarch.runtime.future import Future, Mapped
-from monarch.runtime.log_printer import rank_list
-from monarch.runtime.ownership import Owned
-from monarch.runtime.proc import Proc
+from monarch.runtime.observe import rank_list, record_if_asked
+from monarch.runtime.proc import Future, Mapped, Proc
+from monarch.runtime.proc.owning import Owned
 from monarch.runtime.roster import Target
 from monarch.shape import MeshTrait, Shape
 
@@ -52,7 +51,7 @@ class Mesh(MeshTrait, Generic[OwnedT]):
         self._shape = shape
         self._deed = deed
         self._sliced = False
-        home.record_if_asked()
+        record_if_asked(home)
 
     def slice(self, /, **selections: SupportsIndex | builtins.slice) -> Self:
         """Select along dimensions: an int removes its dimension and a slice keeps it."""

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Self
 
-from monarch.runtime.ports import Claim, Queue
+from monarch.runtime.proc.calling import Claim, Queue
 
 
 class _Event(NamedTuple):

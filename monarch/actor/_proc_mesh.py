@@ -10,14 +10,12 @@ from monarch.actor._actor_mesh import ActorMesh
 from monarch.actor._interface import check_arguments, describe, parameters_of
 from monarch.actor._mesh import Deed, Mesh
 from monarch.actor._monitor import Monitor
-from monarch.runtime import context, ids
-from monarch.runtime.backend import Payload
-from monarch.runtime.future import Future, Mapped, all_done, resolved
-from monarch.runtime.gates import NeedsGate
-from monarch.runtime.owned_actors import OwnedActors
-from monarch.runtime.owned_procs import OwnedProcs
-from monarch.runtime.proc import Proc
+from monarch.runtime import ids
+from monarch.runtime.proc import Future, Mapped, Proc, all_done, context, resolved
+from monarch.runtime.proc.owning import OwnedActors, OwnedProcs
+from monarch.runtime.proc.serving import NeedsGate
 from monarch.runtime.roster import ProcRoster, Roster, Target, one_rank
+from monarch.runtime.util import Payload
 from monarch.shape import Shape, rank_table
 
 if TYPE_CHECKING:

@@ -18,14 +18,19 @@ from monarch.actor._status_tree import (
     StackFrame,
     StackGroup,
 )
-from monarch.runtime import context, door, ids
+from monarch.runtime import ids
 from monarch.runtime.errors import STOPPED, Cause
-from monarch.runtime.future import Future, Promise
-from monarch.runtime.insight import ProcQuestions
-from monarch.runtime.inspector import Stack
-from monarch.runtime.proc import Proc
+from monarch.runtime.observe import (
+    STATUS,
+    ActorReport,
+    ProcQuestions,
+    ProcReport,
+    Sighting,
+    hosts_used_by,
+)
+from monarch.runtime.proc import Future, Proc, Promise, context
 from monarch.runtime.roster import ProcRoster, Roster
-from monarch.runtime.survey import STATUS, ActorReport, ProcReport, Sighting, hosts_used_by
+from monarch.runtime.seam import Stack, Visit, services
 from monarch.shape import Extent, Point
 
 __all__ = ["MeshStatus", "Survey"]
@@ -75,8 +80,11 @@ class Survey:
         self._all_procs = True
         with self._mailbox.lock:
             self._hosts = {host: {} for host in hosts}
-            client = ProcRoster.of_one(self._proc.job, "", self._proc.client)
-            for roster in (client, *(owned.roster for owned in self._proc.owned.procs.values())):
+            controller = ProcRoster.of_one(self._proc.job, "", self._proc.controller)
+            for roster in (
+                controller,
+                *(owned.roster for owned in self._proc.owned.procs.values()),
+            ):
                 for rank in roster.shape.ndslice:
                     if ids.host_of(roster.proc(rank)) in self._hosts:
                         self._expect_proc(roster, rank)
@@ -200,7 +208,7 @@ class Survey:
     def _name(self, sighting: Sighting) -> tuple[str, Point]:
         id = sighting.proc
         mesh: tuple[str, Sequence[str], Sequence[int]] | None
-        mesh = _CONTROLLER if id == self._proc.client else sighting.mesh
+        mesh = _CONTROLLER if id == self._proc.controller else sighting.mesh
         if mesh is None:
             roster = self._hosts[ids.host_of(id)][id]
             return roster.name, Roster.of_procs(roster).point(ids.rank_of(id))
@@ -230,7 +238,7 @@ def _actor_status(actor: ActorReport) -> ActorStatus:
     )
 
 
-def _serve(visit: door.Visit) -> None:
+def _serve(visit: Visit) -> None:
     """The text is made here, where the job's source files and notebook cells are."""
     stacks, timeout_s = visit.receive()
     controller = context.running()
@@ -238,4 +246,4 @@ def _serve(visit: door.Visit) -> None:
     visit.send(str(Survey(controller.proc, stacks, timeout_s).of_job().get()))
 
 
-door.services[STATUS] = _serve
+services[STATUS] = _serve

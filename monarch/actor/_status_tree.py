@@ -5,8 +5,8 @@ import textwrap
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from monarch.runtime.log_printer import rank_list
 from monarch.runtime.messages import INTERNAL
+from monarch.runtime.observe import rank_list
 from monarch.shape import Point
 
 

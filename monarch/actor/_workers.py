@@ -7,14 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, NoReturn
 
-from monarch.actor import _jobs
+from monarch.actor import _backend_choice
+from monarch.actor._backend_choice import File
 from monarch.actor._host_mesh import HostMesh
-from monarch.actor._jobs import File
 from monarch.actor._mesh import Deed
-from monarch.runtime import context
-from monarch.runtime.attached_hosts import AttachedHosts
-from monarch.runtime.future import Future, Promise
-from monarch.runtime.owned_procs import OwnedHosts
+from monarch.runtime.proc import Future, Promise, context
+from monarch.runtime.proc.owning import AttachedHosts, OwnedHosts
 from monarch.shape import Shape
 
 __all__ = [
@@ -33,14 +31,14 @@ class Worker:
     ) -> None:
         if not isinstance(address, str):
             raise TypeError(f"address must be a string like tcp://host:port, not {address!r}")
-        if _jobs.simulating():
+        if _backend_choice.simulating():
             raise RuntimeError(
                 "a worker cannot run inside a Simulation, and none is needed: there,"
                 " attach_to_workers() gives simulated hosts"
             )
-        tls = _jobs.tls_files(ca, private_key)
+        tls = _backend_choice.tls_files(ca, private_key)
         self.ended: Promise[None] = Promise(context.threads(), f"the worker at {address} to end")
-        self._server = _jobs.start_worker(address, tls, token_text, self.ended.resolve)
+        self._server = _backend_choice.start_worker(address, tls, token_text, self.ended.resolve)
         self.address = self._server.address
 
     def wait(self) -> None:
@@ -94,7 +92,7 @@ def attach_to_workers(
     given = [worker if isinstance(worker, Future) else _address(worker) for worker in workers]
     if not given:
         raise ValueError("workers is empty: give the address of at least one")
-    tls = _jobs.tls_files(ca, private_key)
+    tls = _backend_choice.tls_files(ca, private_key)
     known = [worker for worker in given if isinstance(worker, str)]
     if len(known) == len(given):
         return _attach(known, tls, name)
@@ -104,11 +102,11 @@ def attach_to_workers(
 def _address(worker: object) -> str:
     if not isinstance(worker, str):
         raise TypeError(f"a worker is an address like tcp://host:port, not {worker!r}")
-    return _jobs.dialled_address(worker)
+    return _backend_choice.dialled_address(worker)
 
 
 def _attach(workers: Sequence[str], tls: tuple[str, str] | None, name: str | None) -> HostMesh:
-    owner = _jobs.for_meshes(workers, tls)
+    owner = _backend_choice.for_meshes(workers, tls)
     with owner.proc.mailbox.lock:
         owned = AttachedHosts(owner, name)
     deed: Deed[OwnedHosts] = Deed(owned)

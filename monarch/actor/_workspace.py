@@ -17,8 +17,9 @@ from typing import Any, Final
 from monarch.actor._actor import Actor
 from monarch.actor._decorators import endpoint
 from monarch.actor._host_mesh import HostMesh
-from monarch.runtime import context, elsewhere, ids
-from monarch.runtime.future import Future, Promise, raising, resolved
+from monarch.runtime import ids
+from monarch.runtime.proc import Future, Promise, context, raising, resolved
+from monarch.runtime.proc.owning import remote_launch
 from monarch.shape import Shape
 
 _BATCH_BYTES: Final = 16 << 20
@@ -38,7 +39,7 @@ def sync(
         for folder in map(_folder, given or [sys.path[0] or "."])
     }
     for folder in folders:
-        if (root := elsewhere.import_root(str(folder), str(folder))) not in sys.path:
+        if (root := remote_launch.import_root(str(folder), str(folder))) not in sys.path:
             sys.path.insert(0, root)
     caller = context.speaker(hosts._home)
     proc = caller.proc
@@ -140,7 +141,7 @@ def _send(receivers: Any, hosts: HostMesh, folder: Path, names: list[str]) -> in
     proc = hosts._home
     with proc.mailbox.lock:
         for host, copy in zip(hosts._hosts, copies, strict=True):
-            proc.feature(elsewhere.Workspaces).on(host)[str(folder)] = copy
+            proc.feature(remote_launch.Workspaces).on(host)[str(folder)] = copy
     return len(wanted)
 
 
@@ -165,7 +166,7 @@ class _Receiver(Actor):
     @endpoint
     def compare(
         self, original: str, files: dict[str, Fingerprint]
-    ) -> tuple[elsewhere.Copy, set[str]]:
+    ) -> tuple[remote_launch.Copy, set[str]]:
         self._root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._root.mkdir(exist_ok=True)
         # A module that is gone must not be importable. Anything else may be a run's own output.
@@ -173,7 +174,7 @@ class _Receiver(Actor):
             if name.endswith(_MODULE_SUFFIXES) and name not in files:
                 (self._root / name).unlink(missing_ok=True)
         wanted = {name for name, ours in files.items() if not self._has(name, ours)}
-        return elsewhere.Copy(str(self._root), os.path.isdir(original)), wanted
+        return remote_launch.Copy(str(self._root), os.path.isdir(original)), wanted
 
     @endpoint
     def write(self, files: list[tuple[str, bytes, bool]]) -> None:

@@ -16,6 +16,7 @@ from monarch.cli._script import Script
 from monarch.faults.kinds import KINDS, Fault
 from monarch.faults.plan import FaultPlan
 from monarch.runtime.errors import headline
+from monarch.runtime.settings import check_trace_path
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -45,15 +46,13 @@ def _load_plan(_: object, __: object, path: str | None) -> FaultPlan:
 
 
 def _check_output(_: object, parameter: click.Parameter, path: str | None) -> str | None:
-    from monarch.runtime import timeline
-
     if path is not None and not Path(path).absolute().parent.is_dir():
         raise click.BadParameter(f"there is no folder {Path(path).parent}")
     if path is not None and Path(path).is_dir():
         raise click.BadParameter(f"{path} is a folder, not a file")
     try:
         if path is not None and parameter.name == "trace":
-            timeline.check_path(path)
+            check_trace_path(path)
     except ValueError as error:
         raise click.BadParameter(str(error)) from None
     return path
@@ -213,7 +212,7 @@ def _unused_path(stem: str) -> Path:
 @_trace_option
 def run(script: str, arguments: tuple[str, ...], plan: FaultPlan, trace: str | None) -> None:
     """Runs SCRIPT on real processes. A plan's faults carry over; its exact schedule cannot."""
-    from monarch.backends.fault_director import FaultDirector
+    from monarch.backends.injection import FaultDirector
 
     program = Script(script, arguments)
     if trace:

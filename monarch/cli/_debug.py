@@ -9,7 +9,7 @@ from queue import SimpleQueue
 
 import click
 
-from monarch.runtime.door import Visit
+from monarch.runtime.seam import Visit
 
 
 @click.command()
@@ -21,8 +21,8 @@ from monarch.runtime.door import Visit
 )
 def debug(host: str | None, port: int | None) -> None:
     """Opens the debugger's console on a job whose ranks have reached a breakpoint."""
-    from monarch.backends.door import visit_address
-    from monarch.backends.token import user_token
+    from monarch.backends.control import visit_address
+    from monarch.backends.trust import user_token
     from monarch.debugger._terminals import SERVICE
 
     try:
@@ -33,8 +33,8 @@ def debug(host: str | None, port: int | None) -> None:
 
 
 def _address(host: str | None, port: int | None) -> str:
-    from monarch.backends import addresses
-    from monarch.backends.door import running_jobs
+    from monarch.backends.control import running_jobs
+    from monarch.backends.net import addresses
     from monarch.debugger import _server
     from monarch.debugger._terminals import SERVICE
 

@@ -7,6 +7,8 @@ import shlex
 import sys
 import traceback
 
+from monarch.runtime.util import Author, author_of
+
 _modules_of_last_run: set[str] = set()
 
 
@@ -29,8 +31,8 @@ class Script:
         finally:
             for name in sys.modules.keys() - before:
                 path = vars(sys.modules[name] or self).get("__file__") or ""
-                ours = name.partition(".")[0] == "monarch" or "-packages/" in path
-                if path.startswith(folder + os.sep) and path.endswith(".py") and not ours:
+                is_sibling = path.startswith(folder + os.sep) and path.endswith(".py")
+                if is_sibling and author_of(path) is Author.USER:
                     _modules_of_last_run.add(name)
 
     def __str__(self) -> str:

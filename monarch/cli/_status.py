@@ -20,7 +20,7 @@ _PATIENCE_S: Final = 30.0  # beyond the time that the job gives its own procs
 )
 def status(pid: int | None, stacks: bool, timeout: float) -> None:
     """Shows the hosts, procs and actors of your running jobs, or of the one with that PID."""
-    from monarch.backends.door import DoorError, running_jobs, visit
+    from monarch.backends.control import ControlError, running_jobs, visit
 
     try:
         running = running_jobs()
@@ -40,7 +40,7 @@ def status(pid: int | None, stacks: bool, timeout: float) -> None:
             entered.send((stacks, timeout))
             click.echo(entered.receive(timeout + _PATIENCE_S))
             entered.close()
-        except (DoorError, TimeoutError, EOFError) as error:
+        except (ControlError, TimeoutError, EOFError) as error:
             click.echo(f"monarch: pid {job.pid} gave no status: {error}", err=True)
             failed = True
     sys.exit(int(failed))

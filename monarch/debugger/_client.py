@@ -3,24 +3,23 @@
 import builtins
 from typing import Any
 
-from monarch.actor import _jobs
+from monarch.actor import _backend_choice
 from monarch.actor._actor import Actor
-from monarch.actor._controllers import singleton
 from monarch.actor._debugging import debug_client
 from monarch.actor._decorators import endpoint
+from monarch.actor._singletons import singleton
 from monarch.debugger._desk import Command, ParkedRank, PauseId, Report
 from monarch.debugger._reception import Reception
 from monarch.debugger._source import controllers_lines
-from monarch.runtime import context
-from monarch.runtime.future import Future, resolved
-from monarch.runtime.ports import Port
+from monarch.runtime.proc import Future, context, resolved
+from monarch.runtime.proc.calling import Port
 
 
 class DebugClient(Actor):
     """There is one in a job, which `debug_client()` returns."""
 
     def __init__(self) -> None:
-        self._reception = _jobs.latest().proc.feature(Reception)
+        self._reception = _backend_choice.latest().proc.feature(Reception)
         self._desk = self._reception.desk
 
     @endpoint
@@ -72,4 +71,4 @@ def local_reception(job: str) -> Reception | None:
 
 def init_debugging(actors: object = None) -> Future[DebugClient]:
     """`debug_client()`, as a Future. Every actor can be debugged, whichever are named here."""
-    return resolved(_jobs.latest().proc.backend, debug_client())
+    return resolved(_backend_choice.latest().proc.backend, debug_client())

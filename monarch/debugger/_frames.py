@@ -1,13 +1,9 @@
-"""Which frames are the user's."""
+"""The frames of a parked rank, as the debugger shows them."""
 
 import dis
-import sysconfig
-from pathlib import Path
 from types import FrameType
-from typing import Final
 
-_OURS: Final = f"{Path(__file__).parent.parent}/"
-_STANDARD_LIBRARY: Final = (f"{sysconfig.get_path('stdlib')}/", "<frozen")
+from monarch.runtime.util import author_of
 
 
 def stack_of(innermost: FrameType | None) -> list[FrameType]:
@@ -20,10 +16,8 @@ def stack_of(innermost: FrameType | None) -> list[FrameType]:
 
 def first_of_users(frames: list[FrameType]) -> int:
     for index, frame in enumerate(frames):
-        path = frame.f_code.co_filename
-        is_standard = path.startswith(_STANDARD_LIBRARY) and "-packages/" not in path
         starts_the_process = index == 0 and frame.f_code.co_name == "<module>"
-        if not (is_standard or starts_the_process or path.startswith(_OURS)):
+        if author_of(frame.f_code.co_filename).is_program and not starts_the_process:
             return index
     return len(frames)
 

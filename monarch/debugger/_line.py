@@ -6,9 +6,9 @@ from monarch.debugger._client import client, local_reception
 from monarch.debugger._desk import Command, PauseId, Report
 from monarch.debugger._reception import Reception
 from monarch.debugger._source import controllers_lines
-from monarch.runtime.cell import Cell
 from monarch.runtime.errors import SupervisionError
-from monarch.runtime.future import Future, Promise, on_done
+from monarch.runtime.proc import Future, Promise, on_done
+from monarch.runtime.proc.serving import Cell
 
 _REASON: Final = "a command from the debugger's console"
 

@@ -1,9 +1,9 @@
 """What the controller does when a rank parks: it brings the user and that rank together.
 
-A job with a door prints how to attach. One without, which is a simulation, opens a console on this
-terminal. The parked rank runs that console itself, between pdb's commands, so that a breakpoint
-takes no event, no time and no random choice from the run. Only once a rank is left parked while
-the others go on does the console get a thread.
+A job with a control server prints how to attach. One without, which is a simulation, opens a
+console on this terminal. The parked rank runs that console itself, between pdb's commands, so that
+a breakpoint takes no event, no time and no random choice from the run. Only once a rank is left
+parked while the others go on does the console get a thread.
 """
 
 import contextvars
@@ -14,10 +14,9 @@ from monarch.debugger import _server
 from monarch.debugger._console import Console, Run
 from monarch.debugger._desk import Command, Desk, Pause, PauseId, Report
 from monarch.debugger._terminals import OwnTerminal, is_interactive
-from monarch.runtime import context
-from monarch.runtime.instance import report as tell_user
-from monarch.runtime.ports import Port
-from monarch.runtime.proc import Proc
+from monarch.runtime.proc import Proc, context
+from monarch.runtime.proc.calling import Port
+from monarch.runtime.util import report as tell_user
 
 _FROM_THE_PROGRAM: Final = "debug_client().enter.call_one().get()"
 
@@ -37,7 +36,7 @@ class Reception:
 
     @property
     def opens_unasked(self) -> bool:
-        return self._proc.backend.door is None and not self.has_client
+        return self._proc.backend.control_server is None and not self.has_client
 
     def prompt(self, report: Report, answer: Callable[[Command], None]) -> None:
         pause, is_new = self.desk.prompt(report, answer)
@@ -73,11 +72,11 @@ class Reception:
         return next(alike, None) is pause
 
     def _how_to_attach(self) -> str:
-        door = self._proc.backend.door
-        if door is None:
+        server = self._proc.backend.control_server
+        if server is None:
             return f"To attach, the program can call {_FROM_THE_PROGRAM}"
         try:
-            self._command = self._command or _server.open_port(door)
+            self._command = self._command or _server.open_port(server)
         except (OSError, ValueError) as error:
             return (
                 f"`monarch debug` cannot attach: {error}. The program can call {_FROM_THE_PROGRAM}"
@@ -129,7 +128,7 @@ class Reception:
         finally:
             self._count_console(-1)
         self._offered = set(parked := self.desk.parked())
-        if parked and not self._command and self._proc.backend.door is not None:
+        if parked and not self._command and self._proc.backend.control_server is not None:
             self.announce(parked[0])
 
     def _count_console(self, change: int) -> None:

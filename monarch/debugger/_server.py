@@ -8,8 +8,8 @@ from typing import Final
 from monarch.debugger._console import Console, Run
 from monarch.debugger._desk import Desk
 from monarch.debugger._terminals import SERVICE, VisitorsTerminal
-from monarch.runtime import context
-from monarch.runtime.door import Door, Visit, services
+from monarch.runtime.proc import context
+from monarch.runtime.seam import ControlServer, Visit, services
 
 HOST_VARIABLE: Final = "MONARCH_DEBUG_SERVER_HOST"
 PORT_VARIABLE: Final = "MONARCH_DEBUG_SERVER_PORT"
@@ -29,16 +29,16 @@ def configured_port() -> int:
     return int(text)
 
 
-def open_port(door: Door) -> str:
+def open_port(server: ControlServer) -> str:
     """Returns the command that connects to it."""
     host, port = configured_host(), configured_port()
     services[SERVICE] = _serve
     try:
-        port = door.open_port(SERVICE, host, port)
+        port = server.open_port(SERVICE, host, port)
     except OSError as error:
         if error.errno != errno.EADDRINUSE:
             raise
-        port = door.open_port(SERVICE, host, 0)
+        port = server.open_port(SERVICE, host, 0)
     host_option = "" if host == DEFAULT_HOST else f" --host {shlex.quote(host)}"
     return f"monarch debug{host_option} --port {port}"
 

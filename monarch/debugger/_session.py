@@ -17,9 +17,9 @@ from monarch.debugger._desk import RESUME, ParkedRank, PauseId, Report
 from monarch.debugger._frames import first_of_users, is_suspending, stack_of
 from monarch.debugger._line import open_line
 from monarch.debugger._sharing import SharingPdb
-from monarch.runtime import context
-from monarch.runtime.cell import Cell
 from monarch.runtime.errors import ProcHalted, SupervisionError, headline
+from monarch.runtime.proc import context
+from monarch.runtime.proc.serving import Cell
 
 _pause_numbers = itertools.count()
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 from typing import Final, Protocol
 
-from monarch.runtime.door import Visit
+from monarch.runtime.seam import Visit
 
 SERVICE: Final = "debug"
 # The job sends (WRITE, text) and (READ, prompt); `monarch debug` sends (LINE, text) for each

@@ -4,8 +4,7 @@ from typing import TypeVar
 
 from monarch.debugger._desk import Pause
 from monarch.debugger._reception import Reception
-from monarch.runtime import context
-from monarch.runtime.future import Future, Promise
+from monarch.runtime.proc import Future, Promise, context
 
 T = TypeVar("T")
 
@@ -13,7 +12,7 @@ T = TypeVar("T")
 def wait(future: Future[T], timeout: float | None = None) -> T:
     """As `future.get(timeout)`. The timeout starts again after each rank that was relayed."""
     running = None if future._ready() else context.running()
-    if running is None or running.proc.id != running.proc.client:
+    if running is None or running.proc.id != running.proc.controller:
         return future.get(timeout)
     reception = running.proc.feature(Reception)
     if reception.opens_unasked:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-from monarch.runtime import context
+from monarch.runtime.proc import context
 
 _OUT_OF_MEMORY = "CUDA out of memory (an injected fault)"
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Final
 
 from monarch import _job_keeper as keeper
-from monarch.actor import _jobs
+from monarch.actor import _backend_choice
 from monarch.job._errors import JobError, say
 from monarch.job._worker_job import WorkerJob, checked_number, checked_text, refuse_client_script
 
@@ -38,7 +38,11 @@ class DetachedJob(WorkerJob):
 
     def _create(self, client_script: str | None) -> None:
         refuse_client_script(self, client_script)
-        common = {"token": _jobs.user_token_text(), "env": self.env, "log_dir": self.log_dir}
+        common = {
+            "token": _backend_choice.user_token_text(),
+            "env": self.env,
+            "log_dir": self.log_dir,
+        }
         requests = {}
         for machine, count in Counter(self._machines()).items():
             host, port = self._listen_at(machine)

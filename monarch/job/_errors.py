@@ -1,6 +1,6 @@
 """How jobs speak to their user."""
 
-from monarch.runtime.instance import report
+from monarch.runtime.util import report
 
 
 class JobError(RuntimeError):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sized
 from functools import partial
 from typing import Any, Self
 
-from monarch.actor import HostMesh, _jobs, local_host_mesh
+from monarch.actor import HostMesh, _backend_choice, local_host_mesh
 from monarch.job import _record
 from monarch.job._cache import DEFAULT_PATH, Cache, StrPath, write_private
 from monarch.job._errors import JobError, say
@@ -74,7 +74,7 @@ class JobTrait(ABC):
     @property
     def active(self) -> bool:
         """Whether it has been applied and not killed. The scheduler is not asked."""
-        if _jobs.simulating():
+        if _backend_choice.simulating():
             return self.__simulated is not None and self.__simulated[0] == _simulation()
         return self.__run is not None
 
@@ -82,7 +82,7 @@ class JobTrait(ABC):
         """Asks for the hosts, unless that has been done."""
         if self.active:
             return
-        if not _jobs.simulating():
+        if not _backend_choice.simulating():
             self._create(client_script)
             self.__run = _Run(secrets.token_hex(8), self)
         elif client_script is None:
@@ -95,7 +95,7 @@ class JobTrait(ABC):
 
         A cached job that cannot run this one is killed. None leaves the cache alone.
         """
-        if _jobs.simulating():
+        if _backend_choice.simulating():
             self.apply()
             assert self.__simulated is not None
             return self.__simulated[1]
@@ -115,7 +115,7 @@ class JobTrait(ABC):
         """Gives the hosts back, and removes the job from its cache."""
         if not self.active:
             return
-        if _jobs.simulating():
+        if _backend_choice.simulating():
             assert self.__simulated is not None
             (_, state), self.__simulated = self.__simulated, None
             state._let_go("its job was killed")
@@ -243,4 +243,4 @@ def _is_cached(run: _Run) -> bool:
 
 
 def _simulation() -> str:
-    return _jobs.for_meshes().proc.job
+    return _backend_choice.for_meshes().proc.job

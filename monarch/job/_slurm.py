@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Final, TypedDict
 
 from monarch._job_keeper import START_TIMEOUT_S, end_of, indented
-from monarch.actor import _jobs
+from monarch.actor import _backend_choice
 from monarch.job import _record
 from monarch.job import _slurm_tools as slurm
 from monarch.job._cache import DEFAULT_PATH, StrPath
@@ -133,7 +133,7 @@ class SlurmJob(WorkerJob):
             options = self._options() | {"output": f"{str(folder).replace('%', '%%')}/slurm-%j.out"}
             words = [f"--{name}={value}" for name, value in options.items() if value is not None]
             words += ["--no-kill", "--no-requeue", *["--exclusive"] * bool(self.exclusive)]
-            token = {"MONARCH_TOKEN": _jobs.user_token_text()}
+            token = {"MONARCH_TOKEN": _backend_choice.user_token_text()}
             script = self._script(client_script)
             job, cluster = slurm.submit([*words, *self.slurm_args], script, token)
         self._allocation = _Allocation(

@@ -7,10 +7,10 @@ from functools import partial
 from itertools import islice
 from typing import Any, ClassVar
 
-from monarch.actor import HostMesh, _jobs, attach_to_workers, default_bootstrap_cmd
+from monarch.actor import HostMesh, _backend_choice, attach_to_workers, default_bootstrap_cmd
 from monarch.job._errors import JobError
 from monarch.job._job import JobState, JobTrait
-from monarch.runtime.instance import Instance
+from monarch.runtime.proc import Instance
 
 
 class WorkerJob(JobTrait):
@@ -70,7 +70,7 @@ class WorkerJob(JobTrait):
         except ConnectionError:
             state._let_go("another host of its job could not be attached")
             raise
-        self._attached = (_jobs.for_meshes(), state)
+        self._attached = (_backend_choice.for_meshes(), state)
         return state
 
     def _each_host(self) -> dict[str, list[Callable[[], HostMesh]]]:

@@ -5,10 +5,9 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from monarch.rdma._buffer import DEFAULT_TIMEOUT_S, RDMABuffer
-from monarch.rdma._memory import memory_of
+from monarch.rdma._regions import memory_of
 from monarch.rdma._transfers import check_timeout
-from monarch.runtime import context
-from monarch.runtime.future import Future, Mapped, all_done, resolved
+from monarch.runtime.proc import Future, Mapped, all_done, context, resolved
 
 T = TypeVar("T")
 

@@ -3,13 +3,11 @@
 import operator
 from typing import Any
 
-from monarch.actor import _jobs
-from monarch.rdma._memory import Memory, memory_of
+from monarch.actor import _backend_choice
+from monarch.rdma._regions import Memory, memory_of
 from monarch.rdma._requests import Handle, dropped_error
 from monarch.rdma._transfers import Transfers, check_timeout
-from monarch.runtime import context
-from monarch.runtime.future import Future, failed
-from monarch.runtime.proc import Proc
+from monarch.runtime.proc import Future, Proc, context, failed
 
 DEFAULT_TIMEOUT_S = 60.0
 
@@ -70,7 +68,7 @@ class RDMABuffer:
         return _receive, (self._home.job, self._handle)
 
     def _lend(self, memory: Memory) -> None:
-        owner = _jobs.latest()
+        owner = _backend_choice.latest()
         self._home: Proc = owner.proc
         self._handle: Handle = self._transfers().lend(owner, memory)
 

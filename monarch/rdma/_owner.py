@@ -7,17 +7,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Final
 
-from monarch.rdma._memory import Memory
+from monarch.rdma._regions import Memory
 from monarch.runtime import ids, messages
-from monarch.runtime.backend import Payload
-from monarch.runtime.bulk import Borrowed, Placement
 from monarch.runtime.errors import headline
-from monarch.runtime.instance import Instance
 from monarch.runtime.messages import Envelope
-from monarch.runtime.ownership import Owned
-from monarch.runtime.proc import Proc
-from monarch.runtime.recent import Recent
-from monarch.runtime.remote_memory import Exposure
+from monarch.runtime.proc import Instance, Proc
+from monarch.runtime.proc.owning import Owned
+from monarch.runtime.seam import Exposure
+from monarch.runtime.transport import Borrowed, Placement
+from monarch.runtime.util import Payload, Recent
 
 # How a request went.
 DONE, DROPPED, OWNER_ENDED, BROKEN = range(4)

@@ -5,13 +5,11 @@ from typing import Any, NamedTuple
 
 from monarch.rdma._owner import BROKEN, DONE, OWNER_ENDED
 from monarch.runtime import ids, messages
-from monarch.runtime.backend import Cancellable
-from monarch.runtime.bulk import Borrowed, Placement
 from monarch.runtime.errors import Cause, SupervisionError
-from monarch.runtime.future import Future, Promise, raising
 from monarch.runtime.messages import Envelope
-from monarch.runtime.proc import Proc
-from monarch.runtime.remote_memory import Ticket
+from monarch.runtime.proc import Future, Proc, Promise, raising
+from monarch.runtime.seam import Cancellable, Ticket
+from monarch.runtime.transport import Borrowed, Placement
 
 
 class Handle(NamedTuple):

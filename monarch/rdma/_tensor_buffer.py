@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from monarch.rdma._action import together
 from monarch.rdma._buffer import DEFAULT_TIMEOUT_S, RDMABuffer, lend
-from monarch.rdma._memory import Memory, is_tensor, memory_of, require_plain
+from monarch.rdma._regions import Memory, is_tensor, memory_of, require_plain
 from monarch.rdma._transfers import check_timeout
-from monarch.runtime.future import Future
-from monarch.runtime.remote_memory import MESSAGES, ROUTES
+from monarch.runtime.proc import Future
+from monarch.runtime.settings import MESSAGES, RDMA_ROUTES
 
 Path = tuple[Any, ...]
 
@@ -91,7 +91,7 @@ class TensorBuffer:
     def backend(self) -> str:
         """The slowest route that any of its tensors takes from here."""
         routes = (buffer.backend for buffer in self._buffers() if buffer.size())
-        return max(routes, key=ROUTES.index, default=MESSAGES)
+        return max(routes, key=RDMA_ROUTES.index, default=MESSAGES)
 
     def size(self) -> int:
         """In bytes."""

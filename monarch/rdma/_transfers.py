@@ -6,20 +6,19 @@ import warnings
 from collections.abc import Callable
 from typing import Any, Final
 
-from monarch.rdma._memory import Memory
 from monarch.rdma._owner import Loans, as_payload
+from monarch.rdma._regions import Memory
 from monarch.rdma._requests import Handle, Requests
 from monarch.rdma._warnings import (
     RDMAReadTransferWarning,
     RDMATcpFallbackWarning,
     RDMAWriteTransferWarning,
 )
-from monarch.runtime import memory as host_memory
 from monarch.runtime import messages
-from monarch.runtime.future import Future, Mapped, Promise, failed, on_done, resolved
-from monarch.runtime.instance import Instance
-from monarch.runtime.proc import Proc
-from monarch.runtime.remote_memory import MESSAGES, ROUTES, RemoteMemory
+from monarch.runtime.proc import Future, Instance, Mapped, Proc, Promise, failed, on_done, resolved
+from monarch.runtime.seam import RemoteMemory
+from monarch.runtime.settings import MESSAGES, RDMA_ROUTES
+from monarch.runtime.util import allocate
 
 # A longer copy would be felt by an event loop, so there it gets a thread.
 _INLINE_IN_LOOP_BYTES_MAX: Final = 8 << 20
@@ -43,7 +42,7 @@ class Transfers:
         proc, exposure = self._proc, None
         if (remote := self._one_sided()) and memory.size and not memory.staged:
             fastest = proc.settings.rdma_route
-            exposure = remote.expose(memory, fastest if fastest in ROUTES else ROUTES[0])
+            exposure = remote.expose(memory, fastest if fastest in RDMA_ROUTES else RDMA_ROUTES[0])
         memory.pin()
         with proc.mailbox.lock:
             number = self._loans.add(owner, memory, exposure)
@@ -62,7 +61,7 @@ class Transfers:
         if into.on_gpu:
             text = "reads into GPU memory go through host memory, which is slower"
             warnings.warn(text, RDMAReadTransferWarning, _USERS_FRAME)
-        staging = host_memory.allocate(size)
+        staging = allocate(size)
 
         def unstage(arrived: Future[int]) -> int:
             arrived.get()

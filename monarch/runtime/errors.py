@@ -5,6 +5,8 @@ import textwrap
 import traceback
 from typing import Any, NamedTuple
 
+from monarch.runtime.util import Author, author_of
+
 STOPPED = "stopped"  # on request; the only kind that is no failure
 FAILED = "failed"  # an actor, whose proc lives on
 REFUSED = "refused"  # an actor that never started
@@ -68,9 +70,9 @@ def headline(error: BaseException) -> str:
 
 
 def format_traceback(error: BaseException) -> str:
-    """The traceback with its cause chain, from the first frame that is the user's."""
+    """The traceback with its cause chain, without the runtime's frames at its start."""
     start = error.__traceback__
-    while start and start.tb_frame.f_globals.get("__package__") == __package__:
+    while start and author_of(start.tb_frame.f_code.co_filename) is Author.PLUMBING:
         start = start.tb_next
     return clip("".join(traceback.format_exception(type(error), error, start)))
 

@@ -5,12 +5,12 @@
     proc    HOST|LAUNCH|RANK      one incarnation: a replacement has a new LAUNCH
 
 Ids are never reused, and each begins with the ids of whatever contains it. On a worker, an
-ADDRESS is the worker's own, then `?` and a route.
+ADDRESS is the worker's own, then `?` and an extension.
 """
 
 import re
 
-_ROUTED = re.compile(r"(.*)\?([0-9a-f]{16})")
+_EXTENDED = re.compile(r"(.*)\?([0-9a-f]{16})")
 
 
 def host_id(name: str, address: str) -> str:
@@ -53,15 +53,15 @@ def host_address(host: str) -> str:
     return host.partition("@")[2]
 
 
-def split_route(address: str) -> tuple[str, str]:
-    routed = _ROUTED.fullmatch(address)
-    return (routed[1], routed[2]) if routed else (address, "")
+def split_extension(address: str) -> tuple[str, str]:
+    extended = _EXTENDED.fullmatch(address)
+    return (extended[1], extended[2]) if extended else (address, "")
 
 
 def worker_of(id: str) -> str:
     """The address of the worker that it is on. Empty on the controller's machine."""
-    worker, route = split_route(host_address(host_of(id)))
-    return worker if route else ""
+    worker, extension = split_extension(host_address(host_of(id)))
+    return worker if extension else ""
 
 
 def contains(outer: str, id: str) -> bool:

@@ -25,6 +25,10 @@ PROC_KEY: Final = ""
 NO_REPLY: Final = 0
 INTERNAL: Final = "_monarch_"  # how the names of our own actors' endpoints begin
 
+# Besides an actor's key or a port's number, a full queue can be one of these.
+LINK_QUEUE: Final = "<link>"
+RELAY_QUEUE: Final = "<relay>"
+
 # Routes.
 ONLY_ROUTE: Final = 0  # this receiver is never reached by relay, or order does not matter
 DIRECT: Final = 1

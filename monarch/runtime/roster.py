@@ -13,8 +13,8 @@ from typing import Any, Final, NamedTuple
 
 from monarch.runtime import ids, messages
 from monarch.runtime.errors import Cause, MeshFailure
-from monarch.runtime.flow import LINK_QUEUE, RELAY_QUEUE
-from monarch.runtime.link import new_packer
+from monarch.runtime.messages import LINK_QUEUE, RELAY_QUEUE
+from monarch.runtime.util import new_packer
 from monarch.shape import NDSlice, Point, Shape
 
 DIRECT_CAST_MAX: Final = 8  # a cast to more actors goes through their hosts' agents
@@ -123,7 +123,7 @@ def unpack_roster(packed: bytes) -> Roster:
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class Itinerary:
     """How to reach a target: some actors one by one, the rest through their hosts' agents."""
 
     direct: list[tuple[int, str, str, bool]]  # position, proc, key, can also be reached by relay
@@ -140,9 +140,9 @@ class Target:
         self.shape = shape
         self.ranks = shape.ndslice
         self.count = len(self.ranks)
-        self.plan: Plan | None = None
+        self.itinerary: Itinerary | None = None
 
-    def make_plan(self) -> Plan:
+    def make_itinerary(self) -> Itinerary:
         roster, ranks, procs = self.roster, self.ranks, self.roster.procs
         replaced = procs.replaced.keys() | roster.rekeyed.keys()
         extent = new_packer()((self.shape.labels, ranks.sizes))
@@ -152,20 +152,20 @@ class Target:
                 (position, *roster.address(rank), large and rank not in replaced)
                 for position, rank in enumerate(ranks)
             ]
-            self.plan = Plan(direct, {}, (), extent)
+            self.itinerary = Itinerary(direct, {}, (), extent)
         else:
             skipped = tuple(rank for rank in sorted(replaced) if rank in ranks)
             direct = [(ranks.index(rank), *roster.address(rank), False) for rank in skipped]
             relays = Counter(procs.hosts[r // procs.per_host] for r in ranks if r not in replaced)
-            self.plan = Plan(direct, relays, skipped, extent)
-        return self.plan
+            self.itinerary = Itinerary(direct, relays, skipped, extent)
+        return self.itinerary
 
     def pick(self, position: int) -> "Target":
         """One of these actors, which still sees its place among them all."""
         one = Target(self.roster, one_rank(self.ranks[position]))
-        _, proc, key, relayable = one.make_plan().direct[0]
-        extent = (self.plan or self.make_plan()).extent
-        one.plan = Plan([(position, proc, key, relayable)], {}, (), extent)
+        _, proc, key, relayable = one.make_itinerary().direct[0]
+        extent = (self.itinerary or self.make_itinerary()).extent
+        one.itinerary = Itinerary([(position, proc, key, relayable)], {}, (), extent)
         return one
 
     def positions_in(self, id: str, key: str | None = None) -> list[int]:
@@ -178,6 +178,6 @@ class Target:
 
     def uses_queue(self, peer: str, queue: str | int) -> bool:
         if ids.is_host(peer):
-            return peer in (self.plan or self.make_plan()).relays
+            return peer in (self.itinerary or self.make_itinerary()).relays
         whole_proc = queue in (LINK_QUEUE, RELAY_QUEUE)
         return bool(self.positions_in(peer, None if whole_proc else str(queue)))

@@ -7,7 +7,11 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from monarch.runtime.remote_memory import ROUTES
+# The values of the `rdma_route` setting.
+SHARED_MEMORY = "shm"  # mapped by both
+CROSS_MEMORY = "cma"  # copied by the kernel, with process_vm_readv
+MESSAGES = "tcp"  # served by the owner's I/O thread
+RDMA_ROUTES = (SHARED_MEMORY, CROSS_MEMORY, MESSAGES)  # fastest first
 
 _SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _BYTES = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
@@ -49,10 +53,18 @@ def _flag(value: object) -> bool:
     return value
 
 
-def _route(value: object) -> object:
-    if value not in ("auto", *ROUTES):
-        raise ValueError(f"expected one of auto, {', '.join(ROUTES)}; got {value!r}")
+def _rdma_route(value: object) -> object:
+    if value not in ("auto", *RDMA_ROUTES):
+        raise ValueError(f"expected one of auto, {', '.join(RDMA_ROUTES)}; got {value!r}")
     return value
+
+
+def check_trace_path(path: str | os.PathLike[str]) -> None:
+    if os.path.splitext(path)[1].lower() not in (".html", ".json"):
+        raise ValueError(
+            f"cannot save a trace as {os.fspath(path)!r}: "
+            "the name must end in .html (a timeline) or .json (for Perfetto)"
+        )
 
 
 def _trace_file(value: object) -> str | None:
@@ -60,9 +72,7 @@ def _trace_file(value: object) -> str | None:
         return None
     if not isinstance(value, str | os.PathLike):
         raise ValueError(f"expected a path or None, got {value!r}")
-    from monarch.runtime import timeline
-
-    timeline.check_path(value)
+    check_trace_path(value)
     return os.fspath(value)
 
 
@@ -74,7 +84,7 @@ TABLE: dict[str, tuple[object, Callable[[object], object]]] = {
     "attach_timeout": ("10s", _timeout),
     "max_message_bytes": ("16GiB", _size),
     "max_queued_bytes": ("1GiB", _size),
-    "rdma_route": ("auto", _route),
+    "rdma_route": ("auto", _rdma_route),
     "actor_queue_dispatch": (True, _flag),
     "prefix_python_logs_with_actor": (True, _flag),
     "trace_file": (None, _trace_file),

@@ -8,21 +8,21 @@ from random import Random
 from typing import TYPE_CHECKING, Any, Final
 
 from monarch.faults import calls
-from monarch.runtime import context, ids, worker
-from monarch.runtime.agent import HostAgent
-from monarch.runtime.backend import (
+from monarch.runtime import ids
+from monarch.runtime.errors import Cause, MeshFailure, exit_cause
+from monarch.runtime.nodes import HostAgent, launched
+from monarch.runtime.proc import Proc, context
+from monarch.runtime.seam import (
     Backend,
     Cancellable,
     Connection,
     Launcher,
     LaunchSpec,
-    Payload,
     ProcOptions,
     Receiver,
 )
-from monarch.runtime.errors import Cause, MeshFailure, exit_cause
-from monarch.runtime.proc import Proc
 from monarch.runtime.settings import Settings
+from monarch.runtime.util import Payload
 from monarch.sim._carriers import Carrier, here
 from monarch.sim._errors import UnhandledFailure
 from monarch.sim._event_loop import SimLoop
@@ -283,7 +283,7 @@ class SimHost(Launcher):
         _, launch, rank = proc.split("|")
         node = self.procs[proc] = SimProc(self, proc, f"{spec['name']}-{launch}[{rank}]")
         seed = world.choices.number(f"user {node.name}")
-        node.state = ProcessState(seed, spec["env"], worker.own_variables(proc, spec, options))
+        node.state = ProcessState(seed, spec["env"], launched.own_variables(proc, spec, options))
         node.settings = Settings(spec["settings"])
         node.procs_per_host = spec["per_host"]
         node.on_greenlets = world.wants_greenlets(spec)
@@ -295,9 +295,9 @@ class SimHost(Launcher):
             world.scheduler.after(0, self.agent, lambda: on_exit(cause))
 
         def boot() -> None:
-            runtime = node.runtime = worker.boot(node, proc, spec)
+            runtime = node.runtime = launched.boot(node, proc, spec)
             if bootstrap:
-                node.start_thread("bootstrap", lambda: worker.run_bootstrap(runtime, bootstrap))
+                node.start_thread("bootstrap", lambda: launched.run_bootstrap(runtime, bootstrap))
             else:
                 runtime.become_ready()
 

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 import greenlet
 
 from monarch.runtime.errors import ProcHalted
-from monarch.runtime.running_loop import switch_loop
+from monarch.runtime.util import switch_loop
 
 if TYPE_CHECKING:
     from monarch.sim._backend import SimProc

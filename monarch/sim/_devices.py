@@ -1,4 +1,4 @@
-"""Simulated devices for the tensor engine: ops that take virtual time, on lanes of the trace."""
+"""Simulated devices for the tensor engine: ops that take virtual time, and show in the trace."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Final, NamedTuple
 import torch
 
 from monarch.runtime import ids
-from monarch.runtime.devices import span
+from monarch.runtime.seam import span
 from monarch.sim._torch import cuda, fake, groups
 
 if TYPE_CHECKING:
@@ -52,14 +52,14 @@ class SimQueue:
         self.charge: Callable[[str, int, Any], None] | None = self._charge
         self._stream = stream
         self._rank = ids.rank_of(proc.id)
-        self._lane = f"stream {stream} of {proc.name}"
+        self._swimlane = f"stream {stream} of {proc.name}"
         self._observer = proc.world.observer
         meter: tuple[Any, Any] = self._observer.meter or (lambda _: OP_TIME_S, None)
         self._op_time, self._record = meter
         self._device = torch.device("meta" if self.shapes_only else "cpu")
         self._owed_s = 0.0
         self._ops = 0
-        self._observer.actor_spawned(self._lane, proc.id)
+        self._observer.actor_spawned(self._swimlane, proc.id)
 
     def now(self) -> float:
         return self._proc.now() + self._owed_s
@@ -80,14 +80,14 @@ class SimQueue:
         if self._ops:
             name, owed_s = f"{self._ops} op{'s' * (self._ops > 1)}", self._owed_s
             self._ops, self._owed_s = 0, 0.0
-            with span(self._observer.note, self._lane, name):
+            with span(self._observer.note, self._swimlane, name):
                 self._proc.sleep(owed_s, "its ops to finish")
 
     @contextlib.contextmanager
     def meeting(self, name: str, seq: int) -> Iterator[None]:
         self.settle()
         start_s = self.now()
-        with span(self._observer.note, self._lane, name):
+        with span(self._observer.note, self._swimlane, name):
             yield
         if self._record is not None and self.now() > start_s:
             self._record(Span(self._rank, self._stream, name, seq, start_s, self.now()))

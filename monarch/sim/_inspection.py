@@ -5,14 +5,14 @@ from collections.abc import Callable
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from monarch.runtime import stacks
-from monarch.runtime.inspector import Inspector, Stack, Vitals
+from monarch.runtime.observe import SharedProcessInspector, stacks
+from monarch.runtime.seam import Stack, Vitals
 
 if TYPE_CHECKING:
     from monarch.sim._backend import SimProc
 
 
-class SimInspector(Inspector):
+class SimInspector(SharedProcessInspector):
     def __init__(self, node: "SimProc") -> None:
         self._node = node
         self._world = node.world

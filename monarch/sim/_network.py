@@ -7,8 +7,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Final, Protocol
 
-from monarch.runtime import wire
-from monarch.runtime.backend import Buffer, Connection, Receiver
+from monarch.runtime.seam import Connection, Receiver
+from monarch.runtime.transport import wire
+from monarch.runtime.util import Buffer
 from monarch.sim._scheduler import NS_PER_S, Timer, nanoseconds
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ from monarch.faults import calls
 from monarch.runtime import ids
 from monarch.runtime.errors import Cause
 from monarch.runtime.messages import DETAIL, Envelope
+from monarch.runtime.observe import BATCH_EVENTS, Record, Trace
 from monarch.runtime.roster import ProcRoster
-from monarch.runtime.trace import BATCH_EVENTS, Record, Trace
 from monarch.sim._carriers import here
 
 if TYPE_CHECKING:

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from monarch.runtime.util import Author, author_of
 from monarch.sim import _generators, _process_state, _torch
 from monarch.sim._stand_ins import clock, disk
 from monarch.sim._stand_ins.registry import STAND_INS, StandIn, open_worlds
-from monarch.sim._waits import is_users
 
 if TYPE_CHECKING:
     from monarch.sim._world import World
@@ -103,7 +103,7 @@ def _user_namespaces() -> Iterator[dict[str, Any]]:
     for name in sys.modules.keys() - _library_modules:
         namespace = getattr(sys.modules.get(name), "__dict__", None)
         path = namespace.get("__file__") if isinstance(namespace, dict) else None
-        is_own = isinstance(path, str) and is_users(path) and "-packages/" not in path
+        is_own = isinstance(path, str) and author_of(path) is Author.USER
         if namespace and (name == "__main__" or is_own):
             yield namespace
         else:

@@ -16,12 +16,12 @@ from typing import Any, Literal, Self, TypeVar, overload
 from monarch.faults.injector import Fired
 from monarch.faults.kinds import AnyFault
 from monarch.faults.plan import FaultPlan
-from monarch.runtime import context
-from monarch.runtime.client import Client, start_client
 from monarch.runtime.errors import STOPPED, Cause, headline
-from monarch.runtime.running_loop import without_loop
+from monarch.runtime.nodes import Controller, start_controller
+from monarch.runtime.observe import Trace
+from monarch.runtime.proc import context
 from monarch.runtime.settings import settings
-from monarch.runtime.trace import Trace
+from monarch.runtime.util import without_loop
 from monarch.sim import _patching, _process_state
 from monarch.sim._by_hand import ByHand
 from monarch.sim._carriers import here
@@ -71,7 +71,7 @@ class Simulation(ByHand):
         world = self._world = World(
             Choices(self.seed, plan.schedule), network, call_time, limit_ns, carrier, tensors
         )
-        self._controller: Client = start_client(world.controller, world.controller.host.id)
+        self._controller: Controller = start_controller(world.controller, world.controller.host.id)
         world.controller.runtime = self._controller.proc
         world.controller.id = self._controller.proc.id
         self._own_state = ProcessState(world.choices.number("user controller"))

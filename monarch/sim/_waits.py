@@ -3,27 +3,19 @@
 import asyncio
 import linecache
 import sys
-import sysconfig
 import traceback
 from collections.abc import Iterator
-from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from monarch.runtime.future import Future
+from monarch.runtime.proc import Future
+from monarch.runtime.util import author_of
 from monarch.sim._event_loop import SimLoop
 
 if TYPE_CHECKING:
     from monarch.sim._world import World
 
 _LINES_MAX = 40
-_OURS = str(Path(__file__).parent.parent) + "/"
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + "/"
-
-
-def is_users(path: str) -> bool:
-    standard = path.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages/" not in path
-    return not standard and not path.startswith(_OURS)
 
 
 def users_stack_level() -> int:
@@ -34,7 +26,7 @@ def users_stack_level() -> int:
 
 def _first_of_users(paths: list[str]) -> str | None:
     """torch's own lines say little about where a program is."""
-    users = [path for path in paths if is_users(path)]
+    users = [path for path in paths if author_of(path).is_program]
     return next((path for path in users if "-packages/torch/" not in path), next(iter(users), None))
 
 

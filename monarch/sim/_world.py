@@ -10,8 +10,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Final, NoReturn
 
 from monarch.faults.injector import Injector
-from monarch.runtime.backend import LaunchSpec
-from monarch.runtime.future import Future
+from monarch.runtime.proc import Future
+from monarch.runtime.seam import LaunchSpec
 from monarch.sim import _generators, _process_state, _waits
 from monarch.sim._backend import FIRST_PID, SimDoorbell, SimHost, SimProc
 from monarch.sim._carriers import (

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Final
 
 from monarch.actor import Actor, current_rank, endpoint
-from monarch.runtime import script
+from monarch.runtime.util import script
 
 # Below the range from which outgoing connections draw, so that none takes ours meanwhile.
 _PORTS: Final = range(20_000, 32_000)

@@ -5,13 +5,11 @@ from functools import partial
 from typing import Any
 
 from monarch.actor._proc_mesh import ProcMesh
-from monarch.runtime import context
-from monarch.runtime.backend import Payload
 from monarch.runtime.errors import SupervisionError
-from monarch.runtime.gates import gate_id
-from monarch.runtime.instance import Instance
-from monarch.runtime.proc import Proc
+from monarch.runtime.proc import Instance, Proc, context
+from monarch.runtime.proc.serving import gate_id
 from monarch.runtime.roster import ProcRoster, Target
+from monarch.runtime.util import Payload
 from monarch.tensor_engine import _fetch, _propagation
 from monarch.tensor_engine._cargo import Cargo
 from monarch.tensor_engine._commands import GATE

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from monarch.runtime.backend import Payload
+from monarch.runtime.util import Payload
 from monarch.tensor_engine import _misuse
 from monarch.tensor_engine._commands import Predicted, Task
 from monarch.tensor_engine._handles import Handle, Lane, OnWorkers

@@ -10,7 +10,7 @@ to run on.
 
 from typing import Any, Final, NamedTuple
 
-from monarch.runtime.backend import Payload
+from monarch.runtime.util import Payload
 from monarch.shape import Shape
 from monarch.tensor_engine._layout import Layout
 

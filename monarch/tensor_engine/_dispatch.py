@@ -7,8 +7,8 @@ from typing import Any, Final
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from monarch.runtime import context
-from monarch.runtime.memory import view_of
+from monarch.runtime.proc import context
+from monarch.runtime.util import view_of
 from monarch.tensor_engine import _constants, _misuse, _tensor
 from monarch.tensor_engine._commands import ALIAS, DATA, OP, Predicted
 from monarch.tensor_engine._handles import Handle, Lane, OnWorkers, Storage

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Final, TypeVar
 
-from monarch.runtime.future import Future
+from monarch.runtime.proc import Future
 from monarch.tensor_engine import _stacks
 from monarch.tensor_engine._commands import ACK, FENCE, MARK, SEQ, Command, Run
 from monarch.tensor_engine._handles import Bin, Handle, Lane, is_collecting

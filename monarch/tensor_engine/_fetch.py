@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from monarch.actor._endpoint import ValueStream
-from monarch.runtime import future as runtime
+from monarch.runtime.proc import future as runtime
 from monarch.tensor_engine import _stacks
 from monarch.tensor_engine._cargo import Cargo
 from monarch.tensor_engine._commands import ALIAS, CALL, PROBE, RETURN, detached

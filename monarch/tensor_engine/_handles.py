@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from monarch.runtime import gates
+from monarch.runtime.proc.serving import gates
 from monarch.shape import Shape
 from monarch.tensor_engine._commands import FREE, Command
 from monarch.tensor_engine._history import Fate

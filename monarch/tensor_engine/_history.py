@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from traceback import FrameSummary
 from typing import Any, Final
 
-from monarch.runtime.serialization import Serializer
+from monarch.runtime.proc.pickling import Serializer
 from monarch.tensor_engine import _stacks
 from monarch.tensor_engine._commands import Report
 from monarch.tensor_engine._errors import RemoteException

@@ -6,14 +6,12 @@ from typing import TYPE_CHECKING, Any, Final, NoReturn
 
 from monarch.debugger import relay
 from monarch.runtime import messages
-from monarch.runtime.backend import Payload
-from monarch.runtime.calls import Call
 from monarch.runtime.errors import Cause, MeshFailure, supervision_error
-from monarch.runtime.future import Future, Mapped, Promise, on_done
-from monarch.runtime.instance import Instance, report
-from monarch.runtime.owned_actors import OwnedActors
+from monarch.runtime.proc import Future, Instance, Mapped, Promise, on_done
+from monarch.runtime.proc.calling import Call
+from monarch.runtime.proc.owning import OwnedActors
 from monarch.runtime.roster import ProcRoster, Roster, Target
-from monarch.runtime.running_loop import without_loop
+from monarch.runtime.util import Payload, report, without_loop
 from monarch.shape import Shape
 from monarch.tensor_engine._commands import Report, Run
 from monarch.tensor_engine._errors import DeviceException

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import torch
 
-from monarch.runtime import gates
+from monarch.runtime.proc.serving import gates
 from monarch.shape import MeshTrait, Shape
 from monarch.tensor_engine import _tensor
 from monarch.tensor_engine._commands import DROP_GROUP, RANK, GroupSpec

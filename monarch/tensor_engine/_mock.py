@@ -7,8 +7,8 @@ from typing import Any
 
 import cloudpickle
 
-from monarch.runtime.future import resolved
-from monarch.runtime.threads import Threads
+from monarch.runtime.proc import resolved
+from monarch.runtime.seam import Threads
 from monarch.shape import Shape
 from monarch.tensor_engine._engine import Engine
 from monarch.tensor_engine._mesh import DeviceMesh

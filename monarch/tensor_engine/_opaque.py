@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from monarch.runtime import context
+from monarch.runtime.proc import context
 from monarch.tensor_engine._handles import Handle, OnWorkers
 from monarch.tensor_engine._state import state
 

@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from monarch.actor._endpoint import ValueStream
 from monarch.actor._value_mesh import ValueMesh
-from monarch.runtime.flow import size_of
-from monarch.runtime.future import resolved
-from monarch.runtime.threads import Threads
+from monarch.runtime.proc import resolved
+from monarch.runtime.seam import Threads
+from monarch.runtime.util import size_of
 from monarch.shape import Shape
 from monarch.tensor_engine import _fetch, _misuse, _propagation
 from monarch.tensor_engine._cargo import Cargo

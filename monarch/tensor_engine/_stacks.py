@@ -2,7 +2,6 @@
 
 import dis
 import itertools
-import os
 import re
 import sys
 import traceback
@@ -10,12 +9,13 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any, Final
 
+from monarch.runtime.util import author_of
+
 # A code object and an offset for each frame, innermost first. It is flat because every op keeps
 # one, and each tuple in it would bring the garbage collector's next pass closer.
 Stack = list[Any]
 
 _DEPTH: Final = range(32)
-_OURS: Final = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LAUNCHER: Final = re.compile(r"-packages/_pytest/|^<frozen runpy>")
 
 
@@ -37,7 +37,7 @@ def frames(stack: Stack) -> list[traceback.FrameSummary]:
     return [
         traceback.FrameSummary(code.co_filename, _line(code, offset), code.co_name)
         for code, offset in reversed(list(inner))
-        if not is_ours(code.co_filename)
+        if not author_of(code.co_filename).is_monarch
     ]
 
 
@@ -47,12 +47,10 @@ def describe(stack: Stack, innermost: int = 4) -> str:
 
 def is_in_operator() -> bool:
     """Whether the user's code has called torch by an infix operator."""
-    code, offset = next(it for it in _pairs(capture()) if not is_ours(it[0].co_filename))
+    code, offset = next(
+        it for it in _pairs(capture()) if not author_of(it[0].co_filename).is_monarch
+    )
     return dis.opname[code.co_code[offset]] in ("BINARY_OP", "COMPARE_OP")
-
-
-def is_ours(path: str) -> bool:
-    return path.startswith(_OURS)
 
 
 def _pairs(stack: Stack) -> Iterator[tuple[CodeType, int]]:

@@ -12,7 +12,7 @@ from workers.support import PATIENCE_S, Runner, on_each, tls_options
 
 from monarch import config
 from monarch.actor import attach_to_workers, context, this_host
-from monarch.backends.token import user_token
+from monarch.backends.trust.token import user_token
 
 pytestmark = pytest.mark.cluster
 

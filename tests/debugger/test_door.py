@@ -4,10 +4,11 @@ from pathlib import Path
 import pytest
 
 from monarch.actor import shutdown_context, this_proc
-from monarch.backends.door import DoorError, RunningJob, running_jobs, visit, visit_address
-from monarch.backends.token import user_token
-from monarch.runtime import context
-from monarch.runtime.door import services
+from monarch.backends.control.control_server import ControlError, visit, visit_address
+from monarch.backends.control.discovery import RunningJob, running_jobs
+from monarch.backends.trust.token import user_token
+from monarch.runtime.proc import context
+from monarch.runtime.seam.control import services
 
 RECORD = Path(__file__).parents[1] / "fixtures" / "running_job_v1.json"
 
@@ -29,25 +30,25 @@ def test_a_visitor_gets_the_whole_answer_and_then_the_end(job):
 
 
 def test_a_visitor_is_told_what_went_wrong(job):
-    with pytest.raises(DoorError, match="does not offer 'thrice'"):
+    with pytest.raises(ControlError, match="does not offer 'thrice'"):
         visit(job, "thrice").receive(60)
     entered = visit(job, "twice")
     entered.send(None)
-    with pytest.raises(DoorError, match="TypeError"):
+    with pytest.raises(ControlError, match="TypeError"):
         entered.receive(60)
-    with pytest.raises(DoorError, match="not a job that has your token"):
+    with pytest.raises(ControlError, match="not a job that has your token"):
         visit(job._replace(key="00"), "twice")
 
 
 def test_an_opened_port_takes_the_users_token_for_one_service(job, monkeypatch):
     monkeypatch.setitem(services, "other", lambda visitor: visitor.send("served"))
-    port = context.running().proc.backend.door.open_port("twice", "127.0.0.1", 0)
+    port = context.running().proc.backend.control_server.open_port("twice", "127.0.0.1", 0)
     address = f"tcp://127.0.0.1:{port}"
     assert running_jobs()[0].ports == {"twice": address}
     entered = visit_address(address, "twice", user_token())
     entered.send(21)
     assert entered.receive(60) == 42
-    with pytest.raises(DoorError, match="does not offer"):
+    with pytest.raises(ControlError, match="does not offer"):
         visit_address(address, "other", user_token()).receive(60)
 
 

@@ -13,7 +13,7 @@ import pytest
 from jobs.support import AWKWARD, CACHE, TOKEN, Probe, is_running, python
 from monarch.actor import SupervisionError, shutdown_context
 from monarch.job import JobError, ProcessJob, SSHJob, job_load, job_loads
-from monarch.runtime import linux
+from monarch.runtime.util import linux
 
 # As sshd does it: the last word goes to a shell, which greets.
 SSH = """

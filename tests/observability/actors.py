@@ -10,7 +10,7 @@ import sys
 from lifecycle.actors import wait_at_gate
 
 from monarch.actor import Actor, concurrent_endpoint, current_rank, endpoint
-from monarch.runtime import context
+from monarch.runtime.proc import context
 
 
 class Stepper(Actor):

@@ -12,8 +12,8 @@ from lifecycle.actors import PATIENCE_S, Worker
 from lifecycle.support import lost, until, values, wait_for_output
 
 from monarch.actor import current_rank, proc_mesh
-from monarch.runtime import log_taps
-from monarch.runtime.instance import report
+from monarch.runtime.observe import log_forwarding
+from monarch.runtime.util.reporting import report
 from monarch.sim import Simulation
 from observability.actors import below_python, flood_and_die, log_some, speak
 
@@ -163,14 +163,14 @@ def test_output_from_below_python_is_forwarded_too(real_backend, capfd):
 
 
 def test_progress_bars_and_long_lines_are_cut_into_lines():
-    allowance = log_taps.Allowance()
-    for data in (b"\r10%", b"\r20%", b"\n\none\r\n", b"x" * (log_taps.LINE_BYTES_MAX + 1)):
+    allowance = log_forwarding.Allowance()
+    for data in (b"\r10%", b"\r20%", b"\n\none\r\n", b"x" * (log_forwarding.LINE_BYTES_MAX + 1)):
         allowance.feed("", "stdout", data)
     allowance.end_period()
     assert len(allowance.ready) == 5  # the last piece may yet be finished
     allowance.end_period()
     lines = [text.lstrip(b"\r") for _, _, text in allowance.ready]
-    assert lines == [b"10%", b"20%", b"", b"one", b"x" * log_taps.LINE_BYTES_MAX, b"x"]
+    assert lines == [b"10%", b"20%", b"", b"one", b"x" * log_forwarding.LINE_BYTES_MAX, b"x"]
 
 
 def test_bad_options_are_refused():

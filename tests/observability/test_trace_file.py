@@ -8,7 +8,7 @@ from lifecycle.support import lost, values
 
 from monarch import config
 from monarch.actor import proc_mesh, shutdown_context
-from monarch.runtime import context
+from monarch.runtime.proc import context
 
 
 def test_a_job_records_calls_across_hosts_and_a_death(isolated_backend, tmp_path):
@@ -25,9 +25,9 @@ def test_a_job_records_calls_across_hosts_and_a_death(isolated_backend, tmp_path
     shutdown_context().get()
 
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    lanes = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
+    swimlanes = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
     calls = [
-        (lanes[e["tid"]][-3:], e["name"], e["args"]["outcome"], e["args"]["caller"])
+        (swimlanes[e["tid"]][-3:], e["name"], e["args"]["outcome"], e["args"]["caller"])
         for e in events
         if e.get("cat") == "call"
     ]

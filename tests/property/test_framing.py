@@ -8,20 +8,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from monarch.runtime import bulk, wire
-from monarch.runtime.link import CHUNKS_IN_FLIGHT_MAX, Link, new_packer, unpack
 from monarch.runtime.settings import Settings
+from monarch.runtime.transport import bulk, wire
+from monarch.runtime.transport.link import CHUNKS_IN_FLIGHT_MAX, Link
+from monarch.runtime.util.codec import new_packer, unpack
 
 frames = st.tuples(st.integers(0, wire.REFUSE), st.integers(0, 2**64 - 1), st.binary(max_size=200))
 
 
 @given(st.lists(frames, max_size=10), st.lists(st.integers(1, 64), min_size=1))
 def test_frames_survive_any_chunking(sent, steps):
-    stream = b"".join(wire.encode(*frame) for frame in sent)
+    bulk_id = b"".join(wire.encode(*frame) for frame in sent)
     decoder, received, start = wire.Decoder(), [], 0
-    while start < len(stream):
+    while start < len(bulk_id):
         step = steps[start % len(steps)]
-        scratch = bytearray(stream[start : start + step])
+        scratch = bytearray(bulk_id[start : start + step])
         received += [(kind, ack, bytes(body)) for kind, ack, body in decoder.feed(scratch)]
         scratch[:] = bytes(len(scratch))  # a socket's buffer is reused
         start += step

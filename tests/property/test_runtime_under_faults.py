@@ -8,8 +8,12 @@ import trees
 from hypothesis import Phase, given, settings
 
 from monarch.faults.kinds import KINDS
-from monarch.runtime import agent, cell, link, owned_actors, routing
-from monarch.runtime.future import resolved
+from monarch.runtime.nodes import agent
+from monarch.runtime.proc.future import resolved
+from monarch.runtime.proc.owning import owned_actors
+from monarch.runtime.proc.serving import cell
+from monarch.runtime.routing import router
+from monarch.runtime.transport import link
 from monarch.sim import Deadlock, _network
 
 # A tree's meshes are random too, so its faults can only aim at the newest, and some miss.
@@ -42,7 +46,7 @@ def skip_resending(self, connection, greeting, attach=link.Link.attach):
 
 
 def deliver_unmerged(self, message):
-    if message[0] != routing.SWITCH:
+    if message[0] != router.SWITCH:
         self._deliver(message)
 
 
@@ -83,7 +87,7 @@ SAFEGUARDS = {
     "duplicate suppression": (traffic, link.Link, "resume_from", ignore),
     "resending": (traffic, link.Link, "attach", skip_resending),
     "lanes": (traffic, link.Link, "send", send_in_any_lane),
-    "route switching": (traffic, routing.RouteMerger, "add", deliver_unmerged),
+    "route switching": (traffic, router.RouteMerger, "add", deliver_unmerged),
     "incarnation ids": (traffic, owned_actors.OwnedActors, "replace_failed", reuse_the_key),
     "heartbeats": (traffic, _network.SilenceWatch, "review", ignore),
     "exit reports": (traffic, agent.HostAgent, "_on_exit", ignore),

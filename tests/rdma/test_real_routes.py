@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 from monarch.actor import proc_mesh
-from monarch.backends import syscalls
+from monarch.backends.system import syscalls
 from monarch.rdma import RDMABuffer, RDMATcpFallbackWarning
-from monarch.runtime.link import Link
+from monarch.runtime.transport.link import Link
 from rdma.support import (
     MIB,
     PATIENCE_S,

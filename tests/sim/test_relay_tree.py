@@ -17,7 +17,7 @@ from monarch.actor import (
     proc_mesh,
     this_proc,
 )
-from monarch.runtime.mailbox import Mailbox
+from monarch.runtime.transport.mailbox import Mailbox
 from monarch.sim import HostLoss, Simulation
 
 HOSTS = 60  # 20 subtrees of three: hosts 0, 3, 6, ... relay for the two after them

@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monarch.actor import Actor, SupervisionError, endpoint, proc_mesh
-from monarch.runtime import timeline as _timeline
-from monarch.runtime.timeline import model, page, perfetto
-from monarch.runtime.trace import Event
+from monarch.runtime.observe import timeline as _timeline
+from monarch.runtime.observe.event import Event
+from monarch.runtime.observe.timeline import model, page, perfetto
+from monarch.runtime.settings import check_trace_path
 from monarch.sim import Crash, InCall, Simulation
 
 HANG = "Hang(on={'gpus': 0}, at=1.0, duration=5.0)"
@@ -25,13 +26,13 @@ def build(*rows, dropped=0):
 
 
 def calls_of(timeline, name):
-    [lane] = [lane for lane in timeline.lanes if lane.name == name]
-    return [(c.endpoint, c.start_ns / 1e9, c.end_ns / 1e9, c.outcome) for c in lane.calls]
+    [swimlane] = [swimlane for swimlane in timeline.swimlanes if swimlane.name == name]
+    return [(c.endpoint, c.start_ns / 1e9, c.end_ns / 1e9, c.outcome) for c in swimlane.calls]
 
 
 def faults_of(timeline):
     return [
-        (mark.time_ns / 1e9, hit.end_ns / 1e9, [lane.name for lane in hit.lanes])
+        (mark.time_ns / 1e9, hit.end_ns / 1e9, [swimlane.name for swimlane in hit.swimlanes])
         for mark in timeline.marks
         for hit in mark.hits
         if mark.kind == "fault"
@@ -73,7 +74,7 @@ CAST = (
 @pytest.mark.parametrize("name", ["trace.txt", "trace", "trace.json.gz"])
 def test_other_suffixes_are_refused(tmp_path, name):
     with pytest.raises(ValueError, match=r"\.html .* \.json"):
-        _timeline.check_path(name)
+        check_trace_path(name)
     with pytest.raises(ValueError, match=name):
         _timeline.save([], 0, tmp_path / name)
     assert not list(tmp_path.iterdir())
@@ -87,7 +88,7 @@ def test_an_empty_trace_saves(tmp_path, name):
 
 def test_a_cast_is_a_call_and_two_messages_for_each_rank():
     timeline = build(*CAST)
-    assert [lane.name for lane in timeline.lanes] == ["root", "a[0]", "a[1]"]
+    assert [swimlane.name for swimlane in timeline.swimlanes] == ["root", "a[0]", "a[1]"]
     assert calls_of(timeline, "a[0]") == [("step", 2, 4, "returned")]
     assert calls_of(timeline, "a[1]") == [("step", 3, 5, "raised")]
     assert [(m.source.name, m.target.name) for m in timeline.messages] == [
@@ -164,7 +165,7 @@ def test_users_text_stays_text(tmp_path):
     _timeline.save(events(*rows), 0, tmp_path / "t.html")
     saved = Page((tmp_path / "t.html").read_text(encoding="utf-8"))
     assert saved.tags == Page(page.render(build())).tags
-    assert saved.data["lanes"][1]["name"] == saved.data["marks"][0]["text"] == text
+    assert saved.data["swimlanes"][1]["name"] == saved.data["marks"][0]["text"] == text
 
 
 def test_the_page_fetches_nothing_and_writes_no_markup():
@@ -188,7 +189,7 @@ def test_a_real_run_with_a_crash(tmp_path):
 
     data = Page((tmp_path / "run.html").read_text(encoding="utf-8")).data
     [fault] = [mark for mark in data["marks"] if mark["kind"] == "fault"]
-    [victim] = [data["lanes"][lane] for lane, _ in fault["hits"]]
+    [victim] = [data["swimlanes"][swimlane] for swimlane, _ in fault["hits"]]
     assert re.fullmatch(r"trainer.*\[1\]", victim["name"])
     assert [data["texts"][call[3]] for call in victim["calls"]] == ["returned", "cut short"]
 

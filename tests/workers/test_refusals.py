@@ -10,7 +10,10 @@ from lifecycle.support import lost
 from monarch import config
 from monarch.actor import attach_to_workers, shutdown_context, this_host
 from monarch.actor._workers import Worker
-from monarch.backends import addresses, attachment, handover, network, token
+from monarch.backends.net import addresses, handover, network
+from monarch.backends.trust import token
+from monarch.backends.trust.banner import BANNER, BANNER_BYTES, PRODUCT
+from monarch.backends.workers import attachment
 from workers.support import PATIENCE_S, Runner, on_each
 
 
@@ -58,7 +61,7 @@ def test_a_failed_attach_names_the_worker_and_the_remedy(serve, unused_address, 
     good, foreign = serve(), serve(token_text="another user's")
     assert "same MONARCH_TOKEN" in problem(foreign)
     assert "not a Monarch worker" in problem(answer_once(b"SSH-2.0-OpenSSH\r\n"))
-    assert "same version of Monarch" in problem(answer_once(handover.PRODUCT + b"\x63\0"))
+    assert "same version of Monarch" in problem(answer_once(PRODUCT + b"\x63\0"))
     with config.configured(attach_timeout="1500ms"):
         assert "nothing listens there, for 1.5 s (attach_timeout)" in problem(unused_address)
     with monkeypatch.context() as patch:
@@ -88,7 +91,7 @@ def test_idle_and_garbage_connections_do_not_starve_a_worker(serve):
 
     def dial(data=b""):
         sock = socket.create_connection(addresses.parse(address)[1], timeout=PATIENCE_S)
-        assert sock.recv(handover.BANNER_BYTES).startswith(handover.BANNER)
+        assert sock.recv(BANNER_BYTES).startswith(BANNER)
         sock.sendall(data)
         return sock
 

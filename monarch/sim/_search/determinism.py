@@ -9,7 +9,7 @@ from typing import Any
 
 import msgpack
 
-from monarch.runtime.trace import Event
+from monarch.runtime.observe import Event
 from monarch.sim import _simulation
 from monarch.sim._errors import Nondeterminism
 from monarch.sim._search.fresh import FreshInterpreter

@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import cloudpickle
 
-from monarch.runtime.interpreter import python_command
+from monarch.runtime.util import python_command
 
 
 class FreshInterpreter:

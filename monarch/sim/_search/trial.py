@@ -9,9 +9,9 @@ from typing import Any, Final
 
 from monarch.faults.plan import FaultPlan
 from monarch.runtime.settings import settings
+from monarch.runtime.util import author_of
 from monarch.sim._observer import CallCount
 from monarch.sim._simulation import Simulation
-from monarch.sim._waits import is_users
 
 Program = Callable[[], object]
 
@@ -110,5 +110,7 @@ class Trials:
 
 def _signature(error: BaseException) -> tuple[str, str, int]:
     places = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
-    path, line = next((place for place in reversed(places) if is_users(place[0])), ("", 0))
+    path, line = next(
+        (place for place in reversed(places) if author_of(place[0]).is_program), ("", 0)
+    )
     return type(error).__name__, path, line

@@ -10,7 +10,7 @@ import socket
 import sys
 from typing import TYPE_CHECKING, Any, Final
 
-from monarch.runtime import script
+from monarch.runtime.util import script
 from monarch.sim import _process_state
 from monarch.sim._backend import FIRST_PID, SimHost, SimProc
 from monarch.sim._carriers import here

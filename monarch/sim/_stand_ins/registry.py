@@ -6,7 +6,8 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
-from monarch.runtime import serialization
+from monarch.runtime.proc.pickling import serialization
+from monarch.runtime.util import Author, author_of
 from monarch.sim._carriers import here
 
 if TYPE_CHECKING:
@@ -59,7 +60,8 @@ def is_importing_library() -> bool:
     frame: Any = sys._getframe(1)
     while frame is not None and frame.f_code.co_name != "<module>":
         frame = frame.f_back
-    return frame is not None and "-packages/" in frame.f_code.co_filename and is_importing()
+    is_library = frame is not None and author_of(frame.f_code.co_filename) is Author.LIBRARY
+    return is_library and is_importing()
 
 
 _OURS: Final = ("monarch.sim._stand_ins", "monarch.faults")

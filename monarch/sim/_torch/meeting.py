@@ -54,10 +54,10 @@ class Member:
 class Exchange:
     """One collective, or one send with its recv."""
 
-    def __init__(self, meeting: "Meeting", ranks: Sequence[int], lane: object) -> None:
+    def __init__(self, meeting: "Meeting", ranks: Sequence[int], swimlane: object) -> None:
         self.meeting = meeting
         self.ranks = ranks  # whom it needs
-        self.lane = lane  # exchanges in one lane take turns
+        self.swimlane = swimlane  # exchanges in one swimlane take turns
         self.works: list[SimWork] = []
         self.due = False
 
@@ -72,7 +72,7 @@ class Exchange:
                 by_state["frozen"].append(rank)
             elif work is None:
                 by_state["not there"].append(rank)
-            elif self.lane is None and work.part.kind != asker.part.kind:
+            elif self.swimlane is None and work.part.kind != asker.part.kind:
                 by_state[f"in {work.part} instead"].append(rank)
         said = [f"{_list(ranks)} {state}" for state, ranks in by_state.items()]
         return "; ".join(said) or ("it is under way" if len(works) > 1 else "nobody else is there")
@@ -88,7 +88,7 @@ class Meeting:
         self._open: dict[Exchange, None] = {}
         self._gathering: dict[int, Exchange] = {}  # by number
         self._unmatched: dict[tuple[str, int, int], list[Exchange]] = {}  # by kind, receiver, tag
-        self._lane_free_ns: dict[object, int] = {}
+        self._swimlane_free_ns: dict[object, int] = {}
         self.lost: list[Member] = []
 
     def collective(self, member: Member, part: Part) -> SimWork:
@@ -130,7 +130,7 @@ class Meeting:
         work = self._enter(exchange, member, part)
         if len(exchange.works) == 2:
             exchange.works.sort(key=lambda work: work.part.kind != "send")
-            exchange.lane = exchange.ranks = tuple(work.member.rank for work in exchange.works)
+            exchange.swimlane = exchange.ranks = tuple(work.member.rank for work in exchange.works)
             exchange.works[1].source = exchange.ranks[0]
             self._start(exchange)
         return work
@@ -181,8 +181,10 @@ class Meeting:
         seconds = world.link_time(size_bytes, hops, len({proc.host for proc in procs}) == 1)
         seconds *= max(world.injector.slowdown(proc.id) for proc in procs)
         now_ns = world.scheduler.now_ns
-        end_ns = max(now_ns, self._lane_free_ns.get(exchange.lane, 0)) + nanoseconds(seconds)
-        self._lane_free_ns[exchange.lane] = end_ns
+        end_ns = max(now_ns, self._swimlane_free_ns.get(exchange.swimlane, 0)) + nanoseconds(
+            seconds
+        )
+        self._swimlane_free_ns[exchange.swimlane] = end_ns
         world.scheduler.after(end_ns - now_ns, None, partial(self._come_due, exchange))
 
     def _come_due(self, exchange: Exchange) -> None:

@@ -8,8 +8,9 @@ from monarch.actor._actor import Actor
 from monarch.actor._actor_mesh import ActorMesh
 from monarch.actor._decorators import endpoint
 from monarch.actor._interface import describe
-from monarch.runtime import context, ids, messages
-from monarch.runtime.ports import Port
+from monarch.runtime import ids, messages
+from monarch.runtime.proc import context
+from monarch.runtime.proc.calling import Port
 from monarch.runtime.roster import one_rank
 from monarch.tensor_engine._commands import (
     ACK,
@@ -28,7 +29,7 @@ from monarch.tensor_engine._worker.ledger import Ledger
 from monarch.tensor_engine._worker.stream import StreamRunner
 
 if TYPE_CHECKING:
-    from monarch.runtime.cell import Cell
+    from monarch.runtime.proc.serving import Cell
 
 _STREAMS_END_S: Final = 0.5
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 import torch
 from torch.utils._pytree import tree_map_only
 
-from monarch.runtime.gates import Gates, supplying
 from monarch.runtime.messages import INTERNAL
+from monarch.runtime.proc.serving import Gates, supplying
 from monarch.shape import Shape
 from monarch.tensor_engine._commands import FETCH, KEEP, PROBE, Command, Predicted, Task
 from monarch.tensor_engine._layout import layout_of

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import FakeProcessGroup
 from torch.distributed import distributed_c10d
 
-from monarch.runtime.tensors import process_group_of
+from monarch.runtime.seam import process_group_of
 from monarch.shape import Shape
 from monarch.tensor_engine._commands import GroupSpec
 

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, Final
 import torch
 
 from monarch.actor._debugging import relayed_var
-from monarch.runtime import context, ids
+from monarch.runtime import ids
 from monarch.runtime.errors import ProcHalted
-from monarch.runtime.future import Promise
+from monarch.runtime.proc import Promise, context
+from monarch.runtime.util import author_of
 from monarch.tensor_engine import _commands as kinds
 from monarch.tensor_engine._commands import FREE, INPUTS, OP, OUTPUTS, SEQ, Command, Report
-from monarch.tensor_engine._stacks import is_ours
 from monarch.tensor_engine._worker import calls, collectives, tensors
 from monarch.tensor_engine._worker.groups import Groups
 
@@ -81,7 +81,7 @@ class StreamRunner:
             frames = [
                 (frame.filename, frame.lineno, frame.name, frame.line)
                 for frame in traceback.extract_tb(error.__traceback__)
-                if not is_ours(frame.filename) and frame.filename != "<string>"
+                if not author_of(frame.filename).is_monarch and frame.filename != "<string>"
             ]
             had_groups = command[0] in (kinds.CALL, kinds.GATE) and bool(command[4].groups)
             facts = (worker.rank, worker.cell.id, packed, frames, had_groups)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from monarch.runtime.devices import DeviceQueue
+from monarch.runtime.seam import DeviceQueue
 from monarch.tensor_engine._commands import Predicted
 from monarch.tensor_engine._kernel import Kernel, flat_results
 from monarch.tensor_engine._layout import CPU, Layout

@@ -1,0 +1,190 @@
+"""Picks the backend: which job a new mesh belongs to. Nothing else imports a backend."""
+
+import enum
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Final
+
+from monarch.runtime.nodes import Controller
+from monarch.runtime.proc import Future, Instance, context, resolved
+from monarch.runtime.settings import settings
+
+if TYPE_CHECKING:
+    from monarch.backends.programs import ControllerProcess
+    from monarch.backends.workers import WorkerServer
+
+File = str | os.PathLike[str]
+_BY_HOSTNAME: Final = "tcp-hostname"
+_TCP: Final = ("tcp", _BY_HOSTNAME)
+_NO_TLS: Final = "trust_all_connections"
+
+
+class ChannelTransport(enum.Enum):
+    """The choices that `enable_transport` takes in place of a string."""
+
+    TcpWithHostname = _BY_HOSTNAME
+    TcpWithLocalhost = "tcp"
+    Unix = "ipc"
+
+
+_starting = threading.Lock()
+_process: "ControllerProcess | None" = None
+_transport: str | None = None
+_tls: tuple[str, str] | None = None
+_ambient_controller: weakref.ref[Instance] | None = None  # set if it made the newest mesh
+
+
+def for_meshes(workers: Sequence[str] = (), tls: tuple[str, str] | None = None) -> Instance:
+    """Whoever is running. If that is nothing yet, a real controller that suits those workers."""
+    global _ambient_controller
+    running = context.running() or _start_controller(workers, tls)
+    if _is_real_controller(running):
+        _ambient_controller = None
+    return running
+
+
+def latest() -> Instance:
+    """Whoever is running; where that may be two controllers, the one that made the newest mesh."""
+    running = context.running()
+    ambient = _ambient_controller and _ambient_controller()
+    if ambient and ambient.ending is None and (running is None or _is_real_controller(running)):
+        return ambient
+    return running or _start_controller()
+
+
+def simulated() -> Instance:
+    from monarch import sim
+
+    global _ambient_controller
+    controller = sim.current()._controller
+    running = context.running()
+    if running is not None and running.proc.job == controller.proc.job:
+        return running
+    _ambient_controller = weakref.ref(controller)
+    return controller
+
+
+def _is_real_controller(instance: Instance) -> bool:
+    return _process is not None and instance is _process.controller
+
+
+def simulating() -> bool:
+    running = context.running()
+    return running is not None and type(running.proc.backend).__module__.startswith("monarch.sim")
+
+
+def enable_transport(
+    transport: str | ChannelTransport, *, ca: File | None = None, private_key: File | None = None
+) -> None:
+    """Chooses how this job listens: "tcp", "ipc", or an address. Call it first.
+
+    "tcp" is loopback, or the interface that reaches the workers if the job begins by attaching.
+    """
+    global _transport, _tls
+    name = transport.value if isinstance(transport, ChannelTransport) else transport
+    if not isinstance(name, str):
+        raise TypeError(f"a transport is a string or a ChannelTransport, not {name!r}")
+    if name not in (*_TCP, "ipc"):
+        dialled_address(name)
+    files = tls_files(ca, private_key)
+    in_use = _transport or ("tcp" if _process else name)
+    if name != in_use and not (name in _TCP and in_use in _TCP):
+        raise RuntimeError(f"cannot change to transport {name!r}: {in_use!r} is already in use")
+    if files and files != _tls and (_process or _tls):
+        raise RuntimeError("cannot change this job's TLS files: give them before making any mesh")
+    _transport, _tls = in_use if name == "tcp" else name, files or _tls
+
+
+def dialled_address(address: str) -> str:
+    """The advertised part. ValueError unless each part is an address."""
+    from monarch.backends.net import addresses
+
+    for part in addresses.split(address):
+        addresses.parse(part)
+    return addresses.split(address)[0]
+
+
+def tls_files(ca: File | None, private_key: File | None) -> tuple[str, str] | None:
+    if ca is None or ca == _NO_TLS:
+        if private_key is not None:
+            raise ValueError("private_key is for TLS, which also needs ca, a certificate file")
+        return None
+    if private_key is None:
+        raise ValueError(
+            f"ca={ca!r} asks for TLS, which also needs private_key, a file with a key and its"
+            f" certificate. For no TLS, leave ca out or pass {_NO_TLS!r}"
+        )
+    if isinstance(ca, bytes) or isinstance(private_key, bytes):
+        raise TypeError("ca and private_key are the paths of PEM files, not their contents")
+    from monarch.backends.trust import Contexts
+
+    files = (os.path.abspath(ca), os.path.abspath(private_key))
+    Contexts(files)
+    return files
+
+
+def user_token_text() -> str:
+    from monarch.backends.trust import token
+
+    return token.user_token_text()
+
+
+def start_worker(
+    address: str, tls: tuple[str, str] | None, token_text: str | None, on_ended: Callable[[], None]
+) -> "WorkerServer":
+    from monarch.backends.trust import token
+    from monarch.backends.workers import WorkerServer
+
+    if token_text is None:
+        return WorkerServer(address, token.user_token(), tls, on_ended)
+    return WorkerServer(address, token.token_from_text(token_text, "stdin"), tls, on_ended)
+
+
+def shutdown_context() -> Future[None]:
+    """Stops all that this controller started. It runs at exit; a later mesh starts a new job."""
+    global _process
+    running = context.running()
+    if running is not None and not isinstance(running, Controller):
+        raise RuntimeError("shutdown_context() is for the controller, not for an actor or a worker")
+    with _starting:
+        if _process is None or running is not _process.controller:
+            if running is not None:
+                return running.shut_down(settings.stop_timeout)
+            return resolved(context.threads(), None)
+        process, _process = _process, None
+        context.default_roots.remove(process.controller)
+    return process.shut_down(settings.stop_timeout)
+
+
+def _start_controller(workers: Sequence[str] = (), tls: tuple[str, str] | None = None) -> Instance:
+    from monarch.backends.programs import ControllerProcess
+
+    global _process
+    with _starting:
+        if _process is None:
+            _process = ControllerProcess(_where_to_listen(workers), _tls or tls)
+            context.default_roots.insert(0, _process.controller)
+        return _process.controller
+
+
+def _where_to_listen(workers: Sequence[str]) -> str:
+    from monarch.backends.net import addresses
+
+    if _transport == "ipc":
+        return addresses.fresh_ipc()
+    if _transport not in (None, *_TCP):
+        return str(_transport)
+    named = addresses.by_hostname() if _transport == _BY_HOSTNAME else None
+    return named or addresses.facing(workers) or addresses.LOOPBACK
+
+
+def _leave_job() -> None:
+    """A forked child has none of the job's threads, so it may only start a job of its own."""
+    global _process, _starting
+    _process, _starting = None, threading.Lock()
+    context.default_roots.clear()
+
+
+os.register_at_fork(after_in_child=_leave_job)

@@ -1,0 +1,51 @@
+"""Named singletons that live in the controller's process."""
+
+from typing import Any, TypeVar
+
+from monarch.actor import _backend_choice
+from monarch.actor._actor import Actor
+from monarch.actor._actor_mesh import ActorMesh
+from monarch.actor._constructors import this_proc
+from monarch.actor._decorators import endpoint
+from monarch.actor._interface import describe
+from monarch.runtime.proc import NO_POINT, Future
+from monarch.runtime.proc.owning import send_spawn
+from monarch.runtime.roster import Creator, ProcRoster, Roster, Target
+
+A = TypeVar("A", bound=Actor)
+
+_KEY = "controllers"
+
+
+class Controllers(Actor):
+    def __init__(self) -> None:
+        self._meshes: dict[str, Any] = {}
+
+    @endpoint
+    async def get_or_spawn(self, name: str, Class: type[Actor], args: Any, kwargs: Any) -> Any:
+        if name not in self._meshes:
+            self._meshes[name] = this_proc(escalate=False).spawn(name, Class, *args, **kwargs)
+        mesh = self._meshes[name]
+        await mesh._ask_if_ready()  # raises if it has failed
+        return mesh
+
+
+def singleton(key: str, Class: type[Actor]) -> Any:
+    """The mesh of the one actor under that key, in the controller's process."""
+    caller = _backend_choice.latest()
+    proc = caller.proc
+    controller = ProcRoster.of_one(proc.job, "root", proc.controller)
+    creator = Creator("root", proc.controller, "root", NO_POINT, "<root>")
+    roster = Roster(controller, controller.shape, key, key, Class.__name__, creator)
+    payload = proc.serializer.dumps((Class, (), {}))
+    with proc.mailbox.lock:
+        # Anyone may be first to ask, and a spawn under a key that is in use does nothing.
+        send_spawn(caller, [Target(roster, roster.shape)], True, payload)
+    return ActorMesh(proc, roster, roster.shape, describe(Class))
+
+
+def get_or_spawn_controller(name: str, Class: type[A], *args: Any, **kwargs: Any) -> Future[A]:
+    """The job's one actor of this name. The first request spawns it, with its own arguments."""
+    registry = singleton(_KEY, Controllers)
+    future: Future[A] = registry.get_or_spawn.call_one(name, Class, args, kwargs)
+    return future

@@ -1,0 +1,126 @@
+"""The warm template: the parent of a host's procs, which forks, kills and reaps them.
+
+It has one thread, and has imported the runtime but neither torch nor numpy, so a fork is safe
+and still heeds variables such as OMP_NUM_THREADS. When the lifeline or the agent goes, it kills
+every descendant and exits.
+"""
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import tempfile
+from typing import IO, Any, Final, NoReturn
+
+from monarch.backends.system import processes
+from monarch.runtime.errors import clip
+from monarch.runtime.util import new_packer, new_unpacker
+
+# From the agent: (SPAWN, proc, request) and (KILL, proc).
+# To it: (STARTED, proc, pid), (EXITED, proc, pid, returncode, stacks), (UNSTARTED, proc, why).
+SPAWN, KILL, STARTED, EXITED, UNSTARTED = range(5)
+_READ_BYTES: Final = 1 << 16
+
+
+class Template:
+    def __init__(self, lifeline: socket.socket, agent: socket.socket) -> None:
+        self._lifeline = lifeline
+        self._agent = agent
+        self._pack = new_packer()
+        self._procs: dict[int, tuple[str, IO[bytes]]] = {}  # by pid, with its file for crash stacks
+        self._wakeup, self._wakeup_writer = socket.socketpair()
+
+    def serve(self) -> tuple[Any, IO[bytes]]:
+        """Returns only in a forked proc, with its request and its file for crash stacks."""
+        self._wakeup_writer.setblocking(False)
+        signal.set_wakeup_fd(self._wakeup_writer.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGTERM, lambda *_: self._end_everything())
+        requests = new_unpacker()
+        poller = select.poll()
+        for sock in (self._lifeline, self._agent, self._wakeup):
+            poller.register(sock, select.POLLIN)
+        while True:
+            ready = {descriptor for descriptor, _ in poller.poll()}
+            if self._lifeline.fileno() in ready:
+                self._end_everything()
+            if self._wakeup.fileno() in ready:
+                self._wakeup.recv(_READ_BYTES)
+                self._reap()
+            if self._agent.fileno() in ready:
+                requests.feed(self._receive())
+                for kind, proc, *request in requests:
+                    if kind == KILL:
+                        self._kill(proc)
+                    elif stacks := self._fork(proc):
+                        return request[0], stacks
+
+    def _receive(self) -> bytes:
+        with contextlib.suppress(ConnectionError):
+            if data := self._agent.recv(_READ_BYTES):
+                return data
+        self._end_everything()
+
+    def _tell_agent(self, *event: object) -> None:
+        with contextlib.suppress(ConnectionError):
+            self._agent.sendall(self._pack(event))
+
+    def _fork(self, proc: str) -> IO[bytes] | None:
+        try:
+            stacks = unnamed_file()
+            pid = os.fork()
+        except OSError as error:
+            self._tell_agent(UNSTARTED, proc, str(error))
+            return None
+        if pid:
+            self._procs[pid] = (proc, stacks)
+            self._tell_agent(STARTED, proc, pid)
+            return None
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGCHLD, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)
+        os.setpgid(0, 0)
+        processes.die_with_parent()
+        processes.adopt_orphans()  # so that the template meets only those of dead procs
+        for inherited in (self._lifeline, self._agent, self._wakeup, self._wakeup_writer):
+            inherited.close()
+        for _, other in self._procs.values():
+            other.close()
+        return stacks
+
+    def _kill(self, proc: str) -> None:
+        for pid, (name, _) in self._procs.items():
+            if name == proc:
+                processes.kill_with_group(pid)
+
+    def _reap(self) -> None:
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return
+            if pid == 0:
+                break
+            if pid in self._procs:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(pid, signal.SIGKILL)
+                proc, stacks = self._procs.pop(pid)
+                with stacks:
+                    stacks.seek(0)
+                    text = clip(stacks.read().decode(errors="replace"))
+                self._tell_agent(EXITED, proc, pid, os.waitstatus_to_exitcode(status), text)
+        for orphan in set(processes.children()) - self._procs.keys():
+            processes.kill_with_group(orphan)
+
+    def _end_everything(self) -> NoReturn:
+        for pid in self._procs:
+            processes.kill_with_group(pid)
+        processes.end_all_descendants()
+        os._exit(0)
+
+
+def unnamed_file() -> IO[bytes]:
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("monarch"), "w+b", buffering=0)
+    return tempfile.TemporaryFile(buffering=0)

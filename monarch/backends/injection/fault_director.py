@@ -1,0 +1,227 @@
+"""Carries out a fault plan on the real processes of a job that runs on this machine.
+
+Every node connects to the director, apart from the job's own links, so that a partition cannot
+cut that off. Actors ask it at the start of each call what is in store for them.
+"""
+
+import atexit
+import contextlib
+import os
+import pickle
+import random
+import secrets
+import signal
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Final
+
+import cloudpickle
+
+from monarch.backends.injection import fault_agent
+from monarch.backends.net import Network, addresses
+from monarch.backends.node import FAULT_DIRECTOR_VARIABLE
+from monarch.backends.system import IoLoop, Timer
+from monarch.backends.trust import handshake
+from monarch.faults.injector import Injector, Undo
+from monarch.faults.kinds import Fault
+from monarch.faults.plan import FaultPlan
+from monarch.runtime import ids
+from monarch.runtime.seam import Connection
+from monarch.runtime.util import Buffer, new_packer, new_unpacker
+
+# Before a struck call goes on, signals get a moment to land, and nodes some more to obey.
+_SETTLE_S: Final = 0.05
+_SETTLE_MAX_S: Final = 2.0
+
+
+class _Node:
+    id = ""
+    pid = 0
+    address = ""
+    orders_due = 0
+
+    def __init__(self, director: "FaultDirector", connection: Connection) -> None:
+        self._director = director
+        self._connection = connection
+        self._messages = new_unpacker()
+
+    def received(self, data: Buffer) -> None:
+        self._messages.feed(data)
+        for kind, *fields in self._messages:
+            self._director.handlers[kind](self, *fields)
+
+    def closed(self, refused: bool) -> None:
+        self._director.forget(self)
+
+    def tell(self, *message: object) -> None:
+        self._connection.write(new_packer()(message))
+
+    def order(self, *message: object) -> None:
+        self.orders_due += 1
+        self.tell(*message)
+
+    def obeyed(self) -> None:
+        self.orders_due -= 1
+
+    def signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self.pid, number)
+
+
+class FaultDirector:
+    """The `Effects` of the real backend. Its clock starts with the job's first proc mesh."""
+
+    def __init__(self, plan: FaultPlan, announce: Callable[[str], None]) -> None:
+        self._plan = plan
+        self._announce = announce
+        self._io = IoLoop()
+        chance = random.Random(plan.seed)
+        self._injector = Injector(self, lambda: chance)
+        self._started_s: float | None = None
+        self._nodes: dict[str, _Node] = {}
+        self._ended: set[str] = set()
+        self._awaited: dict[str, list[Callable[[_Node], None]]] = {}
+        self._freezes: Counter[str] = Counter()
+        self._cuts: list[tuple[Sequence[str], bool]] = []
+        self._lost: set[str] = set()
+        self._controllers_host = ""
+        self.handlers: dict[int, Callable[..., None]] = {
+            fault_agent.HELLO: self._on_hello,
+            fault_agent.MESH: self._on_mesh,
+            fault_agent.OBEYED: _Node.obeyed,
+            fault_agent.CALL: self._on_call,
+            fault_agent.SPRING: self._on_spring,
+        }
+        token = secrets.token_bytes(32)
+        listener, address = addresses.bind(addresses.LOOPBACK)
+        Network(self._io, token).serve(listener, {handshake.FAULTS: partial(_Node, self)})
+        os.environ[FAULT_DIRECTOR_VARIABLE] = f"{address} {token.hex()}"
+        self._io.start_thread()
+        atexit.register(self._io.stop_thread)  # after the job's own shutdown
+
+    def finish(self) -> list[tuple[Any, str, bool]]:
+        """Strikes no more. Returns what `Injector.misses` does."""
+        self._injector.stop()
+        if self._started_s is None:
+            return [(fault, "the run made no proc mesh", False) for fault in self._plan]
+        meshes = self._injector.meshes.values()
+        if any(ids.worker_of(host) for mesh in meshes for host in mesh.roster.hosts):
+            note = "; --faults does not reach procs on attached workers or a job's hosts"
+            return [(fault, why + note, unfit) for fault, why, unfit in self._injector.misses()]
+        return list(self._injector.misses())
+
+    def forget(self, node: _Node) -> None:
+        self._nodes.pop(node.id, None)
+        self._ended.add(node.id)
+
+    def now(self) -> float:
+        return 0.0 if self._started_s is None else time.monotonic() - self._started_s
+
+    def after(self, delay_s: float, action: Callable[[], None]) -> None:
+        Timer(self._io, delay_s, action)
+
+    def is_running(self, proc: str) -> bool:
+        return proc not in self._ended and ids.host_of(proc) not in self._ended | self._lost
+
+    def is_controllers_host(self, host: str) -> bool:
+        return host == self._controllers_host
+
+    def crash(self, proc: str) -> None:
+        self._ended.add(proc)
+        self._on_node(proc, lambda node: node.signal(signal.SIGKILL))
+
+    def freeze(self, proc: str) -> Undo:
+        def count(change: int, node: _Node) -> None:
+            self._freezes[proc] += change
+            node.signal(signal.SIGSTOP if self._freezes[proc] else signal.SIGCONT)
+
+        self._on_node(proc, partial(count, 1))
+        return lambda: self._on_node(proc, partial(count, -1))
+
+    def disconnect(self, proc: str) -> None:
+        self._on_node(proc, lambda node: node.order(fault_agent.RESET))
+
+    def lose_host(self, host: str) -> Undo:
+        self._lost.add(host)
+        for id in [id for id in self._nodes if ids.host_of(id) == host]:
+            self.freeze(id)
+        return lambda: self.crash(host)  # its template then kills the procs
+
+    def cut_off(self, hosts: Sequence[str], one_way: bool) -> Undo:
+        def mend() -> None:
+            self._cuts.remove((hosts, one_way))
+            self._send_holds()
+
+        self._cuts.append((hosts, one_way))
+        self._send_holds()
+        return mend
+
+    def record(self, fault: Fault, procs: Sequence[str]) -> None:
+        self._announce(f"at {self.now():.3f} s: {fault}")
+
+    def _on_node(self, id: str, action: Callable[[_Node], None]) -> None:
+        if id in self._nodes:
+            action(self._nodes[id])
+        else:
+            self._awaited.setdefault(id, []).append(action)
+
+    def _stops(self, source: _Node, destination: _Node) -> bool:
+        for hosts, one_way in self._cuts:
+            leaves, enters = (ids.host_of(node.id) in hosts for node in (source, destination))
+            if leaves != enters and (leaves or not one_way):
+                return True
+        return False
+
+    def _send_holds(self) -> None:
+        nodes = self._nodes.values()
+        for node in nodes:
+            outward = [other.address for other in nodes if self._stops(node, other)]
+            inward = [other.address for other in nodes if self._stops(other, node)]
+            node.order(fault_agent.HOLD, outward, inward)
+
+    def _on_hello(self, node: _Node, id: str, pid: int, address: str) -> None:
+        node.id, node.pid, node.address = id, pid, address
+        self._nodes[id] = node
+        if pid == os.getpid():
+            self._controllers_host = ids.host_of(id)
+        if self._cuts:
+            self._send_holds()
+        if ids.host_of(id) in self._lost:
+            self.freeze(id)
+        for action in self._awaited.pop(id, ()):
+            action(node)
+
+    def _on_mesh(self, node: _Node, roster: bytes, running: bool) -> None:
+        self._injector.mesh_changed(pickle.loads(roster), running)
+        if self._started_s is None:
+            self._started_s = time.monotonic()
+            for fault in self._plan:
+                self._injector.add(fault)
+
+    def _on_call(self, node: _Node, number: int, proc: str, endpoint: str) -> None:
+        due = self._injector.delivered()
+        for fault in due:
+            self._injector.spring(fault)
+        raises, traps = self._injector.call_started(proc, endpoint)
+        error = raises and cloudpickle.dumps(raises.error)
+        answer = (fault_agent.ANSWER, number, (error, traps, self._injector.slowdown(proc)))
+        if due:
+            self._when_settled(lambda: node.tell(*answer))
+        else:
+            node.tell(*answer)
+
+    def _on_spring(self, node: _Node, number: int, fault: int) -> None:
+        self._injector.spring(fault)
+        self._when_settled(lambda: node.tell(fault_agent.ANSWER, number, None))
+
+    def _when_settled(self, action: Callable[[], None], left_s: float = _SETTLE_MAX_S) -> None:
+        def check() -> None:
+            awake = (node for node in self._nodes.values() if not self._freezes[node.id])
+            if left_s > 0 and any(node.orders_due for node in awake):
+                self._when_settled(action, left_s - _SETTLE_S)
+            else:
+                action()
+
+        self.after(_SETTLE_S, check)

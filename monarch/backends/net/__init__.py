@@ -1,0 +1,25 @@
+"""Sockets: their addresses, listening and dialling, and heartbeats between hosts.
+
+Threads: any thread dials and writes. The I/O thread accepts, reads and runs heartbeats.
+
+Lock: the mailbox's may be held by a writer, so nothing here blocks. Each connection has a lock of
+its own for writes, which is taken after the mailbox's and never before it.
+"""
+
+from monarch.backends.net import addresses, handover, heartbeat
+from monarch.backends.net.connection import SocketConnection
+from monarch.backends.net.heartbeat import Echo, Heartbeat
+from monarch.backends.net.network import HANDSHAKE_TIMEOUT_S, HANDSHAKES_MAX, Accept, Network
+
+__all__ = [
+    "HANDSHAKES_MAX",
+    "HANDSHAKE_TIMEOUT_S",
+    "Accept",
+    "Echo",
+    "Heartbeat",
+    "Network",
+    "SocketConnection",
+    "addresses",
+    "handover",
+    "heartbeat",
+]

@@ -1,0 +1,98 @@
+"""Heartbeats between host agents, on connections of their own so that no backlog delays them."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Final
+
+from monarch.backends.net.network import Network
+from monarch.backends.system import Timer
+from monarch.backends.trust import handshake
+from monarch.runtime.seam import Connection
+from monarch.runtime.util import Buffer
+
+BEATS_PER_TIMEOUT: Final = 8
+
+
+class Echo:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def received(self, data: Buffer) -> None:
+        self._connection.write(b".")
+
+    def closed(self, refused: bool) -> None:
+        pass
+
+
+class _Line:
+    """One connection to an `Echo`. It reports each answer, and its own end."""
+
+    def __init__(self, network: Network, address: str, report: Callable[["_Line", bool], None]):
+        self._report = report
+        self.connection = network.dial(address, handshake.HEARTBEAT, self)
+
+    def received(self, data: Buffer) -> None:
+        self._report(self, True)
+
+    def closed(self, refused: bool) -> None:
+        self._report(self, False)
+
+
+async def answers(network: Network, address: str, timeout_s: float) -> bool:
+    """Whether a node of this job can be reached there. On the I/O thread."""
+    reports: asyncio.Queue[bool] = asyncio.Queue()
+    line = _Line(network, address, lambda _, answered: reports.put_nowait(answered))
+    line.connection.write(b".")
+    try:
+        return await asyncio.wait_for(reports.get(), timeout_s)
+    except TimeoutError:
+        return False
+    finally:
+        line.connection.close()
+
+
+class Heartbeat:
+    """Counts unanswered beats, not seconds: time for which we were frozen is nobody's silence.
+
+    After a miss, each beat also tries a new connection. TCP doubles its wait with each loss, so the
+    old one could stay silent for as long again after a partition has healed.
+    """
+
+    def __init__(
+        self, network: Network, address: str, timeout_s: float, on_silent: Callable[[], None]
+    ) -> None:
+        self._network = network
+        self._address = address
+        self._interval_s = timeout_s / BEATS_PER_TIMEOUT
+        self._on_silent = on_silent
+        self._lines: list[_Line] = []
+        self._unanswered = 0
+        self._timer = Timer(network.io, self._interval_s, self._beat)
+
+    def cancel(self) -> None:
+        self._timer.cancel()
+        for line in self._lines.copy():
+            line.connection.close()
+
+    def _on_report(self, line: _Line, answered: bool) -> None:
+        if line not in self._lines:
+            return
+        self._lines.remove(line)
+        if answered:
+            self._unanswered = 0
+            for other in self._lines:
+                other.connection.close()
+            self._lines = [line]
+
+    def _beat(self) -> None:
+        if self._network.closed:
+            return
+        if self._unanswered >= BEATS_PER_TIMEOUT:
+            self.cancel()
+            self._on_silent()
+            return
+        if self._unanswered or not self._lines:
+            self._lines.append(_Line(self._network, self._address, self._on_report))
+        self._lines[-1].connection.write(b".")
+        self._unanswered += 1
+        self._timer = Timer(self._network.io, self._interval_s, self._beat)

@@ -1,0 +1,170 @@
+"""The sockets of one node: its listener, the connections it dials, and their end."""
+
+import errno
+import logging
+import socket
+from collections.abc import Callable
+from typing import Final
+
+from monarch.backends.net import addresses, handover
+from monarch.backends.net.connection import SocketConnection
+from monarch.backends.system import IoLoop, Timer
+from monarch.backends.trust import Contexts, Handshake, TlsLayer
+from monarch.runtime import ids
+from monarch.runtime.seam import Connection, Receiver
+from monarch.runtime.util import Buffer
+
+HANDSHAKE_TIMEOUT_S: Final = 10.0
+HANDSHAKES_MAX: Final = 256  # then the oldest is dropped, so idle strangers cannot starve us
+_ACCEPT_RETRY_S: Final = 1.0
+_HANDOVER_RETRY_S: Final = 0.02
+
+Accept = Callable[[Connection], Receiver]
+logger = logging.getLogger("monarch")
+
+
+class _NoConnection(Connection):
+    def write(self, data: Buffer) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class Network:
+    def __init__(self, io: IoLoop, token: bytes, tls: Contexts | None = None) -> None:
+        self.io = io
+        self.token = token
+        self.tls = tls
+        self.worker: str | None = None  # the one that this node is on
+        self.connections: dict[SocketConnection, str | None] = {}  # with the address dialled
+        self.on_dial: Callable[[SocketConnection, str], None] | None = None
+        self.closed = False
+        self._listener: socket.socket | None = None
+        self._services: dict[int, Accept] = {}
+        self._handshakes: dict[SocketConnection, Timer] = {}
+
+    def serve(self, listener: socket.socket, services: dict[int, Accept]) -> None:
+        listener.setblocking(False)
+        self._listener = listener
+        self._services = services
+        self.io.call_soon(self._start_accepting)
+
+    def dial(self, address: str, service: int, receiver: Receiver) -> Connection:
+        if self.tls is None:
+            return self._dial(address, service, receiver)
+        layer = TlsLayer(self.tls.client)
+        layer.above = receiver
+        layer.below = self._dial(address, service, layer)
+        layer.start()
+        return layer
+
+    def _dial(self, address: str, service: int, receiver: Receiver) -> Connection:
+        def on_close(connection: SocketConnection, refused: bool) -> None:
+            self.connections.pop(connection, None)
+            if not self.closed:
+                receiver.closed(refused)
+
+        if self.closed:
+            return _NoConnection()
+        family, location = addresses.parse(address)
+        worker, extension = ids.split_extension(address)
+        # A worker's address may lead to it only from outside, so neighbours do without it.
+        next_door = worker == self.worker
+        try:
+            sock, theirs = socket.socketpair() if next_door else (socket.socket(family), None)
+        except OSError as error:
+            logger.warning("cannot open a connection to %s: %s", address, error)
+            self.io.call_soon(receiver.closed, False)
+            return _NoConnection()
+        handshake = Handshake(self.token, service, "" if next_door else extension)
+        connection = SocketConnection(self.io, sock, handshake, lambda _: receiver, on_close)
+        self.connections[connection] = address
+        if self.on_dial is not None:
+            self.on_dial(connection, address)
+        if theirs is not None:
+            self._hand_over(connection, theirs, extension)
+            return connection
+        try:
+            status = sock.connect_ex(location)
+        except OSError:
+            status = errno.EHOSTUNREACH
+        if status in (0, errno.EINPROGRESS):
+            self.io.call_soon(connection.start)
+        else:
+            connection.close(refused=status in (errno.ECONNREFUSED, errno.ENOENT))
+        return connection
+
+    def _hand_over(
+        self, connection: SocketConnection, theirs: socket.socket, extension: str
+    ) -> None:
+        try:
+            if connection in self.connections:
+                handover.give(theirs, extension)
+                self.io.call_soon(connection.start)
+        except BlockingIOError:
+            Timer(
+                self.io, _HANDOVER_RETRY_S, lambda: self._hand_over(connection, theirs, extension)
+            )
+            return
+        except OSError as error:
+            connection.close(refused=error.errno in (errno.ECONNREFUSED, errno.ENOENT))
+        theirs.close()
+
+    def close(self) -> None:
+        """On the I/O thread. Receivers hear no more."""
+        self.closed = True
+        if self._listener is not None:
+            self.io.loop.remove_reader(self._listener.fileno())
+            self._listener.close()
+            self._listener = None
+        for connection in list(self.connections):
+            connection.flush()
+            connection.receiver = None
+            connection.close()
+
+    def _start_accepting(self) -> None:
+        if self._listener is not None:
+            self.io.loop.add_reader(self._listener.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        assert self._listener is not None
+        try:
+            sock = handover.accept(self._listener)
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError as error:
+            logger.warning("cannot accept a connection: %s", error)
+            self.io.loop.remove_reader(self._listener.fileno())
+            Timer(self.io, _ACCEPT_RETRY_S, self._start_accepting)
+            return
+        if len(self._handshakes) >= HANDSHAKES_MAX:
+            oldest = next(iter(self._handshakes))
+            self._end_handshake(oldest)
+            oldest.close()
+        handshake = Handshake(self.token)
+        connection = SocketConnection(self.io, sock, handshake, self._on_trusted, self._on_close)
+        self.connections[connection] = None
+        self._handshakes[connection] = Timer(self.io, HANDSHAKE_TIMEOUT_S, connection.close)
+        connection.start()
+
+    def _end_handshake(self, connection: SocketConnection) -> None:
+        if timer := self._handshakes.pop(connection, None):
+            timer.cancel()
+
+    def _on_trusted(self, connection: SocketConnection) -> Receiver | None:
+        self._end_handshake(connection)
+        assert connection.handshake is not None and connection.handshake.service is not None
+        accept = self._services.get(connection.handshake.service)
+        if accept is None or self.tls is None:
+            return accept(connection) if accept else None
+        layer = TlsLayer(self.tls.server)
+        layer.below = connection
+        layer.above = accept(layer)
+        return layer
+
+    def _on_close(self, connection: SocketConnection, refused: bool) -> None:
+        self._end_handshake(connection)
+        self.connections.pop(connection, None)
+        if connection.receiver is not None:
+            connection.receiver.closed(False)

@@ -1,0 +1,175 @@
+"""The `Backend` of a node that lives in a real process."""
+
+import asyncio
+import glob
+import os
+import random
+import secrets
+import socket
+from collections.abc import Callable
+from functools import cached_property
+
+import uvloop
+
+from monarch.backends.hosts import IN_PROCESS_PREFIX, HostProcess, InProcessBackend, InProcessHost
+from monarch.backends.net import Accept, Echo, Heartbeat, Network, addresses
+from monarch.backends.node import shared_memory
+from monarch.backends.node.inspection import ProcessInspector
+from monarch.backends.node.shared_memory import SharedMemory
+from monarch.backends.system import SPIN_S, IoLoop, Timer, interrupt
+from monarch.backends.trust import Contexts, Credentials, handshake
+from monarch.backends.workers import Attachment
+from monarch.runtime import ids
+from monarch.runtime.errors import MeshFailure
+from monarch.runtime.seam import (
+    Cancellable,
+    Connection,
+    Devices,
+    Doorbell,
+    OsDoorbell,
+    Receiver,
+)
+
+FAULT_DIRECTOR_VARIABLE = "MONARCH_FAULT_DIRECTOR"  # set by `monarch run --faults`
+
+
+class _Doorbell(OsDoorbell):
+    io: IoLoop
+
+    def wait(self, timeout_s: float | None, reason: object) -> bool:
+        if self.io.unflushed:
+            self.io.flush_all()
+        if timeout_s is None or timeout_s > SPIN_S:
+            self.io.spinner.spin_while(self.empty)
+        return super().wait(timeout_s, reason)
+
+
+class _Unwatched:
+    def cancel(self) -> None:
+        pass
+
+
+class RealBackend(InProcessBackend):
+    def __init__(
+        self,
+        io: IoLoop,
+        credentials: Credentials,
+        bind: str,
+        on_exit: Callable[[int], None] = os._exit,
+        listener: tuple[socket.socket, str] | None = None,
+    ) -> None:
+        """It listens at `bind`, or on the given socket; the hosts that it starts, beside that."""
+        self.job = credentials.name
+        self.pid = os.getpid()
+        self.random = random.Random()
+        self.io = io
+        self.inspector = ProcessInspector(io)
+        self.network = Network(
+            io, credentials.token, Contexts(credentials.tls) if credentials.tls else None
+        )
+        self.remote_memory = (
+            SharedMemory(io, credentials.controller_pid) if shared_memory.is_supported() else None
+        )
+        self._credentials = credentials
+        self._bind = bind
+        self._on_exit = on_exit
+        self._listener, self.address = listener or addresses.bind(bind)
+        worker, extension = ids.split_extension(self.address)
+        self.network.worker = worker if extension else None
+        self._hosts: dict[str, HostProcess | InProcessHost] = {}
+        self._attachments: dict[str, Attachment] = {}
+
+    @cached_property
+    def devices(self) -> Devices:
+        from monarch.backends.node.devices import RealDevices
+
+        return RealDevices(self, self.address)
+
+    def sibling(self, on_exit: Callable[[int], None] = os._exit) -> "RealBackend":
+        """The backend of another node in this process."""
+        sibling = RealBackend(self.io, self._credentials, addresses.beside(self._bind), on_exit)
+        sibling.machine = self.machine
+        return sibling
+
+    def doorbell(self) -> Doorbell:
+        bell = _Doorbell()
+        bell.io = self.io
+        return bell
+
+    def new_event_loop(self) -> asyncio.AbstractEventLoop:
+        return uvloop.new_event_loop()
+
+    def unique_name(self) -> str:
+        return secrets.token_hex(6)
+
+    def gpu_count(self) -> int:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if visible is None:
+            return len(glob.glob("/dev/nvidia[0-9]*"))
+        return sum(1 for device in visible.split(",") if device.strip() not in ("", "-1"))
+
+    def call_later(self, delay_s: float, callback: Callable[[], None]) -> Cancellable:
+        return Timer(self.io, delay_s, callback)
+
+    def listen(self, accept: Accept) -> str:
+        self.network.serve(self._listener, {handshake.MAILBOX: accept, handshake.HEARTBEAT: Echo})
+        return self.address
+
+    def connect(self, address: str, receiver: Receiver) -> Connection:
+        return self.network.dial(address, handshake.MAILBOX, receiver)
+
+    def watch_host(self, host: str, timeout_s: float, on_silent: Callable[[], None]) -> Cancellable:
+        if host.startswith(IN_PROCESS_PREFIX):
+            return _Unwatched()  # its answers would need a user's GIL
+        return Heartbeat(self.network, ids.host_address(host), timeout_s, on_silent)
+
+    def start_host(self, in_process: bool) -> str:
+        host: HostProcess | InProcessHost
+        if in_process:
+            host = InProcessHost(self.io, self.sibling)
+        else:
+            host = HostProcess(self.io, self._credentials, addresses.beside(self._bind))
+        self._hosts[host.id] = host
+        return host.id
+
+    def end_host(self, host: str, on_ended: Callable[[], None]) -> None:
+        ending = self._attachments.pop(host, None) or self._hosts.pop(host)
+        self.io.call_soon(ending.end, on_ended)
+
+    def attach_host(
+        self,
+        worker: str,
+        owner: str,
+        tls: tuple[str, str] | None,
+        on_attached: Callable[[str | None], None],
+    ) -> str:
+        if tls is not None and tls != tuple(self._credentials.tls or ()):
+            how = "with other TLS files" if self._credentials.tls else "without TLS"
+            raise RuntimeError(
+                f"this job has started {how}."
+                " Call attach_to_workers() before making any other mesh, or start with"
+                " enable_transport(..., ca=..., private_key=...)"
+            )
+        others = list(self._attachments.values())
+        attachment = Attachment(
+            self.network, self._credentials, self.settings, worker, owner, on_attached, others
+        )
+        self._attachments[attachment.id] = attachment
+        return attachment.id
+
+    def end_worker(self, host: str, on_ended: Callable[[], None]) -> None:
+        self.io.call_soon(self._attachments.pop(host).end_worker, on_ended)
+
+    def exit(self, code: int) -> None:
+        self._on_exit(code)
+
+    def interrupt_controller(self, failure: MeshFailure) -> None:
+        interrupt.interrupt_main_thread()
+
+    def close(self) -> None:
+        """On the I/O thread, for a node whose process lives on."""
+        self.network.close()
+        while self._attachments:
+            self._attachments.popitem()[1].abandon()
+        while self._hosts:
+            self._hosts.popitem()[1].end(lambda: None)

@@ -1,0 +1,63 @@
+"""Makes this process the controller of a real job."""
+
+import atexit
+import contextlib
+import os
+import sys
+from typing import Final
+
+from monarch.backends.control import RealControlServer
+from monarch.backends.net import addresses
+from monarch.backends.node import RealBackend
+from monarch.backends.programs.under_faults import submit_to_faults
+from monarch.backends.system import IoLoop, interrupt
+from monarch.backends.trust import Credentials
+from monarch.runtime.nodes import Controller, start_controller
+from monarch.runtime.proc import Future, Mapped
+from monarch.runtime.settings import settings
+
+# After Ctrl-C or an uncaught error the user wants the prompt back, not a patient stop.
+_STOP_BUDGET_AFTER_ERROR_S: Final = 1.5
+_KILLING_S: Final = 10.0
+
+
+class ControllerProcess:
+    def __init__(self, bind: str, tls: tuple[str, str] | None = None) -> None:
+        interrupt.prepare()
+        self._bind = bind
+        self._io = IoLoop()
+        self._backend = RealBackend(self._io, Credentials.new(tls), bind)
+        self._io.start_thread()
+        self.controller: Controller = start_controller(
+            self._backend, self._backend.start_host(False)
+        )
+        submit_to_faults(self._backend, self.controller.proc.id)
+        local = addresses.fresh_ipc() if bind.startswith("ipc://") else addresses.LOOPBACK
+        self._backend.control_server = self._control_server = RealControlServer(
+            self._io, self.controller, local
+        )
+        atexit.register(self._at_exit)
+
+    def shut_down(self, budget_s: float) -> Future[None]:
+        return Mapped(self.controller.shut_down(budget_s), lambda _: self._release())
+
+    def _release(self) -> None:
+        atexit.unregister(self._at_exit)
+        self._control_server.close()
+        self._io.call_soon(self._backend.close)
+        self._io.stop_thread()
+        _, location = addresses.parse(addresses.split(self._bind)[1])
+        if isinstance(location, str):
+            with contextlib.suppress(OSError, ValueError):
+                os.unlink(location)
+
+    def _at_exit(self) -> None:
+        if os.getpid() != self._backend.pid:
+            return  # a forked copy
+        budget_s = settings.stop_timeout
+        if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
+            budget_s = min(budget_s, _STOP_BUDGET_AFTER_ERROR_S)
+        with contextlib.suppress(
+            KeyboardInterrupt, TimeoutError
+        ):  # the lifelines will end what is left
+            self.shut_down(budget_s).get(2 * budget_s + _KILLING_S)

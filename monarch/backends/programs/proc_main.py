@@ -1,0 +1,161 @@
+"""The life of a proc's process, from the fork to the exit."""
+
+import atexit
+import contextlib
+import faulthandler
+import importlib
+import io as python_io
+import math
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import IO, Any, Final, NoReturn
+
+from monarch.backends.hosts import unnamed_file
+from monarch.backends.node import RealBackend, inspection
+from monarch.backends.programs.under_faults import submit_to_faults
+from monarch.backends.system import IoLoop, binding, processes
+from monarch.backends.trust import Credentials
+from monarch.runtime import ids
+from monarch.runtime.nodes import launched
+from monarch.runtime.proc import context
+from monarch.runtime.seam import LaunchSpec, ProcOptions
+from monarch.runtime.settings import settings
+from monarch.runtime.util import new_packer, parse_list, python_command, unpack
+
+# Variables that act only as a process starts, so that a fork would ignore a change in them.
+_STARTUP_PREFIXES: Final = ("LD_", "DYLD_", "PYTHON", "MALLOC_")
+_MAIN_THREAD_WAIT_S: Final = 0.25
+
+
+class ProcBackend(RealBackend):
+    """Gives the main thread to the first actor, since signal handlers need it."""
+
+    def __init__(self, io: IoLoop, credentials: Credentials, bind: str) -> None:
+        super().__init__(io, credentials, bind)
+        self._main_thread_work: SimpleQueue[Callable[[], None] | int] = SimpleQueue()
+        self._main_thread_taken = False
+        self._exiting = False
+
+    def start_actor_thread(self, name: str, body: Callable[[], None]) -> None:
+        if self._main_thread_taken:
+            self.start_thread(name, body)
+        else:
+            self._main_thread_taken = True
+            self._main_thread_work.put(body)
+
+    def exit(self, code: int) -> None:
+        def exit_without_main_thread() -> None:
+            time.sleep(_MAIN_THREAD_WAIT_S)
+            if not self._exiting:
+                _exit_without_finalizing(code)
+
+        self._main_thread_work.put(code)
+        with contextlib.suppress(RuntimeError):  # the interpreter is already exiting
+            self.start_thread("exit", exit_without_main_thread)
+
+    def run_main_thread(self) -> NoReturn:
+        while not isinstance(work := self._main_thread_work.get(), int):
+            work()
+        self._exiting = True
+        if self.has_stuck_threads:
+            _exit_without_finalizing(work)
+        sys.exit(work)
+
+
+def _exit_without_finalizing(code: int) -> NoReturn:
+    atexit._run_exitfuncs()
+    _flush_output()
+    os._exit(code)
+
+
+def start(request: Any, stacks: IO[bytes]) -> NoReturn:
+    """In a fresh fork of the template."""
+    _, _, proc, spec, options, _ = request
+    environment = (spec["env"] or dict(os.environ)) | launched.own_variables(proc, spec, options)
+    if "OMP_NUM_THREADS" not in environment:
+        environment["OMP_NUM_THREADS"] = str(_threads_per_proc(proc, spec, options))
+    program = options.get("program", sys.executable)
+    if program != sys.executable or _startup_part(environment) != _startup_part(os.environ):
+        handover = unnamed_file()
+        handover.write(new_packer()((request, stacks.fileno())))
+        handover.seek(0)
+        for file in (handover, stacks):
+            os.set_inheritable(file.fileno(), True)
+        command = python_command(program, __name__, handover.fileno())
+        with _reporting_to(stacks):
+            os.execvpe(program, command, environment)
+    os.environ.clear()
+    os.environ.update(environment)
+    time.tzset()
+    tempfile.tempdir = None
+    _run(request, stacks)
+
+
+def main(handover_descriptor: int) -> NoReturn:
+    """After an exec."""
+    with open(handover_descriptor, "rb") as handover:
+        request, stacks_descriptor = unpack(handover.read())
+    os.set_inheritable(stacks_descriptor, False)
+    del sys.argv[1:]
+    _run(request, open(stacks_descriptor, "wb", buffering=0))  # noqa: SIM115
+
+
+def _run(request: Any, stacks: IO[bytes]) -> NoReturn:
+    credentials, bind, id, spec, options, bootstrap = request
+    faulthandler.enable(stacks)
+    inspection.allow_forced_stacks()
+    with _reporting_to(stacks):
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            os.chdir(spec["cwd"])
+        binding.apply(options.get("bind", {}))
+        extra = options.get("env", {}).get("PYTHONPATH", "").split(os.pathsep)
+        own = [] if spec["env"] else sys.path  # see remote_launch.py
+        sys.path[:] = [*filter(None, extra), *spec["path"], *own]
+        importlib.invalidate_caches()
+        settings.reset(spec["settings"])
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, python_io.TextIOWrapper):
+                # Also flushes at "\r", and keeps each rank's lines whole.
+                stream.reconfigure(line_buffering=True, write_through=False)
+        io = IoLoop()
+        io.start_thread()
+        atexit.register(io.stop_thread)
+        backend = ProcBackend(io, Credentials(*credentials), bind)
+        submit_to_faults(backend, id)
+        proc = launched.boot(backend, id, spec)
+    context.default_roots.append(proc.root)
+    launched.run_bootstrap(proc, bootstrap)
+    backend.run_main_thread()
+
+
+@contextlib.contextmanager
+def _reporting_to(stacks: IO[bytes]) -> Any:
+    """An error this early reaches the owner as part of the cause of death."""
+    try:
+        yield
+    except Exception as error:
+        stacks.write(f"It could not start: {error!r}".encode(errors="replace"))
+        os._exit(1)
+
+
+def _threads_per_proc(proc: str, spec: LaunchSpec, options: ProcOptions) -> int:
+    bind = options.get("bind", {})
+    if cpus := bind.get("cpus") or bind.get("physcpubind"):
+        return len(parse_list(cpus))
+    # Local hosts all share one machine, and a worker has its own.
+    sharing = spec["per_host"] if ids.worker_of(proc) else math.prod(spec["sizes"])
+    return max(1, processes.cpu_count() // sharing)
+
+
+def _startup_part(environment: Any) -> dict[str, str]:
+    return {key: environment[key] for key in environment if key.startswith(_STARTUP_PREFIXES)}
+
+
+def _flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()

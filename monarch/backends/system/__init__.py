@@ -1,0 +1,12 @@
+"""The I/O loop, and what the operating system offers for processes, signals, CPUs and memory.
+
+Threads: `IoLoop` is the I/O thread, and any thread may give it work. The rest runs on its caller's.
+
+Lock: nothing here uses it.
+"""
+
+from monarch.backends.system import binding, interrupt, processes, syscalls
+from monarch.backends.system.io_loop import IoLoop, Timer
+from monarch.backends.system.spinning import SPIN_S
+
+__all__ = ["SPIN_S", "IoLoop", "Timer", "binding", "interrupt", "processes", "syscalls"]

@@ -1,0 +1,88 @@
+"""The one event loop per process that reads sockets and runs timers."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from typing import Protocol
+
+import uvloop
+
+from monarch.backends.system.spinning import Spinner
+
+READ_BYTES_MAX = 256 << 10
+
+
+class Flushable(Protocol):
+    def flush(self) -> None: ...
+
+
+class Timer:
+    """Can be set and cancelled from any thread."""
+
+    def __init__(self, io: "IoLoop", delay_s: float, callback: Callable[[], None]) -> None:
+        self._io = io
+        self._callback: Callable[[], None] | None = callback
+        self._handle: asyncio.Handle | None = None
+        if io.is_current():
+            self._arm(delay_s)
+        else:
+            io.call_soon(self._arm, delay_s)
+
+    def cancel(self) -> None:
+        self._callback = None
+        if self._handle is not None:
+            self._io.call_soon(self._handle.cancel)
+
+    def _arm(self, delay_s: float) -> None:
+        if self._callback is not None:
+            self._handle = self._io.loop.call_later(delay_s, self._fire)
+
+    def _fire(self) -> None:
+        callback, self._callback, self._handle = self._callback, None, None
+        if callback is not None:
+            callback()
+
+
+class IoLoop:
+    def __init__(self) -> None:
+        self.loop = uvloop.new_event_loop()
+        self.read_buffer = memoryview(bytearray(READ_BYTES_MAX))
+        self.unflushed: dict[Flushable, None] = {}
+        self.spinner = Spinner()  # for the threads that wait on this one
+        self._thread = threading.current_thread()
+        self._ident = threading.get_ident()
+
+    def start_thread(self) -> None:
+        self._thread = threading.Thread(target=self._run, name="monarch-io", daemon=True)
+        self._ident = 0
+        self._thread.start()
+
+    def stop_thread(self) -> None:
+        self.flush_all()
+        # Two turns of the loop, so that sockets that are closing get theirs.
+        self.call_soon(self.loop.call_soon, self.loop.stop)
+        self._thread.join(timeout=1.0)
+
+    def is_current(self) -> bool:
+        return threading.get_ident() == self._ident
+
+    def call_soon(self, callback: Callable[..., object], *args: object) -> None:
+        try:
+            self.loop.call_soon_threadsafe(callback, *args)
+        except RuntimeError:
+            pass  # the loop has closed, and all its sockets with it
+
+    def flush_soon(self, connection: Flushable) -> None:
+        if connection not in self.unflushed:
+            self.unflushed[connection] = None
+            self.call_soon(self.flush_all)
+
+    def flush_all(self) -> None:
+        for connection in list(self.unflushed):
+            self.unflushed.pop(connection, None)
+            connection.flush()
+
+    def _run(self) -> None:
+        self._ident = threading.get_ident()
+        self.loop.run_forever()
+        self.loop.close()

@@ -1,0 +1,119 @@
+"""The controller's proc: the root of the ownership tree."""
+
+import sys
+from collections import deque
+from collections.abc import Callable
+
+from monarch.runtime import ids, messages
+from monarch.runtime.errors import STOPPED, Cause, MeshFailure, ProcHalted, format_traceback
+from monarch.runtime.observe import Collector, answer_questions
+from monarch.runtime.proc import Future, Instance, Proc, Promise, context, on_done
+from monarch.runtime.seam import Backend
+from monarch.runtime.util import report
+
+_BURST_S = 5.0
+
+
+class UnhandledFault(Exception):
+    """What the default fault hook raises."""
+
+
+def unhandled_fault_hook(failure: MeshFailure) -> None:
+    """Gets the failures of meshes that the controller owns. Assign your own in its place.
+
+    If the hook returns, the failure is dropped. If it raises, as this one does, the failure is
+    reported and the controller is interrupted.
+    """
+    raise UnhandledFault(failure.report())
+
+
+def _current_hook() -> Callable[[MeshFailure], object]:
+    return getattr(sys.modules.get("monarch.actor"), "unhandled_fault_hook", unhandled_fault_hook)
+
+
+class Controller(Instance):
+    def __init__(self, proc: Proc) -> None:
+        super().__init__(proc, "root", "root")
+        self._faults: deque[MeshFailure] = deque()  # the first is with the hook
+        self._last_interrupt: tuple[object, float] = (None, 0.0)  # for which mesh, and when
+        self._shutdown: Promise[None] | None = None
+        self._hook_idle: Callable[[], None] = lambda: None
+        proc.mailbox.handlers[messages.TRACE] = lambda id, m: proc.feature(Collector).add(id, m[1])
+
+    def supervise(self, failure: MeshFailure, escalate: bool) -> bool:
+        if escalate:
+            self._faults.append(failure)
+            if len(self._faults) == 1:
+                try:
+                    self.proc.backend.start_thread("unhandled_fault_hook", self._run_hook)
+                except RuntimeError as error:
+                    self._interrupt(self._faults.pop(), error)
+        return escalate
+
+    def end(self, cause: Cause, error: BaseException | None = None) -> None:
+        with self.proc.mailbox.lock:
+            if self.ending is None:
+                self.supervise(MeshFailure("root", 0, f"actor {self}", cause), escalate=True)
+
+    def shut_down(self, budget_s: float) -> Future[None]:
+        proc = self.proc
+        cause = Cause(STOPPED, "the controller shut down")
+
+        def finish() -> None:
+            for callback in proc.before_exit:
+                callback()
+            done.resolve()
+
+        def end_host() -> None:
+            proc.mailbox.close(cause)
+            proc.backend.end_host(proc.mailbox.host, finish)
+
+        def hear_faults() -> None:
+            self._hook_idle = proc.mailbox.once_within(budget_s, end_host)
+            if not self._faults:
+                self._hook_idle()
+
+        with proc.mailbox.lock:
+            if self._shutdown is None:
+                done = self._shutdown = Promise(proc.backend, "the controller to shut down")
+                on_done(proc.wind_down(cause, budget_s), hear_faults)
+            return self._shutdown
+
+    def _run_hook(self) -> None:
+        context.instance_var.set(self)
+        while True:
+            failure = self._faults[0]
+            try:
+                _current_hook()(failure)
+            except ProcHalted:
+                raise
+            except BaseException as error:
+                self._interrupt(failure, error)
+            with self.proc.mailbox.lock:
+                self._faults.popleft()
+                if not self._faults:
+                    self._hook_idle()
+                    return
+
+    def _interrupt(self, failure: MeshFailure, error: BaseException) -> None:
+        text = f"Unhandled failure: {failure.report()}"
+        if not isinstance(error, UnhandledFault):
+            text += f"\nunhandled_fault_hook raised:\n{format_traceback(error).rstrip()}"
+        report(text)
+        # Ranks tend to fail together, and more interrupts would only break the user's `finally`.
+        mesh, now_s = (failure.mesh_name, failure._generation), self.proc.backend.now()
+        last_mesh, last_s = self._last_interrupt
+        if self.ending is None and (mesh != last_mesh or now_s - last_s > _BURST_S):
+            self._last_interrupt = (mesh, now_s)
+            self.proc.backend.interrupt_controller(failure)
+
+
+def start_controller(backend: Backend, host: str) -> Controller:
+    id = ids.proc_id(host, "client", 0)
+    proc = Proc(backend, id, id, Controller)
+    answer_questions(proc)
+    proc.mailbox.open()
+    proc.become_ready()
+    assert isinstance(proc.root, Controller)
+    context.job_roots[proc.job] = proc.root
+    return proc.root

@@ -1,0 +1,44 @@
+"""The questions that a proc answers. Most are never asked any, so this is made on demand."""
+
+from functools import partial
+
+from monarch.runtime import messages
+from monarch.runtime.messages import Envelope
+from monarch.runtime.observe import log_level
+from monarch.runtime.observe.log_forwarding import LINES, LOGGING, STARTED
+from monarch.runtime.observe.log_printer import LogPrinter
+from monarch.runtime.observe.questions import Answer, Questions
+from monarch.runtime.observe.status import STATUS, describe_proc
+from monarch.runtime.proc import Proc
+
+
+class ProcQuestions(Questions):
+    def __init__(self, proc: Proc) -> None:
+        super().__init__(proc.mailbox)
+        self._proc = proc
+        self.topics |= {
+            STATUS: partial(describe_proc, proc),
+            STARTED: lambda answer: answer(None),
+            LOGGING: self._set_logging,
+            LINES: lambda *batch: proc.feature(LogPrinter).accept(*batch),
+        }
+
+    def _set_logging(self, answer: Answer, level: int, pipe: str | None, stream: bool) -> None:
+        """Answers with the problem, if any."""
+        log_level.set_level(self._proc, level)
+        try:
+            if pipe is not None:
+                self._proc.backend.inspector.redirect_output(pipe, stream)
+        except OSError as error:
+            answer(str(error))
+        else:
+            answer(None)
+
+
+def answer_questions(proc: Proc) -> None:
+    """Makes a proc answer questions. Call it before its mailbox opens."""
+
+    def on_first_question(asker: str, message: Envelope) -> None:
+        proc.feature(ProcQuestions).on_question(asker, message)
+
+    proc.mailbox.handlers[messages.ASK] = on_first_question

@@ -1,0 +1,209 @@
+"""Channels: a picklable `Port` to send on, and the `PortReceiver` that stays where it was made."""
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, overload
+
+from monarch.runtime import messages
+from monarch.runtime.errors import SupervisionError
+from monarch.runtime.messages import LINK_QUEUE
+from monarch.runtime.proc import context
+from monarch.runtime.proc.calling.backpressure import wait_for_room
+from monarch.runtime.proc.calling.calls import decode_reply
+from monarch.runtime.proc.future import Future, raising
+from monarch.runtime.transport import Gauge
+from monarch.runtime.util import Payload
+
+if TYPE_CHECKING:
+    from monarch.runtime.proc.proc import Proc
+
+T = TypeVar("T")
+
+_SPENT = "this port was opened with once=True, and its message was received"
+
+
+class Queue:
+    """Items that waiters claim, one each. A wait that ends empty-handed takes nothing."""
+
+    def __init__(
+        self, proc: "Proc", on_claim: Callable[[Any], None] = lambda item: None, once: bool = False
+    ) -> None:
+        self.once = once
+        self.spent = False
+        self.proc = proc
+        self.items: deque[Any] = deque()
+        self.wakers: list[Callable[[], None]] = []
+        self.on_claim = on_claim
+
+    def put(self, item: object) -> None:
+        self.items.append(item)
+        for wake in self.wakers.copy():
+            wake()
+
+
+class Claim(Future[T]):
+    """The next item of a queue at the time that someone waits."""
+
+    _reason = "a port"
+
+    def __init__(self, queue: Queue, finish: Callable[[Any], T]) -> None:
+        self._prepare(queue.proc.backend)
+        self._wakers = queue.wakers
+        self._queue = queue
+        self._finish_item = finish
+
+    def _ready(self) -> bool:
+        queue = self._queue
+        with queue.proc.mailbox.lock:
+            if self._finish is None and queue.spent:
+                self._resolve(raising(ValueError(_SPENT)))
+            elif self._finish is None and queue.items:
+                item, queue.spent = queue.items.popleft(), queue.once
+                queue.on_claim(item)
+                self._resolve(partial(self._finish_item, item))
+        return self._finish is not None
+
+    def _worth_asking(self) -> bool:
+        return self._finish is not None or self._queue.spent or bool(self._queue.items)
+
+
+class Port(Generic[T]):
+    """Messages from one sender arrive in order."""
+
+    def __init__(
+        self,
+        home: "Proc",
+        address: tuple[str, int],
+        once: bool = False,
+        position: int | None = None,
+    ) -> None:
+        self._home = home
+        self._address = address
+        self._once = once
+        self._position = position  # of the actor that replies on it; None for a channel's port
+        self._used = threading.Lock()  # taken by the one send of a once-port
+
+    @overload
+    def send(self, obj: T, /) -> None: ...
+    @overload
+    def send(self, *, obj: T) -> None: ...
+    @overload
+    def send(self, kind: str, obj: object, /) -> None: ...
+
+    def send(self, *args: Any, **kwargs: Any) -> None:
+        match *args, *(kwargs.values() if kwargs.keys() <= {"obj"} else (None,) * 3):
+            case (obj,) | ("result", obj):
+                proc = context.speaker(self._home).proc
+                self._send(messages.VALUE, proc.serializer.dumps(obj))
+            case ("exception", error):
+                self.exception(error)
+            case _:
+                raise TypeError('Port.send takes (obj), ("result", obj) or ("exception", error)')
+
+    def exception(self, obj: Exception) -> None:
+        """Makes the receiver raise `obj`."""
+        if not isinstance(obj, Exception):
+            raise TypeError(f"Port.exception takes an Exception, not {type(obj).__name__}")
+        self._send(messages.EXCEPTION, context.speaker(self._home).proc.serializer.dumps_error(obj))
+
+    def _send(self, status: int, payload: Payload) -> None:
+        sender = context.speaker(self._home)
+        mailbox = sender.proc.mailbox
+        proc, number = self._address
+        if mailbox.full:
+            queues = ((proc, number), (proc, LINK_QUEUE))
+            wait_for_room(mailbox, lambda *queue: queue in queues, sender.key, "the port")
+        self._use()
+        with mailbox.lock:
+            reply = (messages.REPLY, number, self._position, status, payload)
+            arrives = not number or sender.proc.answers.send(proc, reply, sender.key)
+            # A caller that has gone is no fault of the actor that answers it.
+            if not arrives and self._position is None:
+                raise SupervisionError(f"this port's receiver is gone: {mailbox.fate(proc)}")
+
+    def _use(self) -> None:
+        if self._once and not self._used.acquire(blocking=False):
+            raise RuntimeError("this port was opened with once=True, and has already been used")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        fields = (self._address, self._once, self._position)
+        return _receive_port, (self._home.job, self._used.locked(), *fields)
+
+    def __repr__(self) -> str:
+        return f"<Port {self._address[1]} of {self._address[0]}>"
+
+
+def _receive_port(job: str, used: bool, *fields: Any) -> Port[Any]:
+    port: Port[Any] = Port(context.receiving_proc(job, "this port"), *fields)
+    if used:
+        port._use()
+    return port
+
+
+class PortReceiver(Generic[T]):
+    """The receiving end of a channel. It cannot travel."""
+
+    def __init__(self, lease: "_Lease", ranked: bool = False) -> None:
+        self._lease = lease
+        self._queue = lease.queue
+        self._ranked = ranked
+
+    def recv(self) -> Future[T]:
+        """The next message. The Future takes one only when it is waited on."""
+        if self._queue.spent:
+            raise ValueError(_SPENT)
+        return Claim(self._queue, self._open)
+
+    def ranked(self) -> "PortReceiver[tuple[int, T]]":
+        """The same messages, each with the rank of the actor that replied."""
+        return PortReceiver(self._lease, ranked=True)
+
+    def _open(self, item: tuple[int | None, int, Payload]) -> Any:
+        position, status, payload = item
+        value = decode_reply(self._queue.proc, status, payload)
+        return (position, value) if self._ranked else value
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a PortReceiver stays in the proc that opened it; send its Port instead")
+
+
+class _Lease:
+    """Lives as long as some receiver does, and the channel closes with it."""
+
+    def __init__(self, queue: Queue) -> None:
+        self.queue = queue
+
+
+class Ports:
+    """The open channels of a proc. A message for one whose receiver was dropped is discarded."""
+
+    def __init__(self, proc: "Proc") -> None:
+        self._proc = proc
+        self._open: dict[int, tuple[Queue, Gauge]] = {}
+
+    def open(self, once: bool) -> tuple[Port[Any], PortReceiver[Any]]:
+        proc = self._proc
+        number = next(proc.port_numbers)
+        gauge = Gauge(proc.mailbox, number)
+        lease = _Lease(Queue(proc, lambda item: gauge.remove(item[-1]), once))
+        self._open[number] = (lease.queue, gauge)
+        weakref.finalize(lease, self._close, number).atexit = False
+        return Port(proc, (proc.id, number), once), PortReceiver(lease)
+
+    def deliver(
+        self, origin: str, number: int, position: int, status: int, payload: Payload
+    ) -> None:
+        if entry := self._open.get(number):
+            queue, gauge = entry
+            gauge.add(origin, payload)
+            queue.put((position, status, payload))
+            if number not in self._open:  # the collector closed it just now
+                gauge.release()
+
+    def _close(self, number: int) -> None:
+        _, gauge = self._open.pop(number)
+        if gauge.has_paused:  # the collector may run anywhere, so it must not send from here
+            self._proc.mailbox.call_later(0, gauge.release)

@@ -1,0 +1,145 @@
+"""An actor mesh as its owner keeps it: spawning, failures, replacement and stopping."""
+
+import dataclasses
+
+from monarch.runtime import messages
+from monarch.runtime.errors import ABANDONED, FAILED, STOPPED, Cause
+from monarch.runtime.proc.calling import Stopping
+from monarch.runtime.proc.future import on_done
+from monarch.runtime.proc.instance import Instance
+from monarch.runtime.proc.owning.ownership import STOP_SLACK_S, Owned
+from monarch.runtime.roster import ProcRoster, Roster, Target, one_rank, pack_roster
+from monarch.runtime.util import Payload, report
+
+
+def send_spawn(
+    sender: Instance,
+    targets: list[Target],
+    interleave: bool,
+    payload: Payload,
+    gate: str | None = None,
+) -> list[tuple[int, Cause]]:
+    """The targets share a roster. Returns the ranks whose procs are known to be gone."""
+    detail = (pack_roster(targets[0].roster), interleave, gate)
+    send = sender.proc.router.send
+    return [
+        (target.ranks[position], cause)
+        for target in targets
+        for position, cause in send(
+            target, messages.SPAWN, sender.id, messages.NO_REPLY, detail, payload
+        )
+    ]
+
+
+class OwnedActors(Owned):
+    def __init__(
+        self,
+        owner: Instance,
+        roster: Roster,
+        interleave: bool,
+        escalate: bool,
+        spawn: Payload,
+        gate: str | None = None,
+    ) -> None:
+        super().__init__(owner)
+        self.roster = roster
+        self.unconfirmed: list[int] = []  # positions that a stop gave up waiting for
+        self._interleave = interleave
+        self._escalate = escalate
+        self._spawn = spawn
+        self._keys: list[str] = []
+        self._stopped_ranks = 0
+        self._start(roster.key, [Target(roster, roster.shape)], gate)
+
+    def __str__(self) -> str:
+        return f"actor mesh {self.roster.name}"
+
+    def rank_ended(self, rank: int, cause: Cause) -> bool:
+        """True if this is news."""
+        if rank in self.ended:
+            return False
+        self.ended[rank] = cause
+        if cause.kind == STOPPED:
+            self._stopped_ranks += 1
+            if cause.detail == ABANDONED:
+                self.unconfirmed.append(self.roster.point(rank).rank)
+            if self._stopped_ranks == len(self.roster.shape) and self.stopping is None:
+                self._stopped()
+            return True
+        failure = self.roster.failure(rank, cause)
+        if self.stopping is None:
+            procs = self.proc.owned.procs.get(self.roster.procs.launch)
+            monitored = procs is not None and procs.announce_crash(rank, cause, failure.report())
+            self._tell_owner(rank, failure, self._escalate, monitored or cause.witnessed)
+        elif cause.kind == FAILED and not cause.witnessed:
+            report(failure.report())
+        return True
+
+    def replace_failed(self, spares: tuple[str, ...]) -> list[Target]:
+        """Starts the failed ranks again, on fresh procs where theirs died, and returns them."""
+        if self.stopping is not None:
+            raise RuntimeError(f"{self} has already been stopped")
+        old = self.roster
+        failed = sorted(rank for rank, cause in self.ended.items() if cause.kind != STOPPED)
+        if not failed:
+            return []
+        procs = self._procs_for(failed, spares)
+        key = f"{old.name}-{self.proc.backend.unique_name()}"
+        for rank in failed:
+            self._send_stop(Target(old, one_rank(rank)), "it was replaced")
+            self.seen(rank)
+            del self.ended[rank]
+            if owned := self.proc.owned.procs.get(procs.launch):
+                owned.forget_crashes(rank)
+        rekeyed = old.rekeyed | dict.fromkeys(failed, key)
+        self.roster = dataclasses.replace(old, procs=procs, rekeyed=rekeyed)
+        targets = [Target(self.roster, one_rank(rank)) for rank in failed]
+        self._start(key, targets)
+        return targets
+
+    def _procs_for(self, failed: list[int], spares: tuple[str, ...]) -> ProcRoster:
+        procs = self.roster.procs
+        dead = [rank for rank in failed if self.mailbox.fate(procs.proc(rank))]
+        if not dead:
+            return procs
+        owned = self.proc.owned.procs.get(procs.launch)
+        if owned is None or owned.owner is not self.owner:
+            raise ValueError(
+                f"{self} needs fresh procs, but {self.owner} does not own proc mesh {procs.name}."
+                " Have its owner replace them, and spawn on the mesh that it returns."
+            )
+        owned.replace_failed(spares, dead)
+        fresh = {rank: owned.roster.proc(rank) for rank in dead}
+        return dataclasses.replace(procs, replaced=procs.replaced | fresh)
+
+    def _start(self, key: str, targets: list[Target], gate: str | None = None) -> None:
+        self._keys.append(key)
+        self.proc.owned.actors[key] = self
+        for rank, cause in send_spawn(self.owner, targets, self._interleave, self._spawn, gate):
+            summary = f"error spawning actor mesh: {cause.summary}"
+            self.rank_ended(rank, cause._replace(summary=summary))
+
+    def _send_stop(self, target: Target, reason: str) -> None:
+        self.proc.router.send(
+            target, messages.STOP, self.owner.id, messages.NO_REPLY, (reason, 0.0), b""
+        )
+
+    def _stop(self, reason: str, budget_s: float) -> None:
+        target = Target(self.roster, self.roster.shape)
+        call = Stopping(self.proc, target, "stop")
+        self.proc.calls.start(self.owner, call, messages.STOP, (reason, budget_s))
+
+        def give_up() -> None:
+            for position in list(filter(call.awaits, range(target.count))):
+                proc, key = self.roster.address(target.ranks[position])
+                self.proc.calls.actor_ended(proc, key, Cause(STOPPED, reason, ABANDONED))
+
+        timer = self.mailbox.call_later(budget_s + min(STOP_SLACK_S, budget_s / 10), give_up)
+        on_done(call, timer.cancel)
+        on_done(call, self._stopped)
+
+    def _stopped(self) -> None:
+        for key in self._keys:
+            self.proc.owned.actors.pop(key, None)
+        self._spawn = b""
+        super()._stopped()

@@ -1,0 +1,65 @@
+"""Hosts as the proc that started them keeps them."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from monarch.runtime import ids
+from monarch.runtime.errors import STOPPED, Cause
+from monarch.runtime.proc.future import Future, Promise, all_done, on_done, resolved
+from monarch.runtime.proc.instance import Instance
+from monarch.runtime.proc.owning.owned_procs import OwnedProcs
+from monarch.runtime.proc.owning.ownership import Owned
+
+
+class OwnedHosts(Owned):
+    """Hosts that this proc started. Transient ones end with the last proc mesh on them."""
+
+    def __init__(self, owner: Instance, count: int, in_process: bool, transient: bool) -> None:
+        super().__init__(owner)
+        self.hosts: tuple[str, ...] = ()
+        self.transient = transient
+        self.shutting_down = False  # by request, rather than with their owner
+        self.proc.owned.hosts[self] = None
+        for _ in range(count):  # one by one, so that an error leaves none unowned
+            self.hosts += (self.proc.backend.start_host(in_process),)
+
+    def __str__(self) -> str:
+        return f"a mesh of {len(self.hosts)} hosts"
+
+    def users(self) -> list[OwnedProcs]:
+        return procs_on(self.owner, self.hosts)
+
+    def readiness(self, hosts: Sequence[str]) -> Future[bool]:
+        # A local host's socket is listening before its mesh exists.
+        return resolved(self.proc.backend, True)
+
+    def _stop(self, reason: str, budget_s: float) -> None:
+        def end_hosts() -> None:
+            ends: list[Promise[None]] = [Promise(backend, host) for host in self.hosts]
+            for host, end in zip(self.hosts, ends, strict=True):
+                self.mailbox.mark_gone(host, Cause(STOPPED, reason, host=ids.host_name(host)))
+                self._end_host(host, partial(self._resolve, end))
+            on_done(all_done(backend, self, list(ends)), self._stopped)
+
+        backend = self.proc.backend
+        self.proc.owned.hosts.pop(self, None)
+        stops = [procs.stop(reason, budget_s) for procs in self.users()]
+        on_done(all_done(backend, self, stops), end_hosts)
+
+    def _end_host(self, host: str, on_ended: Callable[[], None]) -> None:
+        self.proc.backend.end_host(host, on_ended)
+
+    def _resolve(self, promise: Promise[None]) -> None:
+        with self.mailbox.lock:
+            promise.resolve()
+
+
+def procs_on(instance: Instance, hosts: Sequence[str]) -> list[OwnedProcs]:
+    """The proc meshes owned from this proc that have, or had, a rank on any of `hosts`."""
+    wanted = set(hosts)
+    return [
+        procs
+        for procs in instance.proc.owned.procs.values()
+        if not wanted.isdisjoint(procs.roster.hosts)
+        or not wanted.isdisjoint(map(ids.host_of, procs.roster.replaced.values()))
+    ]

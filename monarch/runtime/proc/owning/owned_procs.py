@@ -1,0 +1,181 @@
+"""A proc mesh as its owner keeps it: launching, replacement and stopping."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from monarch.runtime import ids, messages
+from monarch.runtime.errors import BOOTSTRAP, STOPPED, Cause
+from monarch.runtime.proc.calling import Queue
+from monarch.runtime.proc.future import all_done, on_done
+from monarch.runtime.proc.instance import Instance
+from monarch.runtime.proc.owning import remote_launch
+from monarch.runtime.proc.owning.ownership import ACTORS_SHARE, Owned
+from monarch.runtime.roster import ProcRoster, Roster
+from monarch.runtime.seam import Cancellable, LaunchSpec, ProcOptions
+from monarch.runtime.util import Payload
+
+# After the agents' own deadline: time to kill, reap and report.
+_KILL_SLACK_S = 1.0
+
+
+class OwnedProcs(Owned):
+    def __init__(
+        self,
+        owner: Instance,
+        roster: ProcRoster,
+        spec: LaunchSpec,
+        options: Sequence[ProcOptions],
+        bootstrap: Payload,
+        escalate: bool,
+    ) -> None:
+        super().__init__(owner)
+        self.roster = roster
+        self.launches: dict[str, None] = {}  # those that still run
+        self._spec = spec
+        self._options = options
+        self._bootstrap = bootstrap
+        self._escalate = escalate
+        self._events: Queue | None = None
+        self._crashes: dict[int, dict[Cause, str]] = {}  # reasons, by rank
+        self._timer: Cancellable | None = None
+        self.proc.owned.procs[roster.launch] = self
+        self._tell_observer()
+        for index, host in enumerate(roster.hosts):
+            first = index * roster.per_host
+            self._launch(host, roster.launch, list(range(first, first + roster.per_host)))
+
+    def __str__(self) -> str:
+        return f"proc mesh {self.roster.name}"
+
+    def rank_ended(self, rank: int, cause: Cause, owner_knows: bool) -> None:
+        if rank in self.ended:
+            return
+        self.ended[rank] = cause
+        if self.stopping is not None or cause.kind == STOPPED:
+            if self._events is not None:
+                self._events.put((False, rank, cause.summary))
+            return
+        failure = Roster.of_procs(self.roster).failure(rank, cause)
+        monitored = self.announce_crash(rank, cause, failure.report())
+        if not owner_knows:
+            # A failed bootstrap is for `initialized` to raise.
+            escalate = self._escalate and cause.kind != BOOTSTRAP
+            self._tell_owner(rank, failure, escalate, monitored)
+
+    def gone(self, id: str) -> None:
+        if ids.is_host(id):
+            self.launches = {launch: None for launch in self.launches if ids.host_of(launch) != id}
+        self.launches.pop(id, None)
+        if self._timer is not None and not self.launches:
+            self._finish()
+
+    def announce_crash(self, rank: int, cause: Cause, reason: str) -> bool:
+        """True if a monitor hears of it. A death is one event, however many actors it takes."""
+        reasons = self._crashes.setdefault(rank, {})
+        if cause not in reasons:
+            reasons[cause] = reason
+            if self._events is not None:
+                self._events.put((True, rank, reason))
+        return self._events is not None
+
+    def forget_crashes(self, rank: int) -> None:
+        self._crashes.pop(rank, None)
+
+    def monitor(self) -> Queue:
+        """A queue of (crashed, rank, reason), then None once the mesh has stopped."""
+        if self._events is not None:
+            raise RuntimeError("user already registered a monitor for this proc mesh")
+        self.require_running()
+        self._events = Queue(self.proc)
+        for rank, reasons in self._crashes.items():
+            for reason in reasons.values():
+                self._events.put((True, rank, reason))
+            for mesh in (self, *self.proc.owned.actors_on(self.roster.launch)):
+                mesh.seen(rank)
+        return self._events
+
+    def require_running(self) -> None:
+        if self.stopping is not None:
+            raise RuntimeError(f"`ProcMesh` has already been stopped: {self.roster.name}")
+
+    def replace_failed(
+        self, spares: Sequence[str], ranks: Sequence[int] | None = None
+    ) -> list[int]:
+        """Launches fresh procs for the dead among `ranks`, and returns those."""
+        self.require_running()
+        dead = sorted(self.ended if ranks is None else self.ended.keys() & set(ranks))
+        hosts = self._hosts_for(dead, spares)
+        launch = self.proc.backend.unique_name()
+        fresh = {rank: ids.proc_id(hosts[rank], launch, rank) for rank in dead}
+        self.roster = dataclasses.replace(self.roster, replaced=self.roster.replaced | fresh)
+        self._tell_observer()
+        for rank in dead:
+            self.seen(rank)
+            del self.ended[rank]
+            self.forget_crashes(rank)
+        for host in dict.fromkeys(hosts.values()):
+            self._launch(host, launch, [rank for rank in dead if hosts[rank] == host])
+        return dead
+
+    def _tell_observer(self) -> None:
+        if observer := self.proc.backend.observer:
+            observer.procs_changed(self.roster, self.stopping is None)
+
+    def _hosts_for(self, dead: list[int], spares: Sequence[str]) -> dict[int, str]:
+        hosts = {rank: ids.host_of(self.roster.proc(rank)) for rank in dead}
+        lost = [host for host in dict.fromkeys(hosts.values()) if self.mailbox.fate(host)]
+        in_use = {*self.roster.hosts, *map(ids.host_of, self.roster.replaced.values())}
+        free = [host for host in spares if host not in in_use and not self.mailbox.fate(host)]
+        if len(free) < len(lost):
+            raise RuntimeError(
+                f"{self} lost host {', '.join(map(ids.host_name, lost))}, whose ranks need"
+                f" {len(lost)} spare host(s); spares= has {len(free)} free"
+            )
+        moves = dict(zip(lost, free, strict=False))
+        return {rank: moves.get(host, host) for rank, host in hosts.items()}
+
+    def _launch(self, host: str, name: str, ranks: list[int]) -> None:
+        launch = ids.launch_id(host, name)
+        options = [self._options[rank] for rank in ranks]
+        spec = self._spec
+        if ids.worker_of(host) != ids.worker_of(self.proc.id):
+            spec = remote_launch.spec_for(
+                spec, self.proc.feature(remote_launch.Workspaces).on(host)
+            )
+            options = remote_launch.options_for(options)
+        request = (messages.LAUNCH, name, ranks, spec, options, self._bootstrap)
+        if self.mailbox.send(host, request, self.roster.launch):
+            self.launches[launch] = None
+            self.mailbox.watch(launch)
+        elif cause := self.mailbox.fate(host):
+            for rank in ranks:
+                self.rank_ended(rank, cause, owner_knows=False)
+
+    def _stop(self, reason: str, budget_s: float) -> None:
+        backend = self.proc.backend
+        deadline_s = backend.now() + budget_s
+        self._tell_observer()
+
+        def stop_procs() -> None:
+            left_s = max(0.0, deadline_s - backend.now())
+            self._timer = self.mailbox.call_later(left_s + _KILL_SLACK_S, self._finish)
+            for launch in self.launches:
+                request = (messages.STOP_LAUNCH, launch, reason, left_s)
+                self.mailbox.send(ids.host_of(launch), request, self.roster.launch)
+            if not self.launches:
+                self._finish()
+
+        meshes = self.proc.owned.actors_on(self.roster.launch)
+        stops = [mesh.stop(reason, budget_s * ACTORS_SHARE) for mesh in meshes]
+        on_done(all_done(backend, self, stops), stop_procs)
+
+    def _finish(self) -> None:
+        assert self._timer is not None
+        self._timer.cancel()
+        self._timer = None
+        del self.proc.owned.procs[self.roster.launch]
+        if self._events is not None:
+            self._events.put(None)
+        unused = [hosts for hosts in self.proc.owned.hosts if hosts.transient and not hosts.users()]
+        stops = [hosts.stop("its procs were stopped", 0.0) for hosts in unused]
+        on_done(all_done(self.proc.backend, self, stops), self._stopped)

@@ -1,0 +1,67 @@
+"""Supervision, on the owner's side: brings the news of each death to the mesh that it concerns.
+
+News comes in two forms. An actor that ends sends `Ended`, and a host agent sends `Gone` for a proc,
+a launch or a host. `OwnedMeshes` works out which ranks of which meshes that means, and calls their
+`rank_ended`. The mesh records it and tells its owner, through `Instance.supervise`. For an actor
+that is `Cell.supervise`, which queues the failure for `__supervise__` or fails the actor in its
+turn. For the script it is `Controller.supervise`, which runs the fault hook.
+
+A death is one failure for each owner, however many of its meshes had a rank there.
+"""
+
+from typing import TYPE_CHECKING
+
+from monarch.runtime import ids
+from monarch.runtime.errors import Cause
+from monarch.runtime.proc.instance import Instance
+from monarch.runtime.proc.owning.owned_actors import OwnedActors
+from monarch.runtime.proc.owning.owned_hosts import OwnedHosts
+from monarch.runtime.proc.owning.owned_procs import OwnedProcs
+from monarch.runtime.roster import Target
+
+if TYPE_CHECKING:
+    from monarch.runtime.proc.proc import Proc
+
+
+class OwnedMeshes:
+    """All that the actors of one proc own, and the delivery of news to it."""
+
+    def __init__(self, proc: "Proc") -> None:
+        self.actors: dict[str, OwnedActors] = {}  # by key; replaced ranks add keys
+        self.procs: dict[str, OwnedProcs] = {}  # by first launch
+        self.hosts: dict[OwnedHosts, None] = {}
+        proc.mailbox.on_gone.append(self._on_gone)
+
+    def actors_on(self, launch: str) -> list[OwnedActors]:
+        return [mesh for mesh in self._actor_meshes() if mesh.roster.procs.launch == launch]
+
+    def is_owner(self, instance: Instance, key: str) -> bool:
+        return key in self.actors and self.actors[key].owner is instance
+
+    def actor_ended(self, proc: str, key: str, cause: Cause) -> None:
+        rank = ids.rank_of(proc)
+        if (mesh := self.actors.get(key)) and mesh.roster.address(rank) == (proc, key):
+            mesh.rank_ended(rank, cause)
+
+    def seen(self, target: Target, position: int) -> None:
+        """A caller has been given the failure at that position."""
+        rank = target.ranks[position]
+        if actors := self.actors.get(target.roster.key):
+            actors.seen(rank)
+        if procs := self.procs.get(target.roster.procs.launch):
+            procs.seen(rank)
+
+    def _actor_meshes(self) -> list[OwnedActors]:
+        return list(dict.fromkeys(self.actors.values()))
+
+    def _on_gone(self, id: str, cause: Cause) -> None:
+        told = set()
+        for actors in self._actor_meshes():
+            for rank in actors.roster.procs.ranks_in(id):
+                if rank in actors.roster.shape.ndslice and actors.rank_ended(rank, cause):
+                    told.add((actors.owner, actors.roster.procs.proc(rank)))
+        for procs in list(self.procs.values()):
+            for rank in procs.roster.ranks_in(id):
+                # One death is one failure: an actor's, if the same owner had any there.
+                procs.rank_ended(rank, cause, (procs.owner, procs.roster.proc(rank)) in told)
+            procs.gone(id)

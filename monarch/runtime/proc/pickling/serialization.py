@@ -1,0 +1,223 @@
+"""User values to payloads and back.
+
+A payload is a snapshot: changing a value after the send changes nothing. Large buffers travel
+beside the pickle.
+"""
+
+import hashlib
+import io
+import marshal
+import pickle
+import sys
+import types
+from typing import TYPE_CHECKING, Any, Final
+
+import cloudpickle
+
+from monarch.runtime.errors import ActorError, clip, format_traceback, headline, safe_str
+from monarch.runtime.proc import context
+from monarch.runtime.proc.pickling.classes import ClassTable
+from monarch.runtime.proc.pickling.tensors import reduce_tensor
+from monarch.runtime.transport import bulk
+from monarch.runtime.util import Buffer, Payload, allocate, size_of
+
+if TYPE_CHECKING:
+    from monarch.runtime.proc.proc import Proc
+
+INLINE_BYTES_MAX: Final = 64 << 10
+_ALWAYS_FITS_BYTES: Final = 1024  # the least that max_message_bytes can be
+_IN_BAND_BUFFER_BYTES_MAX: Final = 16 << 10
+_ATOMS: Final = frozenset({int, float, bool, str, type(None)})
+_NAMES_A_GLOBAL: Final = pickle.STACK_GLOBAL[0]
+
+NONE: Final = pickle.dumps(None, 5)
+_NO_ARGUMENTS: Final = pickle.dumps(((), {}), 5)
+
+# Reducers by id(), for objects that pickle could not find under their own names.
+displaced: dict[int, tuple[Any, ...]] = {}
+
+
+class Serializer:
+    def __init__(self, proc: "Proc") -> None:
+        self._proc = proc
+        self._settings = proc.settings
+        self.classes = ClassTable()
+
+    def dumps(self, value: object) -> Payload:
+        if value is None:
+            return NONE
+        if type(value) in _ATOMS:
+            data = pickle.dumps(value, 5)
+            return data if len(data) <= _ALWAYS_FITS_BYTES else self._payload(data, [])
+        return self._cloudpickle(_spare_a_copy(value))
+
+    def dumps_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Payload:
+        if not args and not kwargs:
+            return _NO_ARGUMENTS
+        if _ATOMS.issuperset(map(type, args)) and (
+            not kwargs or _ATOMS.issuperset(map(type, kwargs.values()))
+        ):
+            data = pickle.dumps((args, kwargs), 5)
+            return data if len(data) <= _ALWAYS_FITS_BYTES else self._payload(data, [])
+        kwargs = {name: _spare_a_copy(value) for name, value in kwargs.items()}
+        return self._cloudpickle((tuple(map(_spare_a_copy, args)), kwargs))
+
+    def dumps_own_arguments(self, args: tuple[Any, ...]) -> Payload:
+        """For values of our own making, which need none of cloudpickle's care."""
+        return self._payload(pickle.dumps((args, {}), 5), [])
+
+    def loads(self, payload: Payload) -> Any:
+        if type(payload) is bytes and _NAMES_A_GLOBAL not in payload:
+            return pickle.loads(payload)  # plain data, so no code will ask where it has arrived
+        token = context.unpickling_var.set(self._proc)
+        try:
+            if isinstance(payload, bytes):
+                return pickle.loads(payload)
+            return pickle.loads(payload[0], buffers=payload[1:])
+        except ModuleNotFoundError as error:
+            error.add_note(f"It was needed to unpickle a message. sys.path there: {sys.path}")
+            raise
+        finally:
+            context.unpickling_var.reset(token)
+
+    def dumps_error(self, error: BaseException, message: str = "", place: str = "") -> Payload:
+        data = self.pack_error(error, message, self._settings.max_message_bytes // 4, place)
+        return data if len(data) <= INLINE_BYTES_MAX else [data]
+
+    def pack_error(
+        self, error: BaseException, message: str, pickle_bytes_max: int, place: str = ""
+    ) -> bytes:
+        """Never fails: an exception that cannot travel leaves its name, text and traceback."""
+        forms: list[bytes] = []
+        for form in (error, _Uninitialized(error)):
+            try:
+                stream = io.BytesIO()
+                _Pickler(stream, self.classes, None).dump(form)
+                if stream.tell() <= pickle_bytes_max:
+                    forms.append(stream.getvalue())
+            except Exception:
+                continue
+        facts = (type(error).__name__, clip(safe_str(error)), place + format_traceback(error))
+        return pickle.dumps((message, forms, *facts), 5)
+
+    def loads_error(self, payload: Payload) -> ActorError:
+        message, forms, type_name, text, traceback = self.loads(payload)
+        rebuilt = []
+        for form in forms:
+            try:
+                rebuilt.append(self.loads(form))
+            except Exception:
+                continue
+            # Pickle calls the class with `args`, which garbles one that formats its own message.
+            if clip(safe_str(rebuilt[-1])) == text:
+                return ActorError(rebuilt[-1], message, traceback)
+        error = rebuilt[0] if rebuilt else type(type_name, (Exception,), {})(text)
+        return ActorError(error, message, traceback)
+
+    def _cloudpickle(self, value: object) -> Payload:
+        stream = io.BytesIO()
+        buffers: list[memoryview] = []
+
+        def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
+            view = buffer.raw()
+            if len(view) <= _IN_BAND_BUFFER_BYTES_MAX:
+                return True
+            buffers.append(view)
+            return False
+
+        try:
+            _Pickler(stream, self.classes, keep_in_band).dump(value)
+        except Exception as error:
+            error.add_note(f"while pickling a message ({headline(error)})")
+            raise
+        return self._payload(stream.getvalue(), buffers)
+
+    def _payload(self, data: bytes, buffers: list[memoryview]) -> Payload:
+        limit = self._settings.max_message_bytes
+        if not buffers and len(data) <= INLINE_BYTES_MAX and len(data) <= limit:
+            return data
+        if (size := size_of([data, *buffers])) > limit:
+            raise ValueError(
+                f"a message of {size} bytes is over max_message_bytes, which is {limit}"
+            )
+        return [data, *map(_snapshot, buffers)]
+
+
+def _snapshot(view: memoryview) -> Buffer:
+    if type(view.obj) is bytes:
+        return view
+    copy = allocate(len(view))
+    # In steps, so that the I/O thread can have the GIL in between.
+    for hole, chunk in zip(bulk.chunks([copy]), bulk.chunks([view]), strict=True):
+        hole[:] = chunk
+    return copy
+
+
+class _OutOfBand:
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bytes, (pickle.PickleBuffer(self._data),)
+
+
+def _spare_a_copy(value: object) -> object:
+    return _OutOfBand(value) if type(value) is bytes and len(value) > INLINE_BYTES_MAX else value
+
+
+class _Uninitialized:
+    """Pickles an exception so that it is rebuilt without a call of its `__init__`."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild_error, (type(self._error), self._error.args, vars(self._error))
+
+
+def _rebuild_error(cls: type[BaseException], args: Any, state: Any) -> BaseException:
+    error = cls.__new__(cls)
+    error.args = args
+    vars(error).update(state)
+    return error
+
+
+def _reduce_code(code: types.CodeType) -> tuple[Any, ...]:
+    """Some cloudpickles drop the file name, which tracebacks and coverage need."""
+    try:
+        # Version 2 is the last whose bytes do not depend on reference counts.
+        return marshal.loads, (marshal.dumps(code, 2),)
+    except ValueError:  # from Python 3.14 on, a constant may be a slice
+        return _rebuild_code, (marshal.dumps(code.replace(co_consts=()), 2), code.co_consts)
+
+
+def _rebuild_code(data: bytes, constants: tuple[Any, ...]) -> Any:
+    return marshal.loads(data).replace(co_consts=constants)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, classes: ClassTable | None, buffer_callback: Any) -> None:
+        super().__init__(file, 5, buffer_callback)
+        self._classes = classes
+
+    def reducer_override(self, obj: Any) -> Any:
+        if displaced and id(obj) in displaced:
+            return displaced[id(obj)]
+        kind = type(obj)
+        if kind is types.CodeType:
+            return _reduce_code(obj)
+        if kind is getattr(sys.modules.get("torch"), "Tensor", None):
+            return reduce_tensor(obj)
+        if kind is getattr(sys.modules.get("numpy"), "ndarray", None) and not obj.flags.writeable:
+            return obj.copy(order="K").__reduce_ex__(5)  # the receiver's copy is its own to change
+        reduced = super().reducer_override(obj)
+        by_value = isinstance(obj, type) and isinstance(reduced, tuple) and len(reduced) == 6
+        if by_value and self._classes is not None:
+            return self._classes.reduce(obj, reduced, _fingerprint)
+        return reduced
+
+
+def _fingerprint(cls: type) -> bytes:
+    stream = io.BytesIO()
+    _Pickler(stream, None, None).dump(cls)
+    return hashlib.blake2b(stream.getbuffer(), digest_size=8).digest()

@@ -1,0 +1,112 @@
+"""One proc's runtime: its mailbox and everything that hangs on it."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, Final, TypeVar
+
+from monarch.runtime import messages
+from monarch.runtime.errors import FAILED, STOPPED, Cause
+from monarch.runtime.messages import DETAIL, KIND, ORIGIN, PORT, POSITION, Envelope
+from monarch.runtime.proc.calling import Calls, Ports
+from monarch.runtime.proc.future import Future, all_done, on_done
+from monarch.runtime.proc.instance import Instance
+from monarch.runtime.proc.owning import ACTORS_SHARE, OwnedMeshes
+from monarch.runtime.proc.pickling import NONE, Serializer
+from monarch.runtime.proc.serving import Cells
+from monarch.runtime.roster import ProcRoster
+from monarch.runtime.routing import Router
+from monarch.runtime.routing.tree import Answers, TreeOrigin
+from monarch.runtime.seam import Backend
+from monarch.runtime.transport import Mailbox
+
+T = TypeVar("T")
+
+_DRAIN_TIMEOUT_S: Final = 1.0
+
+
+class Proc:
+    log_level: int | None = None  # from `logging_option`
+
+    def __init__(
+        self, backend: Backend, id: str, controller: str, make_root: Callable[["Proc"], Instance]
+    ) -> None:
+        self.backend = backend
+        self.settings = backend.settings
+        self.id = id
+        self.job = backend.job
+        self.controller = controller
+        self.ready = False  # its bootstrap has run
+        self.port_numbers = itertools.count(1)
+        self.mailbox = Mailbox(backend, id)
+        backend.machine = backend.machine or self.mailbox.host
+        self.serializer = Serializer(self)
+        self.tree = TreeOrigin(self.mailbox, lambda port: self.calls.is_awaited(port))
+        self.router = Router(self.mailbox, self.tree, self.port_numbers)
+        self.answers = Answers(self.mailbox)
+        self.owned = OwnedMeshes(self)  # before the calls, so that a caller can replace at once
+        self.calls = Calls(self)
+        self.ports = Ports(self)
+        self.cells = Cells(self)
+        self.root = make_root(self)
+        self.roster = ProcRoster.of_one(self.job, self.root.name, id)
+        self._features: dict[object, Any] = {}
+        self._pings: list[Envelope] = []
+        self.before_exit: list[Callable[[], None]] = []  # called once everything has stopped
+
+    def feature(self, kind: Callable[["Proc"], T]) -> T:
+        """This proc's one instance of a part that is built on the runtime, such as RDMA."""
+        if kind not in self._features:
+            with self.mailbox.lock:
+                if kind not in self._features:
+                    self._features[kind] = kind(self)
+        feature: T = self._features[kind]
+        return feature
+
+    def become_ready(self) -> None:
+        with self.mailbox.lock:
+            self.ready = True
+            self.cells.start_all()
+            while self._pings:
+                self.answer_ping(self._pings.pop())
+
+    def on_message(self, message: Envelope) -> None:
+        if message[KIND] == messages.STOP:
+            reason, budget_s = message[DETAIL]
+            self.exit(Cause(STOPPED, reason), budget_s)
+        elif self.ready:
+            self.answer_ping(message)
+        else:
+            self._pings.append(message)
+
+    def answer_ping(self, ping: Envelope) -> None:
+        reply = (messages.REPLY, ping[PORT], ping[POSITION], messages.VALUE, NONE)
+        self.mailbox.send(ping[ORIGIN], reply)
+
+    def undeliverable(self, sender_id: str, key: str, cause: Cause) -> None:
+        """A one-way message came back. That fails its sender, unless it owns the receiver."""
+        for sender in (self.root, *self.cells.running.values()):
+            if sender.id == sender_id and not self.owned.is_owner(sender, key):
+                summary = f"a message that it sent to {key} was undeliverable"
+                sender.end(Cause(FAILED, summary, f"{key}: {cause}"))
+
+    def wind_down(self, cause: Cause, budget_s: float) -> Future[None]:
+        """Stops all that runs here or is owned from here."""
+        self.root.ending = cause
+        stops = [self.root.stop_owned(cause.summary, budget_s)]
+        if self.ready and cause.kind == STOPPED:  # else they die with it, which is a failure
+            stops.append(self.cells.stop_all(cause.summary, budget_s))
+        return all_done(self.backend, "everything to stop", stops)
+
+    def exit(self, cause: Cause, budget_s: float) -> None:
+        if self.root.ending is not None:
+            return
+        code = int(cause.kind != STOPPED)
+        if code:
+            self.mailbox.send(self.mailbox.host, (messages.DYING, cause, budget_s))
+
+        def drain() -> None:
+            for callback in self.before_exit:
+                callback()
+            self.mailbox.when_drained(_DRAIN_TIMEOUT_S, lambda: self.backend.exit(code))
+
+        on_done(self.wind_down(cause, budget_s * ACTORS_SHARE), drain)

@@ -1,0 +1,147 @@
+"""The actors of one proc, and the routing of messages that are addressed to them."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from monarch.runtime import ids, messages
+from monarch.runtime.errors import FAILED, REFUSED, STOPPED, Cause
+from monarch.runtime.messages import DETAIL, KEY, KIND, ORIGIN, PAYLOAD, ROUTE, Envelope
+from monarch.runtime.proc.future import Future, Promise, all_done
+from monarch.runtime.proc.serving.cell import Cell
+from monarch.runtime.proc.serving.gates import Gates
+from monarch.runtime.roster import unpack_roster
+from monarch.runtime.seam import Cancellable
+from monarch.runtime.util import Recent
+
+if TYPE_CHECKING:
+    from monarch.runtime.proc.proc import Proc
+
+
+class Cells:
+    def __init__(self, proc: "Proc") -> None:
+        self.running: dict[str, Cell] = {}
+        self._proc = proc
+        self._mailbox = proc.mailbox
+        self._ended: Recent[str, Cause] = Recent()
+        self._failed: dict[str, Cell] = {}  # until the owner stops or replaces them
+        # A reference can travel faster than the spawn, so messages for an unknown key wait.
+        self._early: dict[str, tuple[list[Envelope], Cancellable]] = {}
+        self._on_ended: dict[str, Promise[None]] = {}
+        for kind in (messages.CALL, messages.SPAWN, messages.PING, messages.STOP, messages.SWITCH):
+            proc.mailbox.handlers[kind] = self._on_message
+        proc.mailbox.on_gone.append(self._on_gone)
+
+    def start_all(self) -> None:
+        for cell in list(self.running.values()):
+            cell.executor.start()
+
+    def stop_all(self, reason: str, budget_s: float) -> Future[None]:
+        for key, cell in list(self.running.items()):
+            self._on_ended.setdefault(key, Promise(self._proc.backend, cell))
+            cell.end(Cause(STOPPED, reason), budget_s=budget_s)
+        return all_done(self._proc.backend, "actors to stop", list(self._on_ended.values()))
+
+    def fate(self, key: str) -> Cause | None:
+        return self._ended.get(key)
+
+    def ended(self, cell: Cell, cause: Cause) -> None:
+        del self.running[cell.key]
+        self._ended.remember(cell.key, cause)
+        if cause.kind == FAILED and not (
+            cell.stop_requested or self._mailbox.fate(cell.owner_proc)
+        ):
+            self._failed[cell.key] = cell
+        if promise := self._on_ended.pop(cell.key, None):
+            promise.resolve()
+
+    def _on_message(self, _: str, message: Envelope) -> None:
+        kind, key = message[KIND], message[KEY]
+        cell = self.running.get(key)
+        if cell is None:
+            self._for_no_cell(message)
+            return
+        cell.callers[message[ORIGIN]] = None
+        if message[ROUTE] != messages.ONLY_ROUTE:
+            cell.routes.add(message)
+        elif kind == messages.CALL:
+            cell.accept(message)
+        elif kind == messages.PING:
+            cell.ping(message)
+        elif kind == messages.STOP:
+            reason, budget_s = message[DETAIL]
+            cell.stop_requested = True
+            cell.end(Cause(STOPPED, reason), budget_s=budget_s)
+
+    def _for_no_cell(self, message: Envelope) -> None:
+        kind, key = message[KIND], message[KEY]
+        if key == messages.PROC_KEY:
+            self._proc.on_message(message)
+        elif cause := self._ended.get(key):
+            if kind == messages.STOP:
+                self._failed.pop(key, None)
+            self._bounce(message, cause)
+        elif kind == messages.SPAWN:
+            self._spawn(message)
+        else:
+            if key not in self._early:
+                timeout_s = self._mailbox.settings.message_delivery_timeout
+                timer = self._mailbox.call_later(timeout_s, partial(self._expire, key))
+                self._early[key] = ([], timer)
+            self._early[key][0].append(message)
+
+    def _spawn(self, message: Envelope) -> None:
+        key = message[KEY]
+        packed_roster, interleave, gate = message[DETAIL]
+        roster = unpack_roster(packed_roster)
+        cell = Cell(self._proc, key, roster, interleave, message[PAYLOAD], gate)
+        if refusal := self._refusal(cell):
+            self._ended.remember(key, refusal)
+            self._proc.feature(Gates).actor_ended(key, refusal)
+            self._bounce(message, refusal)
+        else:
+            self.running[key] = cell
+            if observer := self._proc.backend.observer:
+                observer.actor_spawned(cell.id, self._proc.id)
+            if cell.owner_proc != self._proc.id:
+                self._mailbox.watch(cell.owner_proc)
+            if self._proc.ready:
+                cell.executor.start()
+        if key in self._early:
+            early, timer = self._early.pop(key)
+            timer.cancel()
+            for waiting in early:
+                self._on_message("", waiting)
+
+    def _refusal(self, cell: Cell) -> Cause | None:
+        if self._proc.root.ending is not None:
+            return self._proc.root.ending
+        if cause := self._mailbox.fate(cell.owner_proc):
+            return Cause(REFUSED, f"its owner is gone: {cause.summary}")
+        is_replacement = cell.key != cell.roster.key
+        if self._failed and not is_replacement and self._proc.id != self._proc.controller:
+            failed = next(iter(self._failed.values()))
+            summary = (
+                f"error spawning actor mesh: {failed} has failed on this proc;"
+                " stop that mesh or replace its failed ranks first"
+            )
+            return Cause(REFUSED, summary, str(failed.ending))
+        return None
+
+    def _expire(self, key: str) -> None:
+        summary = "no such actor was on its proc, nor came within message_delivery_timeout"
+        for message in self._early.pop(key)[0]:
+            self._bounce(message, Cause(REFUSED, summary))
+
+    def _bounce(self, message: Envelope, cause: Cause) -> None:
+        # In that actor's lane, behind any large reply that is still on its way.
+        ended = messages.bounce(message, self._proc.id, cause)
+        self._mailbox.send(message[ORIGIN], ended, message[KEY])
+
+    def _on_gone(self, id: str, cause: Cause) -> None:
+        for key in [key for key, cell in self._failed.items() if ids.contains(id, cell.owner_proc)]:
+            del self._failed[key]
+        for cell in list(self.running.values()):
+            cell.callers.pop(id, None)
+            if ids.contains(id, cell.owner_proc):
+                kind = STOPPED if cause.kind == STOPPED else FAILED
+                cell.end(Cause(kind, f"its owner is gone: {cause.summary}"))

@@ -1,0 +1,118 @@
+"""Where a call meets arguments that are already on its proc, such as the shards of a Tensor.
+
+The call travels like any other, so it keeps its place among its sender's. It waits at its gate
+until whoever holds the values opens it, and that holder then waits until the call is over.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+from monarch.runtime.errors import Cause, SupervisionError
+from monarch.runtime.proc.future import Promise
+
+if TYPE_CHECKING:
+    from monarch.runtime.proc.proc import Proc
+
+Supplier = Callable[[Any], Any]
+
+_supplier_var: ContextVar[Supplier | None] = ContextVar("monarch_supplier", default=None)
+
+
+class NeedsGate(TypeError):
+    """Raised on pickling a value that lives on the workers, and so cannot travel as bytes."""
+
+
+def supplied(key: object) -> Any:
+    """What such a value is unpickled with."""
+    supplier = _supplier_var.get()
+    if supplier is None:
+        raise RuntimeError("a Tensor is handed to the call that it was given to, and only once")
+    return supplier(key)
+
+
+@contextlib.contextmanager
+def supplying(supplier: Supplier | None) -> Iterator[None]:
+    token = _supplier_var.set(supplier)
+    try:
+        yield
+    finally:
+        _supplier_var.reset(token)
+
+
+class Outcome(NamedTuple):
+    value: object
+    error: BaseException | None
+
+
+class Gate:
+    def __init__(self, proc: "Proc", key: str) -> None:
+        self.key = key
+        self.supplier: Supplier | None = None
+        self.keeps_outcome = False  # the holder takes the result or the error, in place of a caller
+        self.opened: Promise[None] = Promise(proc.backend, "its Tensor arguments")
+        self.closed: Promise[Outcome] = Promise(proc.backend, f"a call of {key}")
+
+    def refuse(self, cause: Cause) -> None:
+        """Its holder has ended. The call goes on, to fail, so that those behind it can run."""
+
+        def supplier(key: object) -> NoReturn:
+            raise RuntimeError(f"the engine of its Tensor arguments has ended: {cause.summary}")
+
+        if not self.opened._ready():
+            self.supplier = supplier
+            self.opened.resolve()
+
+
+class Gates:
+    def __init__(self, proc: "Proc") -> None:
+        self._proc = proc
+        self._gates: dict[str, Gate] = {}
+
+    def gate(self, id: str, key: str) -> Gate:
+        with self._proc.mailbox.lock:
+            if id not in self._gates:
+                self._gates[id] = Gate(self._proc, key)
+                if cause := self._proc.cells.fate(_holder_of(id)):
+                    self._gates[id].refuse(cause)
+            return self._gates[id]
+
+    def open(self, id: str, key: str, supplier: Supplier, keeps_outcome: bool) -> Promise[Outcome]:
+        with self._proc.mailbox.lock:
+            gate = self.gate(id, key)
+            gate.supplier, gate.keeps_outcome = supplier, keeps_outcome
+            if cause := self._proc.cells.fate(key):
+                self.actor_ended(key, cause)
+            gate.opened.resolve()
+            return gate.closed
+
+    def keeps_outcome(self, id: str) -> bool:
+        return (gate := self._gates.get(id)) is not None and gate.keeps_outcome
+
+    def close(self, id: str, value: object, error: BaseException | None) -> bool:
+        """True if the holder has taken the outcome."""
+        with self._proc.mailbox.lock:
+            gate = self._gates.pop(id, None)
+            if gate is None:
+                return False
+            gate.supplier = None
+            gate.closed.resolve(lambda: Outcome(value, error))
+            return gate.keeps_outcome
+
+    def actor_ended(self, key: str, cause: Cause) -> None:
+        for id, gate in list(self._gates.items()):
+            if gate.key == key:
+                self.close(id, None, SupervisionError(f"actor {key} has ended: {cause}"))
+                gate.opened.resolve()
+            elif _holder_of(id) == key:
+                gate.refuse(cause)
+
+
+def gate_id(holder: str, number: int) -> str:
+    """`holder` is the key of the actors that will open it."""
+    return f"{holder}/{number}"
+
+
+def _holder_of(id: str) -> str:
+    return id.rpartition("/")[0]

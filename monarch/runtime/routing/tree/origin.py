@@ -1,0 +1,133 @@
+"""The caller's part: numbers each cast, and keeps it until the tree has done its job."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Final
+
+from monarch.runtime import ids, messages
+from monarch.runtime.errors import Cause
+from monarch.runtime.messages import Envelope
+from monarch.runtime.routing.tree.branching import Stop, branches
+from monarch.runtime.seam import Cancellable
+from monarch.runtime.transport import Mailbox
+from monarch.runtime.util import size_of
+
+ACK_TIMEOUT_S: Final = 2.0
+_SLOW_BYTES_PER_S: Final = 2e6  # a relay sends a large payload to each child in turn
+_OPEN_SPAN_MAX: Final = 4096  # an older call is flattened, or it would pin every later reply
+
+
+@dataclass
+class _Cast:
+    launch: str  # its name, which is the same on each host
+    stops: Sequence[Stop]
+    lane: Hashable
+    is_pooled: bool
+    body: Envelope | None = None  # until every host has it
+    acks_due: int = 0
+    timer: Cancellable | None = None
+
+
+class TreeOrigin:
+    def __init__(self, mailbox: Mailbox, is_awaited: Callable[[int], bool]) -> None:
+        self._mailbox = mailbox
+        self._is_awaited = is_awaited
+        self._numbers: dict[str, dict[Hashable, int]] = {}  # the latest, by launch and lane
+        self._open: dict[int, _Cast] = {}
+        mailbox.handlers[messages.CAST_ACK] = self._on_ack
+        mailbox.handlers[messages.FLATTEN] = lambda _, message: self._flatten(message[2])
+        mailbox.on_gone.append(self._on_gone)
+
+    def send(
+        self,
+        id: int,
+        launch: str,
+        repliers: dict[str, int],
+        lane: Hashable,
+        is_numbered: bool,
+        is_pooled: bool,
+        body: Envelope,
+    ) -> None:
+        """`id` is the call's port, if it has one. `body` is a RELAY's, from its slice on."""
+        tables = [self._numbers.setdefault(ids.launch_id(h, launch), {}) for h in repliers]
+        stops = [
+            (host, table.get(lane, 0) + 1 if is_numbered else 0, count * is_pooled)
+            for (host, count), table in zip(repliers.items(), tables, strict=True)
+        ]
+        floor = self.floor(id)
+        cast = _Cast(launch, stops, lane, is_pooled)
+        subtrees = list(branches(stops))
+
+        def commit() -> None:
+            for (_, number, _), table in zip(stops, tables, strict=True):
+                table[lane] = number
+            cast.body, self._open[id] = body, cast
+
+        try:
+            commit()
+            cast.acks_due = sum(len(subtree) > 1 for subtree in subtrees)
+            if cast.acks_due:
+                timeout_s = ACK_TIMEOUT_S + size_of(body[-1]) / _SLOW_BYTES_PER_S
+                cast.timer = self._mailbox.call_later(timeout_s, partial(self._flatten, id))
+            for subtree in subtrees:
+                header = (messages.CAST, id, floor, len(subtree) > 1, subtree, launch)
+                self._mailbox.send(subtree[0][0], (*header, *body), lane)
+        except BaseException:  # Ctrl-C. A number that was never sent would hold up all later ones.
+            if is_numbered:
+                commit()
+                self._mailbox.call_later(0, partial(self._flatten, id))
+            raise
+        if not cast.acks_due:
+            self._delivered(id, cast)
+
+    def floor(self, newest: int) -> int:
+        """Nobody need keep anything for casts below this."""
+        while self._open:
+            id, cast = next(iter(self._open.items()))
+            if cast.body is None and not self._is_awaited(id):
+                del self._open[id]
+            elif cast.body is None and newest - id > _OPEN_SPAN_MAX:
+                self._flatten(id)
+                self._open.pop(id, None)
+            else:
+                return id
+        return newest
+
+    def _on_ack(self, _: str, message: Envelope) -> None:
+        if (cast := self._open.get(message[2])) and cast.acks_due:
+            cast.acks_due -= 1
+            if not cast.acks_due:
+                self._delivered(message[2], cast)
+
+    def _delivered(self, id: int, cast: _Cast) -> None:
+        cast.body = None
+        if cast.timer is not None:
+            cast.timer.cancel()
+        if not cast.is_pooled:
+            del self._open[id]
+
+    def _flatten(self, id: int) -> None:
+        cast = self._open.get(id)
+        if cast is None:
+            return
+        mailbox = self._mailbox
+        for host, number, _ in cast.stops:
+            if cast.body is not None and number:
+                header = (messages.CAST, id, 0, False, [(host, number, 0)], cast.launch)
+                mailbox.send(host, (*header, *cast.body), cast.lane)
+            if cast.is_pooled and self._is_awaited(id):
+                mailbox.send(host, (messages.FLATTEN, mailbox.id, id, cast.launch), cast.lane)
+        # It stays open while replies are due, or a later cast would tell procs to forget theirs.
+        cast.acks_due = 0
+        self._delivered(id, cast)
+
+    def _on_gone(self, gone: str, cause: Cause) -> None:
+        if not ids.is_host(gone):
+            self._numbers.pop(gone, None)
+            return
+        for launch in [launch for launch in self._numbers if ids.contains(gone, launch)]:
+            del self._numbers[launch]
+        for id, cast in list(self._open.items()):
+            if any(host == gone for host, _, _ in cast.stops):
+                self._flatten(id)

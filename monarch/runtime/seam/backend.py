@@ -1,0 +1,101 @@
+"""The seam: everything that the runtime needs from the world, real or simulated.
+
+Each proc and each host agent has a `Backend` of its own. A backend makes its callbacks (timers,
+received bytes, exits) one at a time, on its I/O thread, and they never block or run user code.
+Its methods may be called from any thread, and never call back before they return.
+"""
+
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Protocol
+
+from monarch.runtime.errors import MeshFailure
+from monarch.runtime.seam.connection import Connection, Receiver
+from monarch.runtime.seam.control import ControlServer
+from monarch.runtime.seam.devices import Devices
+from monarch.runtime.seam.inspector import Inspector
+from monarch.runtime.seam.observer import Observer
+from monarch.runtime.seam.remote_memory import RemoteMemory
+from monarch.runtime.seam.threads import Threads
+from monarch.runtime.settings import Settings
+from monarch.runtime.settings import settings as process_settings
+
+
+class Cancellable(Protocol):
+    def cancel(self) -> None: ...
+
+
+class Backend(Threads, ABC):
+    job: str  # meshes work only within the job that made them
+    pid: int
+    random: random.Random
+    settings: Settings = process_settings
+    observer: Observer | None = None
+    remote_memory: RemoteMemory | None = None
+    machine: str | None = None  # what `this_host()` means; by default, this proc's own host
+    inspector: Inspector
+    has_stuck_threads = False  # inside torch, which may abort if they wake as Python exits
+    control_server: ControlServer | None = None  # only a real controller has one
+    # A simulation asks its controller's before a Deadlock or a timeout. True if it found a way on.
+    last_resort: Callable[[], bool] | None = None
+
+    @property
+    def devices(self) -> Devices:
+        raise NotImplementedError
+
+    @abstractmethod
+    def unique_name(self) -> str:
+        """Short, and never given twice in one job."""
+
+    @abstractmethod
+    def gpu_count(self) -> int: ...
+
+    @abstractmethod
+    def call_later(self, delay_s: float, callback: Callable[[], None]) -> Cancellable: ...
+
+    @abstractmethod
+    def listen(self, accept: Callable[[Connection], Receiver]) -> str:
+        """Starts accepting connections, and returns the address to dial."""
+
+    @abstractmethod
+    def connect(self, address: str, receiver: Receiver) -> Connection:
+        """The connection can be written to at once."""
+
+    @abstractmethod
+    def watch_host(self, host: str, timeout_s: float, on_silent: Callable[[], None]) -> Cancellable:
+        """Calls back, once, if that host's agent cannot be heard for `timeout_s`."""
+
+    @abstractmethod
+    def start_host(self, in_process: bool) -> str:
+        """Starts an agent that ends with this proc, and returns its host id at once."""
+
+    @abstractmethod
+    def end_host(self, host: str, on_ended: Callable[[], None]) -> None:
+        """Kills a host from `start_host`, with all that is left on it."""
+
+    def attach_host(
+        self,
+        worker: str,
+        owner: str,
+        tls: tuple[str, str] | None,
+        on_attached: Callable[[str | None], None],
+    ) -> str:
+        """Like `start_host`, on the worker at that address. Calls back with the problem, if any."""
+        self.call_later(0, lambda: on_attached(None))
+        return self.start_host(False)
+
+    def end_worker(self, host: str, on_ended: Callable[[], None]) -> None:
+        """Like `end_host`, and also ends the worker that the host is on, if any."""
+        self.end_host(host, on_ended)
+
+    def start_actor_thread(self, name: str, body: Callable[[], None]) -> None:
+        self.start_thread(name, body)
+
+    @abstractmethod
+    def exit(self, code: int) -> None:
+        """Ends this proc in good order."""
+
+    @abstractmethod
+    def interrupt_controller(self, failure: MeshFailure) -> None:
+        """Breaks into the controller's own code, because nobody handled `failure`."""

@@ -1,0 +1,144 @@
+"""Keeps a link connected: dialling, redialling and timed acknowledgements.
+
+The side that first dialled a link always redials it. If two mailboxes dial each other at once,
+they have two links, and each sends on one only.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Final
+
+from monarch.runtime import ids, messages
+from monarch.runtime.errors import DIED, LOST, Cause
+from monarch.runtime.messages import Envelope
+from monarch.runtime.seam import Connection
+from monarch.runtime.transport import wire
+from monarch.runtime.transport.bulk import Placement
+from monarch.runtime.transport.link import Link
+from monarch.runtime.transport.reader import Reader
+
+if TYPE_CHECKING:
+    from monarch.runtime.transport.mailbox import Mailbox
+
+ACK_DELAY_S: Final = 0.05
+REDIAL_DELAY_MAX_S: Final = 1.0
+
+
+class Peer:
+    """All that a mailbox holds about another."""
+
+    def __init__(self, mailbox: "Mailbox", id: str) -> None:
+        self.mailbox = mailbox
+        self.id = id
+        self.address = ids.host_address(id) if ids.is_host(id) else None
+        self.link = self._new_link()  # the one that we send on
+        self.forgotten = False
+        self._dialled: Link | None = None
+        self._accepted: Link | None = None
+        self._awaits_address = False
+        # A host on a worker has its id before it listens, so at first a refusal proves nothing.
+        self._has_listened = not ids.worker_of(id)
+        self._our_attempt = 0
+        self._their_attempt = 0
+        self._redialling_for_s = 0.0
+        self.ack_timer_set = False
+
+    def dial(self) -> None:
+        """Connects, or asks for the address and is called again."""
+        if self.forgotten:
+            return
+        self._awaits_address = self.address is None
+        if self.address is None:
+            self.mailbox.watch(self.id)
+            return
+        if self._dialled is None:
+            self._dialled = self._new_link() if self.link is self._accepted else self.link
+        self._our_attempt += 1
+        reader = Reader(self.mailbox, self, self._dialled)
+        reader.connection = self.mailbox.backend.connect(self.address, reader)
+        self._dialled.attach(reader.connection, (self.mailbox.id, self.id, self._our_attempt))
+
+    def found(self, address: str) -> None:
+        self.address = address
+        if self._awaits_address:
+            self.dial()
+
+    def accept(self, connection: Connection, attempt: int) -> Link:
+        if attempt <= self._their_attempt:
+            raise wire.ProtocolError("a connection that its dialler has given up")
+        self._their_attempt = attempt
+        self._has_listened = True
+        self._awaits_address = False  # this connection will do
+        if self._accepted is None:
+            self._accepted = self._new_link() if self.link is self._dialled else self.link
+        elif self._accepted.connection is not None:
+            self._accepted.connection.close()
+        self._accepted.attach(connection, (self.mailbox.id, self.id, attempt))
+        return self._accepted
+
+    def greeted(self) -> None:
+        self._has_listened = True
+        self._redialling_for_s = 0.0
+
+    def disconnected(self, link: Link, refused: bool) -> None:
+        link.connection = None
+        if link is not self._dialled:
+            self.mailbox.call_later(REDIAL_DELAY_MAX_S, self._check_on_dialler)
+        elif refused and ids.is_host(self.id) and self._has_listened:
+            self.give_up("its host's agent has exited")
+        elif self._redialling_for_s > self.mailbox.settings.message_delivery_timeout:
+            # A dead proc is reported by its agent, with the cause, long before this.
+            self.give_up(f"{self.address} could not be reached within message_delivery_timeout")
+            self._tell_by_agents()
+        else:
+            delay_s = min(max(self._redialling_for_s, 0.001), REDIAL_DELAY_MAX_S)
+            self._redialling_for_s += delay_s
+            self.mailbox.call_later(delay_s, self.dial)
+
+    def give_up(self, why: str) -> None:
+        kind = LOST if ids.is_host(self.id) else DIED
+        self.mailbox.mark_gone(self.id, Cause(kind, why, host=ids.host_name(self.id)))
+
+    def ack_soon(self) -> None:
+        self.ack_timer_set = True
+        self.mailbox.call_later(ACK_DELAY_S, self._ack)
+
+    def forget(self) -> None:
+        self.forgotten = True
+        for link in (self._dialled, self._accepted):
+            if link is not None and link.connection is not None:
+                link.connection.close()
+                link.connection = None
+
+    def _tell_by_agents(self) -> None:
+        """It may have reached us by relay alone, and would wait for our answer for ever."""
+        us = self.mailbox
+        if ids.is_proc(self.id) and ids.is_proc(us.id):
+            why = f"it could not reach us at {self.address} within message_delivery_timeout"
+            cause = Cause(DIED, why, host=ids.host_name(us.id), pid=us.backend.pid)
+            us.send(us.host, (messages.GAVE_UP, self.id, us.id, cause))
+
+    def _new_link(self) -> Link:
+        mailbox = self.mailbox
+        return Link(mailbox.pack, self._deliver, mailbox.settings, self._place, self._soon)
+
+    def _deliver(self, envelope: Envelope) -> None:
+        if not self.forgotten:
+            self.mailbox.handlers[envelope[0]](self.id, envelope)
+
+    def _place(self, head: Envelope) -> Placement | None:
+        placer = self.mailbox.placers.get(head[0])
+        return None if placer is None else placer(self.id, head)
+
+    def _soon(self, action: Callable[[], None]) -> None:
+        self.mailbox.call_later(0, action)
+
+    def _ack(self) -> None:
+        self.ack_timer_set = False
+        for link in (self._dialled, self._accepted):
+            if link is not None and link.owes_ack:
+                link.send_ack()
+
+    def _check_on_dialler(self) -> None:
+        # It may have exited or given us up for dead, and only a dial of our own would tell.
+        if self._dialled is None and self._accepted and self._accepted.connection is None:
+            self.dial()

@@ -1,0 +1,50 @@
+"""Helpers that know nothing of nodes, actors or messages.
+
+Threads: any. `report` starts a short-lived thread, so that a blocked stderr stalls nobody.
+
+Lock: nothing here needs it, and all but `script` may be used while it is held.
+"""
+
+from monarch.runtime.util import linux, proc_bind, script
+from monarch.runtime.util.buffers import (
+    Buffer,
+    Payload,
+    address_of,
+    allocate,
+    allocate_bytes,
+    size_of,
+    view_of,
+)
+from monarch.runtime.util.codec import new_packer, new_unpacker, unpack
+from monarch.runtime.util.frames import MONARCH_FOLDER, PYTHON_FOLDER, Author, author_of
+from monarch.runtime.util.interpreter import python_command
+from monarch.runtime.util.proc_bind import parse_list
+from monarch.runtime.util.recent import Recent
+from monarch.runtime.util.reporting import report
+from monarch.runtime.util.running_loop import switch_loop, without_loop
+
+__all__ = [
+    "MONARCH_FOLDER",
+    "PYTHON_FOLDER",
+    "Author",
+    "Buffer",
+    "Payload",
+    "Recent",
+    "address_of",
+    "allocate",
+    "allocate_bytes",
+    "author_of",
+    "linux",
+    "new_packer",
+    "new_unpacker",
+    "parse_list",
+    "proc_bind",
+    "python_command",
+    "report",
+    "script",
+    "size_of",
+    "switch_loop",
+    "unpack",
+    "view_of",
+    "without_loop",
+]
