@@ -78,27 +78,40 @@ ALIASES: dict[str, dict[str, str]] = {
     f"{_BINDINGS}.supervision": {_ACTOR: "MeshFailure SupervisionError"},
 }
 
+# Pickles that an earlier release saved name things by the private modules that then defined them.
+MOVED: dict[str, dict[str, str]] = {
+    "monarch.actor._controllers": {_ACTOR: "get_or_spawn_controller"},
+    "monarch.actor._jobs": {_ACTOR: "ChannelTransport enable_transport shutdown_context"},
+    "monarch.runtime.client": {_ACTOR: "unhandled_fault_hook"},
+    "monarch.runtime.future": {_ACTOR: "Future"},
+    "monarch.runtime.ports": {_ACTOR: "Port PortReceiver"},
+    "monarch.runtime.trace": {"monarch.runtime.observe.event": "Event"},
+}
+_PATHS = ALIASES | MOVED
+
 # Those that are attributes of `monarch` with no import of their own.
 SUBMODULES = ("builtins", "memory", "profiler", "random", "timer")
 
 
 def look_up(path: str, name: str) -> Any:
-    for module, names in ALIASES.get(path, {}).items():
+    for module, names in _PATHS.get(path, {}).items():
         if name in names.split():
-            return getattr(importlib.import_module(module), name)
+            value = getattr(importlib.import_module(module), name)
+            setattr(sys.modules[path], name, value)  # pickle asks again for each message
+            return value
     if path == "monarch" and name in SUBMODULES:
         return importlib.import_module(f"monarch.{name}")
     raise AttributeError(f"module {path!r} has no attribute {name!r}")
 
 
 def names_in(path: str) -> list[str]:
-    return " ".join(ALIASES.get(path, {}).values()).split()
+    return " ".join(_PATHS.get(path, {}).values()).split()
 
 
 class _Importer:
     def find_spec(self, path: str, *_: object) -> ModuleSpec | None:
-        is_package = any(alias.startswith(f"{path}.") for alias in ALIASES)
-        if path in ALIASES or is_package:
+        is_package = any(alias.startswith(f"{path}.") for alias in _PATHS)
+        if path in _PATHS or is_package:
             return ModuleSpec(path, self, is_package=is_package)  # type: ignore[arg-type]
         return None
 

@@ -20,14 +20,14 @@ PAGE = DOCS / "api.md"
 
 # Each public module, and the pages of the manual that explain its names.
 MODULES = {
-    "monarch.actor": "actors failures clusters debugging debugger simulator",
+    "monarch.actor": "actors failures clusters observing breakpoints simulation",
     "monarch.config": "configuration",
-    "monarch.sim": "simulator fault-plans",
-    "monarch.sim.strategies": "simulator",
+    "monarch.sim": "simulation fault-plans",
+    "monarch.sim.strategies": "simulation",
     "monarch.rdma": "rdma",
     "monarch.spmd": "spmd",
     "monarch.job": "jobs",
-    "monarch.debugger": "debugger",
+    "monarch.debugger": "breakpoints",
     "monarch.gradient": "gradients",
     "monarch.simulator": "estimates",
     "monarch": "tensors training actors",

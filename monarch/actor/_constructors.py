@@ -78,8 +78,15 @@ def sim_proc_mesh(
 def _start_hosts(owner: Instance, count: int, in_process: bool, transient: bool) -> HostMesh:
     shape = Shape.from_sizes({"hosts": count})
     with owner.proc.mailbox.lock:
-        owned = OwnedHosts(owner, count, in_process, transient)
-    return HostMesh(owner.proc, owned.hosts, shape, Deed(owned))
+        owned = OwnedHosts(owner, transient)
+    deed = Deed(owned)
+    try:
+        for _ in range(count):
+            owned.start(in_process)
+    except BaseException:
+        deed.stop("a host could not be started")
+        raise
+    return HostMesh(owner.proc, owned.hosts, shape, deed)
 
 
 def _start(

@@ -1,4 +1,4 @@
-"""`breakpoint()` on any rank, and the console that drives those ranks. See docs/debugger.md."""
+"""`breakpoint()` on any rank, and the console that drives those ranks. See docs/breakpoints.md."""
 
 from monarch.debugger._client import DebugClient, init_debugging
 from monarch.debugger._desk import ParkedRank

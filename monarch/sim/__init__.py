@@ -1,4 +1,4 @@
-"""The deterministic simulator, its faults and its search. See docs/simulator.md."""
+"""The deterministic simulator, its faults and its search. See docs/simulation.md."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -17,8 +17,8 @@ from monarch._aliases import ALIASES
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
 DOCS = ROOT / "docs"
-SIMULATOR = DOCS / "simulator.md"
-UNSCRIPTED = {"simulator", "tutorial", "fault-plans", "estimates"}  # these make their own runs
+SIMULATOR = DOCS / "simulation.md"
+UNSCRIPTED = {"simulation", "tutorial", "fault-plans", "estimates"}  # these make their own runs
 MANUAL = [README, *sorted(DOCS.glob("*.md"))]
 SCRIPTED = [page for page in MANUAL[1:] if page.stem not in UNSCRIPTED]
 

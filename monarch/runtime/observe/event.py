@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 class Event(NamedTuple):
     time: float
-    kind: str  # docs/simulator.md lists them
+    kind: str  # docs/simulation.md lists them
     who: str
     what: str
     call: str  # ties the events of one call together; empty for the others

@@ -50,6 +50,8 @@ class Mailbox:
         self.id = id
         self.host = ids.host_of(id)
         self.lock = threading.RLock()
+        # Whether the calling thread holds the lock. Methods that need it assert this.
+        self.is_locked: Callable[[], bool] = self.lock._is_owned  # type: ignore[attr-defined]
         self.pack = new_packer()
         self.handlers: dict[int, Handler] = {
             messages.FOUND: lambda _, m: self.found(m[1], m[2]),

@@ -15,7 +15,7 @@ class AttachedHosts(OwnedHosts):
     """When their owner ends, the hosts do. The workers stay, unless they were shut down."""
 
     def __init__(self, owner: Instance, name: str | None) -> None:
-        super().__init__(owner, 0, in_process=False, transient=False)
+        super().__init__(owner, transient=False)
         self._name = name or "hosts"
         self._problems: dict[str, Promise[str | None]] = {}
 
@@ -24,6 +24,7 @@ class AttachedHosts(OwnedHosts):
 
     def attach(self, worker: str, tls: tuple[str, str] | None) -> None:
         """Call it without the lock, since looking up a name may block."""
+        assert not self.mailbox.is_locked()
         problem: Promise[str | None] = Promise(self.proc.backend, f"the worker at {worker}")
 
         def settle(text: str | None) -> None:
@@ -32,7 +33,7 @@ class AttachedHosts(OwnedHosts):
 
         host = self.proc.backend.attach_host(worker, self.proc.id, tls, settle)
         with self.mailbox.lock:
-            self.hosts += (host,)
+            self._adopt(host)
             self._problems[host] = problem
             on_done(problem, lambda: self._on_attached(host, problem.get()))
 

@@ -14,17 +14,28 @@ from monarch.runtime.proc.owning.ownership import Owned
 class OwnedHosts(Owned):
     """Hosts that this proc started. Transient ones end with the last proc mesh on them."""
 
-    def __init__(self, owner: Instance, count: int, in_process: bool, transient: bool) -> None:
+    def __init__(self, owner: Instance, transient: bool) -> None:
         super().__init__(owner)
         self.hosts: tuple[str, ...] = ()
         self.transient = transient
         self.shutting_down = False  # by request, rather than with their owner
         self.proc.owned.hosts[self] = None
-        for _ in range(count):  # one by one, so that an error leaves none unowned
-            self.hosts += (self.proc.backend.start_host(in_process),)
 
     def __str__(self) -> str:
         return f"a mesh of {len(self.hosts)} hosts"
+
+    def start(self, in_process: bool) -> None:
+        """Adds a host on this machine. Call it without the lock, since a process is started."""
+        assert not self.mailbox.is_locked()
+        host = self.proc.backend.start_host(in_process)
+        with self.mailbox.lock:
+            self._adopt(host)
+
+    def _adopt(self, host: str) -> None:
+        if self.stopping is not None:  # its owner ended while the host was starting
+            self._end_host(host, lambda: None)
+            raise RuntimeError(f"{self.owner} has ended, so the host that it started was stopped")
+        self.hosts += (host,)
 
     def users(self) -> list[OwnedProcs]:
         return procs_on(self.owner, self.hosts)
@@ -56,10 +67,4 @@ class OwnedHosts(Owned):
 
 def procs_on(instance: Instance, hosts: Sequence[str]) -> list[OwnedProcs]:
     """The proc meshes owned from this proc that have, or had, a rank on any of `hosts`."""
-    wanted = set(hosts)
-    return [
-        procs
-        for procs in instance.proc.owned.procs.values()
-        if not wanted.isdisjoint(procs.roster.hosts)
-        or not wanted.isdisjoint(map(ids.host_of, procs.roster.replaced.values()))
-    ]
+    return [procs for procs in instance.proc.owned.procs.values() if procs.has_used(hosts)]

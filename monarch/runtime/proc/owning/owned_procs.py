@@ -31,6 +31,7 @@ class OwnedProcs(Owned):
         super().__init__(owner)
         self.roster = roster
         self.launches: dict[str, None] = {}  # those that still run
+        self._hosts_used: set[str] = set()
         self._spec = spec
         self._options = options
         self._bootstrap = bootstrap
@@ -61,6 +62,10 @@ class OwnedProcs(Owned):
             # A failed bootstrap is for `initialized` to raise.
             escalate = self._escalate and cause.kind != BOOTSTRAP
             self._tell_owner(rank, failure, escalate, monitored)
+
+    def has_used(self, hosts: Sequence[str]) -> bool:
+        """Whether it has, or had, a rank on any of them."""
+        return not self._hosts_used.isdisjoint(hosts)
 
     def gone(self, id: str) -> None:
         if ids.is_host(id):
@@ -135,6 +140,7 @@ class OwnedProcs(Owned):
         return {rank: moves.get(host, host) for rank, host in hosts.items()}
 
     def _launch(self, host: str, name: str, ranks: list[int]) -> None:
+        self._hosts_used.add(host)
         launch = ids.launch_id(host, name)
         options = [self._options[rank] for rank in ranks]
         spec = self._spec
@@ -176,6 +182,8 @@ class OwnedProcs(Owned):
         del self.proc.owned.procs[self.roster.launch]
         if self._events is not None:
             self._events.put(None)
-        unused = [hosts for hosts in self.proc.owned.hosts if hosts.transient and not hosts.users()]
+        # Only ours: another thread may have started hosts, and not yet launched their procs.
+        ours = [it for it in self.proc.owned.hosts if it.transient and self.has_used(it.hosts)]
+        unused = [hosts for hosts in ours if not hosts.users()]
         stops = [hosts.stop("its procs were stopped", 0.0) for hosts in unused]
         on_done(all_done(self.proc.backend, self, stops), self._stopped)

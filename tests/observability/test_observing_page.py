@@ -1,4 +1,4 @@
-"""Follows docs/debugging.md as a new user would."""
+"""Follows docs/observing.md as a new user would."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ from lifecycle.support import until
 
 from monarch import cli
 
-PAGE = (Path(__file__).parents[2] / "docs" / "debugging.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "observing.md").read_text()
 MONARCH = [sys.executable, "-m", "monarch"]
 
 
