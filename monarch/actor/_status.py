@@ -112,6 +112,9 @@ class Survey:
         if proc not in self._actors:
             self._expect_proc(roster.procs, rank)
         self._actors[proc][key] = roster
+        owned = self._proc.owned.actors.get(key)
+        if owned is not None and rank in owned.ended and owned.roster.address(rank) == (proc, key):
+            self._fates[proc, key] = owned.ended[rank]
 
     def _expect_own_actors(self) -> None:
         self._all_actors = True
@@ -182,7 +185,7 @@ class Survey:
             state, detail = "silent", "its agent did not answer"
         unseen = ProcReport("unknown")
         sightings = {id: Sighting(id, unseen, None, None, None, None) for id in self._hosts[host]}
-        sightings |= {fields[0]: Sighting(*fields) for fields in self._answers.get(host, ())}
+        sightings |= {it.proc: it for it in map(Sighting._make, self._answers.get(host, ()))}
         procs = tuple(self._proc_status(sighting) for sighting in sightings.values())
         return HostStatus(ids.host_name(host), state, detail, procs)
 
@@ -223,8 +226,9 @@ class Survey:
                 yield actor
         ended = {key: Cause(*cause) for key, cause in report.ended}
         for key, roster in expected.items():
-            state, detail = "starting" if report.state in ("starting", "running") else "unknown", ""
-            if cause := ended.get(key, fate):
+            is_coming = report.state in ("starting", "running") and not report.has_forgotten
+            state, detail = "starting" if is_coming else "unknown", ""
+            if cause := ended.get(key) or fate or self._fates.get((proc, key)):
                 state = "stopped" if cause.kind == STOPPED else "failed"
                 detail = "" if cause is fate else cause.summary
             rank = roster.point(ids.rank_of(proc)).rank

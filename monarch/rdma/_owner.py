@@ -8,17 +8,19 @@ from functools import partial
 from typing import Final
 
 from monarch.rdma._regions import Memory
-from monarch.runtime import ids, messages
+from monarch.runtime import ids
 from monarch.runtime.errors import headline
-from monarch.runtime.messages import Envelope
+from monarch.runtime.messages import RdmaDone, RdmaDrop, RdmaRead, RdmaWrite
 from monarch.runtime.proc import Instance, Proc
 from monarch.runtime.proc.owning import Owned
 from monarch.runtime.seam import Exposure
 from monarch.runtime.transport import Borrowed, Placement
-from monarch.runtime.util import Payload, Recent
+from monarch.runtime.util import Payload
 
 # How a request went.
 DONE, DROPPED, OWNER_ENDED, BROKEN = range(4)
+
+_Transfer = RdmaRead | RdmaWrite
 
 _INLINE_BYTES_MAX: Final = 16 << 10
 _REVOKE_RETRY_S: Final = 0.005
@@ -47,44 +49,40 @@ class _Lender(Owned):
         self._loans = loans
 
     def _stop(self, reason: str, budget_s: float) -> None:
-        del self._loans.lenders[self.owner]
+        del self._loans.lenders[self.owner.id]
         for number in list(self.numbers):
-            self._loans.end(number, OWNER_ENDED, lambda: None)
+            self._loans.end(number, lambda: None)
         self._stopped()
 
 
 class Loans:
     def __init__(self, proc: Proc) -> None:
-        self.lenders: dict[Instance, _Lender] = {}
+        self.lenders: dict[str, _Lender] = {}  # by the actor's id, for as long as it runs
         self._proc = proc
         self._mailbox = proc.mailbox
         self._loans: dict[int, _Loan] = {}
         self._numbers = itertools.count(1)
-        self._ended: Recent[int, int] = Recent()
         self._ending: dict[int, list[Callable[[], None]]] = {}
         self._to_stage: deque[Callable[[], None]] = deque()
-        proc.mailbox.handlers |= {
-            messages.RDMA_READ: self._on_read,
-            messages.RDMA_WRITE: self._on_write,
-            messages.RDMA_DROP: self._on_drop,
-        }
-        proc.mailbox.placers[messages.RDMA_WRITE] = self._place_write
+        proc.mailbox.on(RdmaRead, self._on_read)
+        proc.mailbox.on(RdmaWrite, self._on_write)
+        proc.mailbox.on(RdmaDrop, self._on_drop)
+        proc.mailbox.place(RdmaWrite, self._place_write)
         proc.mailbox.on_gone.append(lambda id, _: self._forget_writes_from(id))
 
     def add(self, owner: Instance, memory: Memory, exposure: Exposure | None) -> int:
-        if owner not in self.lenders:
-            self.lenders[owner] = _Lender(owner, self)
+        if owner.id not in self.lenders:
+            self.lenders[owner.id] = _Lender(owner, self)
         number = next(self._numbers)
-        self._loans[number] = _Loan(memory, exposure, self.lenders[owner])
-        self.lenders[owner].numbers[number] = None
+        self._loans[number] = _Loan(memory, exposure, self.lenders[owner.id])
+        self.lenders[owner.id].numbers[number] = None
         return number
 
-    def end(self, number: int, why: int, then: Callable[[], None]) -> None:
+    def end(self, number: int, then: Callable[[], None]) -> None:
         """Calls back when nothing can touch the memory any more. Until then it is kept alive."""
         if number in self._loans:
             loan = self._loans.pop(number)
             del loan.lender.numbers[number]
-            self._ended.remember(number, why)
             self._ending[number] = [then]
             for placement in loan.incoming:
                 placement.open = False
@@ -109,37 +107,37 @@ class Loans:
         for callback in self._ending.pop(number):
             callback()
 
-    def _answer(self, peer: str, request: Envelope, status: int, payload: Payload = b"") -> None:
-        _, port, number, *_ = request
-        self._mailbox.send(peer, (messages.RDMA_DONE, port, status, payload), -number)
+    def _answer(
+        self, peer: str, request: _Transfer | RdmaDrop, status: int, payload: Payload = b""
+    ) -> None:
+        self._mailbox.send(peer, RdmaDone(request.port, status, payload), -request.number)
 
-    def _loan_for(self, peer: str, request: Envelope) -> _Loan | None:
-        loan = self._loans.get(request[2])
+    def _loan_for(self, peer: str, request: _Transfer) -> _Loan | None:
+        loan = self._loans.get(request.number)
         if loan is None:
-            self._answer(peer, request, self._ended.get(request[2], DROPPED))
+            self._answer(peer, request, DROPPED if request.owner in self.lenders else OWNER_ENDED)
         return loan
 
-    def _on_read(self, peer: str, request: Envelope) -> None:
-        *_, offset, size = request
+    def _on_read(self, peer: str, request: RdmaRead) -> None:
+        offset, size = request.offset, request.size
         if loan := self._loan_for(peer, request):
             self._serve(peer, request, loan, lambda: as_payload(loan.memory.load(offset, size)))
 
-    def _place_write(self, peer: str, head: Envelope) -> Placement | None:
-        _, _, number, offset, size = head
-        loan = self._loans.get(number)
+    def _place_write(self, peer: str, request: RdmaWrite) -> Placement | None:
+        loan = self._loans.get(request.number)
         if loan is None:
             return Placement(None)
         if loan.memory.staged:
             return None
         try:
-            placement = Placement([loan.memory.load(offset, size)])
+            placement = Placement([loan.memory.load(request.offset, request.size)])
         except RuntimeError:
             return None  # `_on_write` will meet the same error, and report it
         loan.incoming[placement] = peer
         return placement
 
-    def _on_write(self, peer: str, request: Envelope) -> None:
-        *_, offset, _, payload = request
+    def _on_write(self, peer: str, request: RdmaWrite) -> None:
+        offset, payload = request.offset, request.payload
         if (loan := self._loan_for(peer, request)) is None:
             return
         if isinstance(payload, Placement):
@@ -149,8 +147,8 @@ class Loans:
             data = payload if isinstance(payload, bytes) else payload[0]
             self._serve(peer, request, loan, lambda: loan.memory.store(offset, data))
 
-    def _on_drop(self, peer: str, request: Envelope) -> None:
-        self.end(request[2], DROPPED, partial(self._answer, peer, request, DONE))
+    def _on_drop(self, peer: str, request: RdmaDrop) -> None:
+        self.end(request.number, partial(self._answer, peer, request, DONE))
 
     def _forget_writes_from(self, id: str) -> None:
         for loan in self._loans.values():
@@ -158,7 +156,7 @@ class Loans:
                 del loan.incoming[placement]
 
     def _serve(
-        self, peer: str, request: Envelope, loan: _Loan, work: Callable[[], Payload | None]
+        self, peer: str, request: _Transfer, loan: _Loan, work: Callable[[], Payload | None]
     ) -> None:
         def run() -> None:
             try:

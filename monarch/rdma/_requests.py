@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from monarch.rdma._owner import BROKEN, DONE, OWNER_ENDED
-from monarch.runtime import ids, messages
+from monarch.rdma._owner import BROKEN, DONE, OWNER_ENDED, as_payload
+from monarch.runtime import ids
 from monarch.runtime.errors import Cause, SupervisionError
-from monarch.runtime.messages import Envelope
+from monarch.runtime.messages import RdmaDone, RdmaDrop, RdmaRead, RdmaWrite
 from monarch.runtime.proc import Future, Proc, Promise, raising
 from monarch.runtime.seam import Cancellable, Ticket
 from monarch.runtime.transport import Borrowed, Placement
@@ -46,20 +46,36 @@ class Requests:
         self._proc = proc
         self._mailbox = proc.mailbox
         self._pending: dict[int, _Request] = {}
-        proc.mailbox.handlers[messages.RDMA_DONE] = self._on_done
-        proc.mailbox.placers[messages.RDMA_DONE] = self._place
+        proc.mailbox.on(RdmaDone, self._on_done)
+        proc.mailbox.place(RdmaDone, self._place)
         proc.mailbox.on_gone.append(self._on_gone)
 
-    def start(
+    def read(
+        self, handle: Handle, offset: int, into: memoryview, result: int, timeout_s: float | None
+    ) -> Future[int]:
+        port = next(self._proc.port_numbers)
+        request = RdmaRead(port, handle.number, handle.owner, offset, len(into))
+        return self._start(handle, request, result, timeout_s, into)
+
+    def write(
+        self, handle: Handle, offset: int, source: memoryview, timeout_s: float | None
+    ) -> Future[None]:
+        port, payload = next(self._proc.port_numbers), as_payload(source)
+        request = RdmaWrite(port, handle.number, handle.owner, offset, len(source), payload)
+        return self._start(handle, request, None, timeout_s)
+
+    def drop(self, handle: Handle) -> Future[None]:
+        return self._start(handle, RdmaDrop(next(self._proc.port_numbers), handle.number))
+
+    def _start(
         self,
-        kind: int,
         handle: Handle,
-        fields: tuple[Any, ...] = (),
+        request: RdmaRead | RdmaWrite | RdmaDrop,
         result: int | None = None,
         timeout_s: float | None = None,
         destination: memoryview | None = None,
     ) -> Future[Any]:
-        mailbox, port = self._mailbox, next(self._proc.port_numbers)
+        mailbox, port = self._mailbox, request.port
         promise: Promise[Any] = Promise(mailbox.backend, f"a transfer with {handle}")
         placement = Placement([] if destination is None else [destination])
 
@@ -71,23 +87,23 @@ class Requests:
 
         with mailbox.lock:
             timer = None if timeout_s is None else mailbox.call_later(timeout_s, time_out)
-            source = fields[-1] if fields else None
-            is_drop = kind == messages.RDMA_DROP
+            source = request.payload if isinstance(request, RdmaWrite) else None
+            is_drop = isinstance(request, RdmaDrop)
             self._pending[port] = _Request(
                 handle, promise, result, placement, timer, is_drop, source
             )
             # One lane per buffer: its transfers and its drop stay in order, and hold up no call.
-            if not mailbox.send(handle.proc, (kind, port, handle.number, *fields), handle.number):
+            if not mailbox.send(handle.proc, request, handle.number):
                 self._lose(port, mailbox.fate(handle.proc))
         return promise
 
-    def _place(self, peer: str, head: Envelope) -> Placement:
-        if request := self._pending.get(head[1]):
+    def _place(self, peer: str, answer: RdmaDone) -> Placement:
+        if request := self._pending.get(answer.port):
             return request.placement
         return Placement(None)
 
-    def _on_done(self, peer: str, answer: Envelope) -> None:
-        _, port, status, payload = answer
+    def _on_done(self, peer: str, answer: RdmaDone) -> None:
+        port, status, payload = answer
         request = self._pending.get(port)
         if request is None:
             return

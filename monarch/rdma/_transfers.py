@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, Final
 
-from monarch.rdma._owner import Loans, as_payload
+from monarch.rdma._owner import Loans
 from monarch.rdma._regions import Memory
 from monarch.rdma._requests import Handle, Requests
 from monarch.rdma._warnings import (
@@ -14,7 +14,6 @@ from monarch.rdma._warnings import (
     RDMATcpFallbackWarning,
     RDMAWriteTransferWarning,
 )
-from monarch.runtime import messages
 from monarch.runtime.proc import Future, Instance, Mapped, Proc, Promise, failed, on_done, resolved
 from monarch.runtime.seam import RemoteMemory
 from monarch.runtime.settings import MESSAGES, RDMA_ROUTES
@@ -81,7 +80,7 @@ class Transfers:
     def drop(self, handle: Handle) -> Future[None]:
         if handle.ticket and (remote := self._proc.backend.remote_memory):
             remote.forget(handle.ticket)
-        return self._requests.start(messages.RDMA_DROP, handle)
+        return self._requests.drop(handle)
 
     def _one_sided(self) -> RemoteMemory | None:
         proc = self._proc
@@ -106,11 +105,9 @@ class Transfers:
                 text = f"the system bars direct access to {handle.description}; using its sockets"
                 warnings.warn(text, RDMATcpFallbackWarning, _USERS_FRAME + 2)
             pin()
-            window = (offset, len(local))
-            if write:
-                fields = (*window, as_payload(local))
-                return self._requests.start(messages.RDMA_WRITE, handle, fields, None, timeout)
-            return self._requests.start(messages.RDMA_READ, handle, window, result, timeout, local)
+            if result is None:
+                return self._requests.write(handle, offset, local, timeout)
+            return self._requests.read(handle, offset, local, result, timeout)
 
         if remote is None or ticket is None or proc.mailbox.fate(handle.proc):
             return by_message()

@@ -31,6 +31,7 @@ class Cause(NamedTuple):
     signal: int | None = None
     error: bytes | None = None  # a packed exception, for BOOTSTRAP
     witnessed: bool = False  # some caller was waiting on the actor
+    presumed: bool = False  # nobody saw it end, so it may be alive and out of reach
 
     def __str__(self) -> str:
         facts = [f"{k} {v}" for k, v in (("host", self.host), ("pid", self.pid)) if v is not None]

@@ -94,7 +94,7 @@ class SimProc(Node, Backend):
         self.id = id
         self.name = name
         self.job = world.job
-        self.observer = world.observer
+        self.add_observer(world.observer)
         self.pid = world.new_pid(self)
         self.address = f"{host.name}:{self.pid - FIRST_PID}"
         self.is_controller = False

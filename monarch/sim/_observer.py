@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Final
 from monarch.faults import calls
 from monarch.runtime import ids
 from monarch.runtime.errors import Cause
-from monarch.runtime.messages import DETAIL, Envelope
 from monarch.runtime.observe import BATCH_EVENTS, Record, Trace
 from monarch.runtime.roster import ProcRoster
+from monarch.runtime.seam import Observer
 from monarch.sim._carriers import here
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ class CallCount:
     pauses_max: int = 0
 
 
-class SimObserver:
+class SimObserver(Observer):
     def __init__(self, world: "World", call_time: CallTime) -> None:
         self.trace = Trace()
         # For a search to aim with, if it asks: by mesh index, rank and endpoint.
@@ -51,7 +51,7 @@ class SimObserver:
         if len(self.trace._fresh) >= BATCH_EVENTS:
             self.trace._seal()
 
-    def sent(self, sender: str, what: str) -> int:
+    def sent(self, sender: str, what: str, tag: int) -> int:
         self._sends += 1
         if len(self.trace._fresh) >= BATCH_EVENTS:
             self.trace._seal()
@@ -61,21 +61,19 @@ class SimObserver:
     def answered(self, sender: str, what: str, tag: int) -> None:
         self._add((self._scheduler.now_ns, "reply", sender, what, tag))
 
-    def delivered(self, actor: str, call: Envelope) -> None:
-        detail = call[DETAIL]
-        self._add((self._scheduler.now_ns, "deliver", actor, detail[0], detail[4]))
+    def delivered(self, actor: str, endpoint: str, tag: int) -> None:
+        self._add((self._scheduler.now_ns, "deliver", actor, endpoint, tag))
         for number in self._injector.delivered():
             self._scheduler.after(0, None, partial(self._injector.spring, number))
 
-    def call_started(self, actor: str, call: Envelope) -> None:
-        method, _, _, _, tag, _, _ = call[DETAIL]
-        self._add((self._scheduler.now_ns, "call", actor, method, tag))
+    def call_started(self, actor: str, endpoint: str, tag: int) -> None:
+        self._add((self._scheduler.now_ns, "call", actor, endpoint, tag))
         proc = here.proc
         assert proc is not None
         verdict = None
         if self._injector.watches_calls:
-            verdict = self._injector.call_started(proc.id, method)
-        if cost_s := self._call_times.get(method, self._call_time_s):
+            verdict = self._injector.call_started(proc.id, endpoint)
+        if cost_s := self._call_times.get(endpoint, self._call_time_s):
             proc.sleep(cost_s, "its call_time to pass")
         if self.census is not None or (verdict and verdict.traps):
             self._sets_traps = True
@@ -83,12 +81,11 @@ class SimObserver:
         if verdict and verdict.raises:
             raise calls.injected_error(verdict.raises.error)
 
-    def call_finished(self, actor: str, call: Envelope, raised: bool) -> None:
-        detail = call[DETAIL]
+    def call_finished(self, actor: str, endpoint: str, tag: int, raised: bool) -> None:
         if self._sets_traps and (traps := calls.finish()):
-            self._count(detail[0], traps.pauses)
+            self._count(endpoint, traps.pauses)
         kind = "raise" if raised else "return"
-        self._add((self._scheduler.now_ns, kind, actor, detail[0], detail[4]))
+        self._add((self._scheduler.now_ns, kind, actor, endpoint, tag))
 
     def op_started(self, name: str) -> None:
         if self._injector.watches_calls:
@@ -115,10 +112,10 @@ class SimObserver:
         assert here.proc is not None
         here.proc.halt_if_dead()
 
-    def _count(self, method: str, pauses: int) -> None:
+    def _count(self, endpoint: str, pauses: int) -> None:
         assert here.proc is not None
         if self.census is not None and (mesh := self._injector.mesh_of(here.proc.id)):
-            key = (mesh.index, ids.rank_of(here.proc.id), method)
+            key = (mesh.index, ids.rank_of(here.proc.id), endpoint)
             count = self.census.setdefault(key, CallCount())
             count.calls += 1
             count.pauses_max = max(count.pauses_max, pauses)

@@ -13,6 +13,8 @@ from lifecycle.support import crash, enter, kill, lost, until, values
 from monarch.actor import Actor, Channel, ValueMesh, as_endpoint, endpoint, local_host_mesh
 from monarch.actor import proc_mesh as new_procs
 from monarch.actor._status import Survey
+from monarch.runtime.proc import context
+from monarch.runtime.proc.serving.gates import gate_id
 from monarch.shape import Shape
 from monarch.sim import Simulation
 from observability.actors import Server, Stepper
@@ -233,3 +235,15 @@ def test_the_repr_of_values_is_bounded():
     )
     lines = repr(ValueMesh(Shape.from_sizes({"gpus": 1000}), range(1000))).splitlines()
     assert (len(lines), lines[9], lines[-1][-5:]) == (18, "  ... 984 more ...", ": 999")
+
+
+def test_each_call_that_waits_for_tensor_arguments_counts_as_queued(backend):
+    procs = backend.proc_mesh(gpus=1)
+    workers, holder = (procs.spawn(name, Worker).get() for name in ("workers", "holder"))
+    sender, never_opened = context.running(), gate_id(holder._target.roster.key, 1)
+    payload = sender.proc.serializer.dumps_arguments((), {})
+    sender.proc.calls.invoke(sender, workers._target, "pid", payload, None, False, never_opened)
+    for _ in range(2):
+        workers.pid.broadcast()
+    workers._ask_if_ready().get()  # it follows the calls, and passes the gate
+    assert [actor.queued for actor in workers.status().get().actors] == [3]

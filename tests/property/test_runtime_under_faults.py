@@ -14,14 +14,17 @@ from monarch.runtime.proc.owning import owned_actors
 from monarch.runtime.proc.serving import cell
 from monarch.runtime.routing import router
 from monarch.runtime.transport import link
+from monarch.runtime.util import recent
 from monarch.sim import Deadlock, _network
 
 # A tree's meshes are random too, so its faults can only aim at the newest, and some miss.
 pytestmark = pytest.mark.filterwarnings("ignore:get.. blocks", "ignore:fault_plans drew a fault")
 
 
+@pytest.mark.parametrize("remembered", [recent.ENTRIES_MAX, 2])
 @pytest.mark.parametrize("suite", [traffic, trees], ids=lambda suite: suite.__name__)
-def test_promises_hold(suite):
+def test_promises_hold(suite, remembered, monkeypatch):
+    monkeypatch.setattr(recent, "ENTRIES_MAX", remembered)
     fired = Counter()
 
     @settings(max_examples=3 * settings().max_examples)

@@ -87,12 +87,14 @@ def test_a_stop_that_was_interrupted_can_be_repeated(sim, monkeypatch):
 
 def test_a_message_that_finds_no_memory_fails_its_call(sim, monkeypatch):
     mesh = proc_mesh(gpus=1).spawn("echo", Echo).get()
+    (pid,) = [proc.pid for proc in mesh.status().get().procs]
     raise_once(monkeypatch, bulk, "Assembly", MemoryError())
     reply = mesh.echo.call_one(bytes(1 << 20))
     with pytest.raises(MemoryError):  # which a real I/O thread only logs
         reply.get()
-    with pytest.raises(SupervisionError, match="MemoryError"):
+    with pytest.raises(SupervisionError, match="MemoryError") as caught:
         reply.get()
+    assert caught.value.pid == pid
 
 
 def test_an_actor_that_gets_no_thread_fails(sim, monkeypatch):

@@ -12,13 +12,14 @@ Lock: the owner must not hold it while it starts a host, since that may block.
 from monarch.backends.hosts import template
 from monarch.backends.hosts.host_process import HostProcess, Tenancy
 from monarch.backends.hosts.in_process import IN_PROCESS_PREFIX, InProcessBackend, InProcessHost
-from monarch.backends.hosts.template import unnamed_file
+from monarch.backends.hosts.template import ProcRequest, unnamed_file
 
 __all__ = [
     "IN_PROCESS_PREFIX",
     "HostProcess",
     "InProcessBackend",
     "InProcessHost",
+    "ProcRequest",
     "Tenancy",
     "template",
     "unnamed_file",

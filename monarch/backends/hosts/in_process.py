@@ -16,6 +16,9 @@ from monarch.runtime.util import Payload
 IN_PROCESS_PREFIX: Final = "in-process-"
 
 
+OnExit = Callable[[int], None]  # takes the exit code
+
+
 class InProcessBackend(Backend):
     """The backend of a node that can end while its process lives on."""
 
@@ -32,12 +35,12 @@ def _close(backend: InProcessBackend, mailbox: Mailbox) -> None:
 
 
 class InProcessHost(Launcher):
-    def __init__(self, io: IoLoop, new_backend: Callable[..., InProcessBackend]) -> None:
-        """`new_backend` may be given the function that ends the new node."""
+    def __init__(self, io: IoLoop, new_backend: Callable[[OnExit], InProcessBackend]) -> None:
+        """`new_backend` is given the function that ends the new node."""
         self._io = io
         self._new_backend = new_backend
-        self._backend = new_backend()
-        self._exits: dict[str, Callable[[int], None]] = {}
+        self._backend = new_backend(lambda _: io.call_soon(self.end, lambda: None))
+        self._exits: dict[str, OnExit] = {}
         self.id = ids.host_id(IN_PROCESS_PREFIX + secrets.token_hex(2), self._backend.address)
         self._agent = HostAgent(self._backend, self.id, self)
 

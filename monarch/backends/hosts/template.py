@@ -11,16 +11,35 @@ import select
 import signal
 import socket
 import tempfile
-from typing import IO, Any, Final, NoReturn
+from collections.abc import Sequence
+from typing import IO, Any, Final, NamedTuple, NoReturn
 
 from monarch.backends.system import processes
 from monarch.runtime.errors import clip
-from monarch.runtime.util import new_packer, new_unpacker
+from monarch.runtime.seam import LaunchSpec, ProcOptions
+from monarch.runtime.util import Payload, new_packer, new_unpacker
 
-# From the agent: (SPAWN, proc, request) and (KILL, proc).
-# To it: (STARTED, proc, pid), (EXITED, proc, pid, returncode, stacks), (UNSTARTED, proc, why).
+# Its messages are (kind, proc, fields). From the agent: SPAWN with a `ProcRequest`, and KILL.
+# To the agent: STARTED with the pid, EXITED with an `Exit`, and UNSTARTED with the reason.
 SPAWN, KILL, STARTED, EXITED, UNSTARTED = range(5)
 _READ_BYTES: Final = 1 << 16
+
+
+class ProcRequest(NamedTuple):
+    """All that a fork needs to become a proc."""
+
+    credentials: Sequence[Any]  # the fields of `Credentials`
+    bind: str
+    proc: str
+    spec: LaunchSpec
+    options: ProcOptions
+    bootstrap: Payload
+
+
+class Exit(NamedTuple):
+    pid: int
+    returncode: int
+    stacks: str
 
 
 class Template:
@@ -31,7 +50,7 @@ class Template:
         self._procs: dict[int, tuple[str, IO[bytes]]] = {}  # by pid, with its file for crash stacks
         self._wakeup, self._wakeup_writer = socket.socketpair()
 
-    def serve(self) -> tuple[Any, IO[bytes]]:
+    def serve(self) -> tuple[ProcRequest, IO[bytes]]:
         """Returns only in a forked proc, with its request and its file for crash stacks."""
         self._wakeup_writer.setblocking(False)
         signal.set_wakeup_fd(self._wakeup_writer.fileno(), warn_on_full_buffer=False)
@@ -50,11 +69,11 @@ class Template:
                 self._reap()
             if self._agent.fileno() in ready:
                 requests.feed(self._receive())
-                for kind, proc, *request in requests:
+                for kind, proc, request in requests:
                     if kind == KILL:
                         self._kill(proc)
                     elif stacks := self._fork(proc):
-                        return request[0], stacks
+                        return ProcRequest(*request), stacks
 
     def _receive(self) -> bytes:
         with contextlib.suppress(ConnectionError):
@@ -109,7 +128,7 @@ class Template:
                 with stacks:
                     stacks.seek(0)
                     text = clip(stacks.read().decode(errors="replace"))
-                self._tell_agent(EXITED, proc, pid, os.waitstatus_to_exitcode(status), text)
+                self._tell_agent(EXITED, proc, Exit(pid, os.waitstatus_to_exitcode(status), text))
         for orphan in set(processes.children()) - self._procs.keys():
             processes.kill_with_group(orphan)
 

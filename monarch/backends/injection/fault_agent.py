@@ -16,11 +16,9 @@ from monarch.backends.net import Network, SocketConnection
 from monarch.backends.node import RealBackend
 from monarch.backends.trust import handshake
 from monarch.faults import calls, files
-from monarch.runtime.errors import Cause
-from monarch.runtime.messages import DETAIL, Envelope
 from monarch.runtime.proc import context
 from monarch.runtime.roster import ProcRoster
-from monarch.runtime.seam import Doorbell
+from monarch.runtime.seam import Doorbell, Observer
 from monarch.runtime.util import Buffer, new_packer, new_unpacker
 
 # To the director. The last two are requests, whose first field is a number for the ANSWER.
@@ -32,8 +30,8 @@ _stretch_var: ContextVar[tuple[float, float]] = ContextVar("monarch_stretch", de
 _real_sleep: Final = time.sleep
 
 
-class FaultAgent:
-    """The node's `Observer`, and the receiver of the director's messages."""
+class FaultAgent(Observer):
+    """Observes the node's calls, and receives the director's messages."""
 
     def __init__(self, backend: RealBackend, id: str, director: str) -> None:
         address, token = director.split()
@@ -42,28 +40,37 @@ class FaultAgent:
         self._messages = new_unpacker()
         self._numbers = itertools.count()
         self._answers: dict[int, SimpleQueue[Any]] = {}
-        self._held: tuple[list[str], list[str]] = ([], [])  # addresses: to them, from them
+        self._held_outward: list[str] = []  # addresses
+        self._held_inward: list[str] = []
+        self._handlers: dict[int, Callable[..., None]] = {
+            ANSWER: self._on_answer,
+            HOLD: self._on_hold,
+            RESET: self._on_reset,
+        }
         network = Network(backend.io, bytes.fromhex(token))
         self._connection = network.dial(address, handshake.FAULTS, self)
         self._tell(HELLO, id, os.getpid(), backend.address)
-        backend.observer = self
+        backend.add_observer(self)
         backend.network.on_dial = self._hold
 
     def received(self, data: Buffer) -> None:
         self._messages.feed(data)
-        network = self._backend.network
         for kind, *fields in self._messages:
-            if kind == ANSWER:
-                self._answers.pop(fields[0]).put(fields[1])
-                continue
-            if kind == HOLD:
-                self._held = (fields[0], fields[1])
-                for connection, address in list(network.connections.items()):
-                    self._hold(connection, address)
-            else:
-                for connection in list(network.connections):
-                    connection.reset()
-            self._tell(OBEYED)
+            self._handlers[kind](*fields)
+
+    def _on_answer(self, number: int, answer: object) -> None:
+        self._answers.pop(number).put(answer)
+
+    def _on_hold(self, outward: list[str], inward: list[str]) -> None:
+        self._held_outward, self._held_inward = outward, inward
+        for connection, address in list(self._backend.network.connections.items()):
+            self._hold(connection, address)
+        self._tell(OBEYED)
+
+    def _on_reset(self) -> None:
+        for connection in list(self._backend.network.connections):
+            connection.reset()
+        self._tell(OBEYED)
 
     def closed(self, refused: bool) -> None:
         while self._answers:
@@ -72,9 +79,9 @@ class FaultAgent:
     def procs_changed(self, roster: ProcRoster, running: bool) -> None:
         self._tell(MESH, pickle.dumps(roster), running)
 
-    def call_started(self, actor: str, call: Envelope) -> None:
+    def call_started(self, actor: str, endpoint: str, tag: int) -> None:
         _watch_pauses(self._backend)
-        if answer := self._ask(CALL, self._id, call[DETAIL][0]):
+        if answer := self._ask(CALL, self._id, endpoint):
             raises, traps, slowdown = answer
             _stretch_var.set((time.monotonic(), slowdown))
             if traps:
@@ -82,7 +89,7 @@ class FaultAgent:
             if raises:
                 raise calls.injected_error(pickle.loads(raises))
 
-    def call_finished(self, actor: str, call: Envelope, raised: bool) -> None:
+    def call_finished(self, actor: str, endpoint: str, tag: int, raised: bool) -> None:
         started_s, slowdown = _stretch_var.get()
         if slowdown > 1:
             _real_sleep((time.monotonic() - started_s) * (slowdown - 1))
@@ -96,24 +103,9 @@ class FaultAgent:
             if raises:
                 raise calls.injected_error(pickle.loads(raises))
 
-    def sent(self, sender: str, what: str) -> int:
-        return 0
-
-    def answered(self, sender: str, what: str, tag: int) -> None:
-        pass
-
-    def delivered(self, actor: str, call: Envelope) -> None:
-        pass
-
-    def actor_spawned(self, actor: str, proc: str) -> None:
-        pass
-
-    def actor_ended(self, actor: str, cause: Cause) -> None:
-        pass
-
     def _hold(self, connection: SocketConnection, address: str | None) -> None:
         # The dialler knows who is at the other end, so it holds both directions.
-        connection.hold(address in self._held[0], address in self._held[1])
+        connection.hold(address in self._held_outward, address in self._held_inward)
 
     def _tell(self, *message: object) -> None:
         self._connection.write(new_packer()(message))

@@ -85,7 +85,7 @@ class RealBackend(InProcessBackend):
 
         return RealDevices(self, self.address)
 
-    def sibling(self, on_exit: Callable[[int], None] = os._exit) -> "RealBackend":
+    def sibling(self, on_exit: Callable[[int], None]) -> "RealBackend":
         """The backend of another node in this process."""
         sibling = RealBackend(self.io, self._credentials, addresses.beside(self._bind), on_exit)
         sibling.machine = self.machine

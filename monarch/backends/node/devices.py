@@ -12,9 +12,8 @@ import torch
 import torch.distributed as dist
 
 from monarch.backends.net import addresses
-from monarch.runtime.observe import Recorder
 from monarch.runtime.proc import context
-from monarch.runtime.seam import Backend, process_group_of, span
+from monarch.runtime.seam import Backend, Observer, process_group_of, span
 
 # A rank may be far behind its peers. That one has died is for the runtime to find out.
 _TIMEOUT: Final = timedelta(days=7)
@@ -29,7 +28,7 @@ class RealDevices:
 
     def queue(self, stream: str, local_rank: int) -> "RealQueue":
         observer, swimlane = self._backend.observer, None
-        if isinstance(observer, Recorder) and (running := context.running()) is not None:
+        if observer is not None and (running := context.running()) is not None:
             swimlane = (observer, f"stream {stream} of {running.id}")
             observer.actor_spawned(swimlane[1], running.proc.id)
         return RealQueue(self._host, local_rank, swimlane)
@@ -55,7 +54,7 @@ class RealQueue:
     shapes_only = False
     charge: Callable[[str, int, Any], None] | None = None
 
-    def __init__(self, host: str, local_rank: int, swimlane: tuple[Recorder, str] | None) -> None:
+    def __init__(self, host: str, local_rank: int, swimlane: tuple[Observer, str] | None) -> None:
         self._swimlane = swimlane
         self._host = host
         self._store: Any = None

@@ -56,24 +56,25 @@ class TemplateLauncher(Launcher):
         on_exit: Callable[[Cause], None],
     ) -> None:
         self._on_exit[proc] = on_exit
-        request = (self._credentials, addresses.beside(self._bind), proc, spec, options, bootstrap)
+        bind = addresses.beside(self._bind)
+        request = template.ProcRequest(self._credentials, bind, proc, spec, options, bootstrap)
         self._connection.write(self._pack((template.SPAWN, proc, request)))
 
     def kill(self, proc: str) -> None:
-        self._connection.write(self._pack((template.KILL, proc)))
+        self._connection.write(self._pack((template.KILL, proc, None)))
 
     def received(self, data: Buffer) -> None:
         self._events.feed(data)
-        for kind, proc, *facts in self._events:
+        for kind, proc, fact in self._events:
             host = ids.host_name(proc)
             if kind == template.STARTED:
-                self._pids[proc] = facts[0]
+                self._pids[proc] = fact
             elif kind == template.EXITED:
-                pid, returncode, stacks = facts
+                pid, returncode, stacks = template.Exit(*fact)
                 del self._pids[proc]
                 self._on_exit.pop(proc)(exit_cause(returncode, host, pid, stacks))
             else:
-                summary = f"its process could not be started: {facts[0]}"
+                summary = f"its process could not be started: {fact}"
                 self._on_exit.pop(proc)(Cause(DIED, summary, host=host))
 
     def closed(self, refused: bool = False) -> NoReturn:

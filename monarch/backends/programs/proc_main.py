@@ -14,7 +14,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import IO, Any, Final, NoReturn
 
-from monarch.backends.hosts import unnamed_file
+from monarch.backends.hosts import ProcRequest, unnamed_file
 from monarch.backends.node import RealBackend, inspection
 from monarch.backends.programs.under_faults import submit_to_faults
 from monarch.backends.system import IoLoop, binding, processes
@@ -72,9 +72,9 @@ def _exit_without_finalizing(code: int) -> NoReturn:
     os._exit(code)
 
 
-def start(request: Any, stacks: IO[bytes]) -> NoReturn:
+def start(request: ProcRequest, stacks: IO[bytes]) -> NoReturn:
     """In a fresh fork of the template."""
-    _, _, proc, spec, options, _ = request
+    proc, spec, options = request.proc, request.spec, request.options
     environment = (spec["env"] or dict(os.environ)) | launched.own_variables(proc, spec, options)
     if "OMP_NUM_THREADS" not in environment:
         environment["OMP_NUM_THREADS"] = str(_threads_per_proc(proc, spec, options))
@@ -101,10 +101,10 @@ def main(handover_descriptor: int) -> NoReturn:
         request, stacks_descriptor = unpack(handover.read())
     os.set_inheritable(stacks_descriptor, False)
     del sys.argv[1:]
-    _run(request, open(stacks_descriptor, "wb", buffering=0))  # noqa: SIM115
+    _run(ProcRequest(*request), open(stacks_descriptor, "wb", buffering=0))  # noqa: SIM115
 
 
-def _run(request: Any, stacks: IO[bytes]) -> NoReturn:
+def _run(request: ProcRequest, stacks: IO[bytes]) -> NoReturn:
     credentials, bind, id, spec, options, bootstrap = request
     faulthandler.enable(stacks)
     inspection.allow_forced_stacks()

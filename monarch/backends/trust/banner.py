@@ -2,6 +2,8 @@
 
 from typing import Final
 
+from monarch.runtime.messages import PROTOCOL_VERSION
+
 PRODUCT: Final = b"MONARCHW"
-BANNER: Final = PRODUCT + b"\x02"  # the last byte is the protocol's version
+BANNER: Final = PRODUCT + bytes([PROTOCOL_VERSION])
 BANNER_BYTES: Final = len(BANNER) + 1

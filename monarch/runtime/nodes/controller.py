@@ -4,8 +4,9 @@ import sys
 from collections import deque
 from collections.abc import Callable
 
-from monarch.runtime import ids, messages
+from monarch.runtime import ids
 from monarch.runtime.errors import STOPPED, Cause, MeshFailure, ProcHalted, format_traceback
+from monarch.runtime.messages import TraceBatch
 from monarch.runtime.observe import Collector, answer_questions
 from monarch.runtime.proc import Future, Instance, Proc, Promise, context, on_done
 from monarch.runtime.seam import Backend
@@ -38,7 +39,7 @@ class Controller(Instance):
         self._last_interrupt: tuple[object, float] = (None, 0.0)  # for which mesh, and when
         self._shutdown: Promise[None] | None = None
         self._hook_idle: Callable[[], None] = lambda: None
-        proc.mailbox.handlers[messages.TRACE] = lambda id, m: proc.feature(Collector).add(id, m[1])
+        proc.mailbox.on(TraceBatch, lambda id, it: proc.feature(Collector).add(id, it.records))
 
     def supervise(self, failure: MeshFailure, escalate: bool) -> bool:
         if escalate:

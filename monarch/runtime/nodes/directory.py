@@ -6,9 +6,9 @@ answer among its own watchers, and keeps an ear on that host's heartbeat.
 
 from dataclasses import dataclass, field
 
-from monarch.runtime import ids, messages
+from monarch.runtime import ids
 from monarch.runtime.errors import DIED, LOST, Cause
-from monarch.runtime.messages import Envelope
+from monarch.runtime.messages import Found, GaveUp, Gone, Watch
 from monarch.runtime.seam import Cancellable
 from monarch.runtime.transport import Mailbox
 
@@ -16,7 +16,7 @@ from monarch.runtime.transport import Mailbox
 @dataclass
 class _Topic:
     watchers: dict[str, None] = field(default_factory=dict)
-    news: list[Envelope] = field(default_factory=list)  # told again to each new watcher
+    news: list[Found | Gone] = field(default_factory=list)  # told again to each new watcher
     timer: Cancellable | None = None  # a host's heartbeat, or the wait for a launch
 
 
@@ -29,9 +29,9 @@ class Directory:
         self._heartbeats: dict[str, _Topic] = {}
         self._heartbeat_timeout_s = 0.0  # what those were started with
         mailbox.subscribe = lambda id: self._watch(mailbox.id, id)
-        mailbox.handlers[messages.WATCH] = self._on_watch
-        mailbox.handlers[messages.FOUND] = lambda _, m: self.found(m[1], m[2])
-        mailbox.handlers[messages.GAVE_UP] = self._on_gave_up
+        mailbox.on(Watch, self._on_watch)
+        mailbox.on(Found, lambda _, found: self.found(found.proc, found.address))
+        mailbox.on(GaveUp, self._on_gave_up)
         mailbox.on_gone.append(self._on_gone)
 
     def use_liveness_timeout(self, timeout_s: float) -> None:
@@ -52,27 +52,27 @@ class Directory:
 
     def found(self, proc: str, address: str) -> None:
         if topic := self._topics.get(proc):
-            message = (messages.FOUND, proc, address)
+            message = Found(proc, address)
             topic.news.append(message)
             for watcher in list(topic.watchers):
                 self._tell(watcher, message)
 
-    def _on_watch(self, watcher: str, message: Envelope) -> None:
-        _, id, timeout_s = message
+    def _on_watch(self, watcher: str, watch: Watch) -> None:
+        id, timeout_s = watch
         if not ids.is_host(watcher):  # an agent may not have heard the job's settings yet
             self.use_liveness_timeout(timeout_s)
         self._watch(watcher, id)
 
-    def _on_gave_up(self, _: str, message: Envelope) -> None:
-        _, proc, by, cause = message
+    def _on_gave_up(self, _: str, message: GaveUp) -> None:
+        proc, by, cause = message
         if (host := ids.host_of(proc)) != self._mailbox.id:
             self._mailbox.send(host, message)
         else:
-            self._mailbox.send(proc, (messages.GONE, by, cause))
+            self._mailbox.send(proc, Gone(by, cause))
 
     def _watch(self, watcher: str, id: str) -> None:
         if cause := self._mailbox.fate(id):
-            self._mailbox.send(watcher, (messages.GONE, id, cause))
+            self._mailbox.send(watcher, Gone(id, cause))
             return
         topic = self._topics.get(id) or self._open(id)
         if watcher not in topic.watchers:
@@ -94,10 +94,10 @@ class Directory:
                 self._heartbeats[host] = topic
                 self._listen_for(host, topic)
             else:
-                mailbox.send(host, (messages.WATCH, id, timeout_s))
+                mailbox.send(host, Watch(id, timeout_s))
         elif id != host:
             # A reference can travel faster than the request that launches its procs.
-            never = Cause(DIED, "its host has no such proc", host=ids.host_name(id))
+            never = Cause(DIED, "its host has no such proc", host=ids.host_name(id), presumed=True)
             topic.timer = mailbox.call_later(
                 max(timeout_s, mailbox.settings.message_delivery_timeout),
                 lambda: mailbox.mark_gone(id, never),
@@ -115,10 +115,12 @@ class Directory:
     def _on_silent(self, host: str, timeout_s: float) -> None:
         summary = f"its host was silent for {timeout_s:g} s (host_liveness_timeout)"
         with self._mailbox.lock:
-            self._mailbox.mark_gone(host, Cause(LOST, summary, host=ids.host_name(host)))
+            self._mailbox.mark_gone(
+                host, Cause(LOST, summary, host=ids.host_name(host), presumed=True)
+            )
 
     def _on_gone(self, id: str, cause: Cause) -> None:
-        message = (messages.GONE, id, cause)
+        message = Gone(id, cause)
         told: dict[str, None] = {}
         self._heartbeats.pop(id, None)
         on_host = self._by_host.get(ids.host_of(id), {})
@@ -145,8 +147,8 @@ class Directory:
         for watcher in told:
             self._tell(watcher, message)
 
-    def _tell(self, watcher: str, message: Envelope) -> None:
+    def _tell(self, watcher: str, message: Found | Gone) -> None:
         if watcher != self._mailbox.id:
             self._mailbox.send(watcher, message)
-        elif message[0] == messages.FOUND:
-            self._mailbox.found(*message[1:])
+        elif isinstance(message, Found):
+            self._mailbox.found(message.proc, message.address)

@@ -14,10 +14,12 @@ from monarch.runtime.errors import (
     format_traceback,
     headline,
 )
+from monarch.runtime.messages import Dying
 from monarch.runtime.observe import answer_questions, record_if_asked
 from monarch.runtime.proc import Instance, Proc, context, unhandled
 from monarch.runtime.proc.pickling import INLINE_BYTES_MAX
 from monarch.runtime.seam import Backend, LaunchSpec, ProcOptions
+from monarch.runtime.transport import LAST_WORDS_S
 from monarch.runtime.util import Payload
 from monarch.shape import Extent, Point
 
@@ -64,7 +66,12 @@ def boot(backend: Backend, id: str, spec: LaunchSpec) -> Proc:
         if id == proc.mailbox.host:
             backend.exit(1)
 
+    def on_broken(cause: Cause) -> None:
+        proc.mailbox.send(proc.mailbox.host, Dying(cause, budget_s=0.0))
+        proc.mailbox.call_later(LAST_WORDS_S, lambda: backend.exit(1))
+
     proc.mailbox.on_gone.append(on_gone)
+    proc.mailbox.on_broken = on_broken
     answer_questions(proc)
     record_if_asked(proc)
     proc.mailbox.open()

@@ -15,7 +15,7 @@ from monarch.runtime.observe.log_forwarding import LOGGING, LogForwarder
 from monarch.runtime.observe.log_printer import rank_list
 from monarch.runtime.observe.proc_questions import ProcQuestions, answer_questions
 from monarch.runtime.observe.questions import Questions
-from monarch.runtime.observe.recorder import Collector, Recorder, record_if_asked
+from monarch.runtime.observe.recorder import Collector, record_if_asked
 from monarch.runtime.observe.shared_output import SharedProcessInspector
 from monarch.runtime.observe.status import (
     STATUS,
@@ -40,7 +40,6 @@ __all__ = [
     "ProcReport",
     "Questions",
     "Record",
-    "Recorder",
     "SharedProcessInspector",
     "Sighting",
     "Trace",

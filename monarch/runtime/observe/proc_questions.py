@@ -2,8 +2,7 @@
 
 from functools import partial
 
-from monarch.runtime import messages
-from monarch.runtime.messages import Envelope
+from monarch.runtime.messages import Question
 from monarch.runtime.observe import log_level
 from monarch.runtime.observe.log_forwarding import LINES, LOGGING, STARTED
 from monarch.runtime.observe.log_printer import LogPrinter
@@ -38,7 +37,7 @@ class ProcQuestions(Questions):
 def answer_questions(proc: Proc) -> None:
     """Makes a proc answer questions. Call it before its mailbox opens."""
 
-    def on_first_question(asker: str, message: Envelope) -> None:
-        proc.feature(ProcQuestions).on_question(asker, message)
+    def on_first_question(asker: str, question: Question) -> None:
+        proc.feature(ProcQuestions).on_question(asker, question)
 
-    proc.mailbox.handlers[messages.ASK] = on_first_question
+    proc.mailbox.on(Question, on_first_question)

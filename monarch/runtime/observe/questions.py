@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Final
 
-from monarch.runtime import ids, messages
+from monarch.runtime import ids
 from monarch.runtime.errors import Cause
-from monarch.runtime.messages import Envelope
+from monarch.runtime.messages import Question, QuestionAnswered
 from monarch.runtime.proc.pickling import INLINE_BYTES_MAX
 from monarch.runtime.seam import Cancellable
 from monarch.runtime.transport import Mailbox
@@ -35,8 +35,8 @@ class Questions:
         self._mailbox = mailbox
         self._numbers = itertools.count()
         self._rounds: dict[int, _Round] = {}
-        mailbox.handlers[messages.ASK] = self.on_question
-        mailbox.handlers[messages.ANSWER] = self._on_answer
+        mailbox.on(Question, self.on_question)
+        mailbox.on(QuestionAnswered, self._on_answer)
         mailbox.on_gone.append(self._on_gone)
 
     def ask(
@@ -47,27 +47,28 @@ class Questions:
         timeout_s: float | None = None,
     ) -> None:
         """Asks each peer. `then` gets the answers, with none from a peer that is gone or late."""
+        assert self._mailbox.is_locked()
         number = next(self._numbers)
         round = self._rounds[number] = _Round({}, then)
         for peer, its in arguments.items():
-            if self._mailbox.send(peer, (messages.ASK, number, topic, self._pack(its)), _LANE):
+            if self._mailbox.send(peer, Question(number, topic, self._pack(its)), _LANE):
                 round.silent[peer] = None
         if not round.silent:
             self._finish(number)
         elif timeout_s is not None:
             round.timer = self._mailbox.call_later(timeout_s, partial(self._finish, number))
 
-    def on_question(self, asker: str, message: Envelope) -> None:
-        _, number, topic, arguments = message
+    def on_question(self, asker: str, question: Question) -> None:
+        number, topic, arguments = question
 
         def answer(value: object) -> None:
             with self._mailbox.lock:
-                self._mailbox.send(asker, (messages.ANSWER, number, self._pack(value)), _LANE)
+                self._mailbox.send(asker, QuestionAnswered(number, self._pack(value)), _LANE)
 
         self.topics[topic](answer, *_unpack(arguments))
 
-    def _on_answer(self, peer: str, message: Envelope) -> None:
-        _, number, value = message
+    def _on_answer(self, peer: str, answered: QuestionAnswered) -> None:
+        number, value = answered
         if round := self._rounds.get(number):
             round.answers[peer] = _unpack(value)
             round.silent.pop(peer, None)

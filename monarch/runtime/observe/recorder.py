@@ -5,19 +5,21 @@ Without the setting nothing here exists, and the runtime's hooks find no observe
 
 import hashlib
 import itertools
+import operator
 import os
 from collections import deque
 from typing import Final
 
-from monarch.runtime import ids, messages
+from monarch.runtime import ids
 from monarch.runtime.errors import STOPPED, Cause
-from monarch.runtime.messages import DETAIL, Envelope
+from monarch.runtime.messages import TraceBatch
 from monarch.runtime.observe.trace import BATCH_EVENTS, EVENTS_KEPT_MAX, Record, save_records
 from monarch.runtime.proc import Proc
-from monarch.runtime.roster import ProcRoster
+from monarch.runtime.seam import Observer
 from monarch.runtime.util import report
 
 _BATCH_DELAY_S: Final = 0.05
+_time_ns: Final = operator.itemgetter(0)  # of a record
 
 
 def record_if_asked(proc: Proc) -> None:
@@ -26,14 +28,13 @@ def record_if_asked(proc: Proc) -> None:
         proc.feature(Recorder)
 
 
-class Recorder:
-    """An `Observer`. The one that it displaces still sees everything."""
+class Recorder(Observer):
+    """Keeps one proc's events, and sends them to the controller in batches."""
 
     def __init__(self, proc: Proc) -> None:
         self._proc = proc
         self._mailbox = proc.mailbox
         self._epoch_ns = proc.backend.inspector.epoch_ns
-        self._inner, proc.backend.observer = proc.backend.observer, self
         self._fresh: list[Record] = []
         proc.before_exit.append(self.flush)
         if proc.id == proc.controller:
@@ -42,54 +43,35 @@ class Recorder:
             proc.before_exit.append(collector.save)  # nothing is left that writing could hold up
         # Tags must differ between procs.
         self._tags = itertools.count(int.from_bytes(hashlib.sha256(proc.id.encode()).digest()[:7]))
+        proc.backend.add_observer(self)
 
-    def sent(self, sender: str, what: str) -> int:
-        tag = (self._inner and self._inner.sent(sender, what)) or next(self._tags)
+    def sent(self, sender: str, what: str, tag: int) -> int:
+        tag = tag or next(self._tags)
         self._add("send", sender, what, tag)
         return tag
 
     def answered(self, sender: str, what: str, tag: int) -> None:
         self._add("reply", sender, what, tag)
-        if self._inner:
-            self._inner.answered(sender, what, tag)
 
-    def delivered(self, actor: str, call: Envelope) -> None:
-        self._add("deliver", actor, call[DETAIL][0], call[DETAIL][4])
-        if self._inner:
-            self._inner.delivered(actor, call)
+    def delivered(self, actor: str, endpoint: str, tag: int) -> None:
+        self._add("deliver", actor, endpoint, tag)
 
-    def call_started(self, actor: str, call: Envelope) -> None:
-        self._add("call", actor, call[DETAIL][0], call[DETAIL][4])
+    def call_started(self, actor: str, endpoint: str, tag: int) -> None:
+        self._add("call", actor, endpoint, tag)
         self.flush()  # this call may be the one that crashes, or keeps the GIL
-        if self._inner:
-            self._inner.call_started(actor, call)
 
-    def call_finished(self, actor: str, call: Envelope, raised: bool) -> None:
-        if self._inner:
-            self._inner.call_finished(actor, call, raised)
-        self._add("raise" if raised else "return", actor, call[DETAIL][0], call[DETAIL][4])
+    def call_finished(self, actor: str, endpoint: str, tag: int, raised: bool) -> None:
+        self._add("raise" if raised else "return", actor, endpoint, tag)
 
     def note(self, kind: str, who: str, what: str) -> None:
         self._add(kind, who, what)
 
-    def op_started(self, name: str) -> None:
-        if self._inner:
-            self._inner.op_started(name)
-
     def actor_spawned(self, actor: str, proc: str) -> None:
         self._add("spawn", actor, proc)
-        if self._inner:
-            self._inner.actor_spawned(actor, proc)
 
     def actor_ended(self, actor: str, cause: Cause) -> None:
         self._add("end", actor, cause.kind)
         self.flush()
-        if self._inner:
-            self._inner.actor_ended(actor, cause)
-
-    def procs_changed(self, roster: ProcRoster, running: bool) -> None:
-        if self._inner:
-            self._inner.procs_changed(roster, running)
 
     def flush(self) -> None:
         with self._mailbox.lock:
@@ -97,7 +79,7 @@ class Recorder:
             if batch and self._proc.id == self._proc.controller:
                 self._proc.feature(Collector).add(self._proc.id, batch)
             elif batch:
-                self._mailbox.send(self._proc.controller, (messages.TRACE, batch))
+                self._mailbox.send(self._proc.controller, TraceBatch(batch))
 
     def _add(self, kind: str, who: str, what: str, tag: int = 0) -> None:
         with self._mailbox.lock:
@@ -123,16 +105,17 @@ class Collector:
     def add(self, sender: str, batch: tuple[Record, ...]) -> None:
         self._running[sender] = None
         for record in batch:
-            if record[1] == "spawn":
+            _, kind, *_ = record
+            if kind == "spawn":
                 self._spawns.append(record)
             else:
                 self._records.append(record)
                 self._total += 1
 
     def save(self) -> None:
-        records = sorted([*self._spawns, *self._records], key=lambda record: record[0])
-        start_ns = records[0][0] if records else 0
-        records = [(record[0] - start_ns, *record[1:]) for record in records]
+        records = sorted([*self._spawns, *self._records], key=_time_ns)
+        start_ns = min(map(_time_ns, records), default=0)
+        records = [(ns - start_ns, kind, who, what, tag) for ns, kind, who, what, tag in records]
         try:
             save_records(records, self._total - len(self._records), self.path)
         except OSError as error:

@@ -38,6 +38,7 @@ class ProcReport(NamedTuple):
     stacks: Sequence[Stack] = ()
     ended: Sequence[tuple[str, Cause]] = ()  # those of the keys asked about
     hosts: Sequence[str] = ()  # that it started, or has procs on
+    has_forgotten: bool = False  # so `ended` may lack some
 
 
 class Sighting(NamedTuple):
@@ -54,10 +55,10 @@ class Sighting(NamedTuple):
 def describe_proc(proc: Proc, answer: Answer, keys: Sequence[str], with_stacks: bool) -> None:
     cells, backend = proc.cells, proc.backend
     state = "stopping" if proc.root.ending else "running" if proc.ready else "starting"
-    actors = [_describe(cell) for cell in (*cells.running.values(), *cells._failed.values())]
+    actors = [_describe(cell) for cell in (*cells.running.values(), *cells.failed.values())]
     found = stacks.of_threads(proc, backend.inspector.threads()) if with_stacks else []
-    ended = [(key, cause) for key in keys if (cause := cells._ended.get(key))]
-    answer(ProcReport(state, actors, found, ended, hosts_used_by(proc)))
+    ended = [(key, cause) for key in keys if (cause := cells.fate(key))]
+    answer(ProcReport(state, actors, found, ended, hosts_used_by(proc), cells.has_forgotten))
 
 
 def hosts_used_by(proc: Proc) -> list[str]:
@@ -74,8 +75,8 @@ def _describe(cell: Cell) -> ActorReport:
     if cell.ending is not None:
         state = "failed" if cell.ended else "stopping"
     else:
-        state = "starting" if cell._pings is not None else "running" if calls else "idle"
-    queued = len(cell.inbox) + len(cell.at_gate)
+        state = "starting" if not cell.has_started else "running" if calls else "idle"
+    queued = cell.queued_calls
     detail = "" if cell.ending is None else cell.ending.summary
     return ActorReport(
         cell.key, cell.name, cell.class_name, cell.point.rank, state, queued, calls, detail
@@ -122,7 +123,9 @@ class HostSurvey:
         def add_silent(proc: str, found: list[Stack]) -> None:
             with self._mailbox.lock:
                 state = "frozen" if self._vitals(proc).frozen else "unresponsive"
-                add(proc, ProcReport(state if proc in self._pids else "starting", stacks=found))
+                if proc not in self._pids:  # if it is not launched either, it may be long dead
+                    state = "starting" if proc in specs else "unknown"
+                add(proc, ProcReport(state, stacks=found))
 
         def add_all(reports: dict[str, Any]) -> None:
             for proc in procs:

@@ -6,7 +6,11 @@ from typing import Any, Final, TypeVar
 
 from monarch.runtime import messages
 from monarch.runtime.errors import FAILED, STOPPED, Cause
-from monarch.runtime.messages import DETAIL, KIND, ORIGIN, PORT, POSITION, Envelope
+from monarch.runtime.messages import (
+    Addressed,
+    Dying,
+    StopDetail,
+)
 from monarch.runtime.proc.calling import Calls, Ports
 from monarch.runtime.proc.future import Future, all_done, on_done
 from monarch.runtime.proc.instance import Instance
@@ -50,7 +54,7 @@ class Proc:
         self.root = make_root(self)
         self.roster = ProcRoster.of_one(self.job, self.root.name, id)
         self._features: dict[object, Any] = {}
-        self._pings: list[Envelope] = []
+        self._pings: list[Addressed] = []
         self.before_exit: list[Callable[[], None]] = []  # called once everything has stopped
 
     def feature(self, kind: Callable[["Proc"], T]) -> T:
@@ -69,18 +73,18 @@ class Proc:
             while self._pings:
                 self.answer_ping(self._pings.pop())
 
-    def on_message(self, message: Envelope) -> None:
-        if message[KIND] == messages.STOP:
-            reason, budget_s = message[DETAIL]
+    def on_message(self, message: Addressed) -> None:
+        if message.kind == messages.STOP:
+            reason, budget_s = StopDetail(*message.detail)
             self.exit(Cause(STOPPED, reason), budget_s)
         elif self.ready:
             self.answer_ping(message)
         else:
             self._pings.append(message)
 
-    def answer_ping(self, ping: Envelope) -> None:
-        reply = (messages.REPLY, ping[PORT], ping[POSITION], messages.VALUE, NONE)
-        self.mailbox.send(ping[ORIGIN], reply)
+    def answer_ping(self, ping: Addressed) -> None:
+        reply = (messages.REPLY, ping.port, ping.position, messages.VALUE, NONE)
+        self.mailbox.send(ping.origin, reply)
 
     def undeliverable(self, sender_id: str, key: str, cause: Cause) -> None:
         """A one-way message came back. That fails its sender, unless it owns the receiver."""
@@ -102,7 +106,7 @@ class Proc:
             return
         code = int(cause.kind != STOPPED)
         if code:
-            self.mailbox.send(self.mailbox.host, (messages.DYING, cause, budget_s))
+            self.mailbox.send(self.mailbox.host, Dying(cause, budget_s))
 
         def drain() -> None:
             for callback in self.before_exit:

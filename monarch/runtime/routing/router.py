@@ -18,20 +18,20 @@ from monarch.runtime.messages import (
     DETAIL,
     DIRECT,
     FLOOR,
-    KEY,
     KIND,
     NO_REPLY,
     ONLY_ROUTE,
-    PORT,
-    RELAY,
     RELAYED,
     ROUTE,
     SENDER,
     STOP,
     SWITCH,
+    Addressed,
+    Audience,
     Envelope,
+    Relay,
 )
-from monarch.runtime.roster import Target
+from monarch.runtime.roster import ProcRoster, Target
 from monarch.runtime.routing.tree import FAN_OUT, TreeOrigin
 from monarch.runtime.transport import Mailbox
 from monarch.runtime.util import Payload
@@ -52,6 +52,7 @@ class Router:
         self, target: Target, kind: int, sender: str, port: int, detail: Any, payload: Payload
     ) -> list[tuple[int, Cause]]:
         """Returns the positions that are already known to be gone, and why."""
+        assert self._mailbox.is_locked()
         if self._unfinished_switch is not None:
             self._unfinished_switch()
         mailbox = self._mailbox
@@ -73,8 +74,8 @@ class Router:
         if kind == CALL:
             self._switch_to_relay(target, sender)
         route = RELAYED if kind == CALL else ONLY_ROUTE
-        envelope = (kind, key, 0, route, origin, sender, port, detail, payload)
-        body = ((ranks.offset, ranks.sizes, ranks.strides), itinerary.skipped, *envelope)
+        message = Addressed(kind, key, 0, route, origin, sender, port, detail, payload)
+        audience = Audience(ranks.offset, ranks.sizes, ranks.strides, itinerary.skipped)
         procs, living = target.roster.procs, {}
         for host, count in itinerary.relays.items():
             launch = ids.launch_id(host, procs.launch)
@@ -84,22 +85,22 @@ class Router:
                 continue
             for position in target.positions_in(launch):
                 missed.append((position, self._cause(procs.proc(ranks[position]))))
-        self._relay(target, living, body, is_pooled=kind == CALL and bool(detail[FLOOR]))
+        self._relay(procs, living, audience, message)
         return missed
 
     def _relay(
-        self, target: Target, hosts: dict[str, int], body: Envelope, is_pooled: bool
+        self, procs: ProcRoster, hosts: dict[str, int], audience: Audience, message: Addressed
     ) -> None:
         """Calls to a mesh of many hosts may take different ways to one, so all are numbered."""
-        envelope, procs = body[2:], target.roster.procs
-        lane = None if envelope[KIND] == STOP else (envelope[SENDER], envelope[KEY])
-        is_numbered = envelope[ROUTE] == RELAYED and len(procs.hosts) > FAN_OUT
+        relay, lane = Relay.of(procs.launch, audience, message), message.lane
+        is_numbered = message.route == RELAYED and len(procs.hosts) > FAN_OUT
+        is_pooled = message.kind == CALL and bool(message.detail[FLOOR])
         if is_numbered or is_pooled:
-            id = envelope[PORT] or next(self._ports)
-            self._tree.send(id, procs.launch, hosts, lane, is_numbered, is_pooled, body)
+            id = message.port or next(self._ports)
+            self._tree.send(id, relay, hosts, is_numbered, is_pooled)
             return
         for host in hosts:
-            self._mailbox.send(host, (RELAY, ids.launch_id(host, procs.launch), *body), lane)
+            self._mailbox.send(host, relay, lane)
 
     def forget(self, proc: str, key: str) -> None:
         """That actor has ended."""
@@ -118,17 +119,18 @@ class Router:
 
     def _switch(self, target: Target, proc: str, key: str, sender: str, leaving: int) -> None:
         """Safe to repeat, since the receiver heeds each numbered SWITCH once."""
+        assert (proc in self._direct_procs(key, sender)) == (leaving == DIRECT)
         number, origin = next(self._switches), self._mailbox.id
-        message = (SWITCH, key, 0, leaving, origin, sender, NO_REPLY, number, b"")
+        message = Addressed(SWITCH, key, 0, leaving, origin, sender, NO_REPLY, number, b"")
         if leaving == RELAYED:
             self._mailbox.watch(ids.launch_of(proc))
 
         def finish() -> None:
             if leaving == RELAYED:
-                body = ((ids.rank_of(proc), (), ()), (), *message)
-                self._relay(target, {ids.host_of(proc): 1}, body, is_pooled=False)
+                audience = Audience(ids.rank_of(proc), (), ())
+                self._relay(target.roster.procs, {ids.host_of(proc): 1}, audience, message)
             else:
-                self._mailbox.send(proc, message, (sender, key))
+                self._mailbox.send(proc, message, message.lane)
             procs = self._on_direct.setdefault(key, {}).setdefault(sender, {})
             if leaving == RELAYED:
                 procs[proc] = None
@@ -168,6 +170,7 @@ class RouteMerger:
         self._held: dict[str, deque[Envelope]] = {}
 
     def add(self, message: Envelope) -> None:
+        assert message[KIND] in (CALL, SWITCH) and message[ROUTE] in (DIRECT, RELAYED)
         sender = message[SENDER]
         if message[KIND] == SWITCH and message[DETAIL] <= self._last_switch.get(sender, 0):
             return

@@ -15,6 +15,7 @@ from monarch.runtime.seam.control import ControlServer, Visit, services
 from monarch.runtime.seam.devices import DeviceQueue, Devices, process_group_of, span
 from monarch.runtime.seam.inspector import STREAMS, Frame, Inspector, OnOutput, Pipe, Stack, Vitals
 from monarch.runtime.seam.launcher import Launcher, LaunchSpec, ProcOptions
+from monarch.runtime.seam.observer import Observer
 from monarch.runtime.seam.remote_memory import Exposure, Region, RemoteMemory, Ticket
 from monarch.runtime.seam.threads import Doorbell, OsDoorbell, Threads
 
@@ -32,6 +33,7 @@ __all__ = [
     "Inspector",
     "LaunchSpec",
     "Launcher",
+    "Observer",
     "OnOutput",
     "OsDoorbell",
     "Pipe",

@@ -15,7 +15,7 @@ from monarch.runtime.seam.connection import Connection, Receiver
 from monarch.runtime.seam.control import ControlServer
 from monarch.runtime.seam.devices import Devices
 from monarch.runtime.seam.inspector import Inspector
-from monarch.runtime.seam.observer import Observer
+from monarch.runtime.seam.observer import Observer, ObserverPair
 from monarch.runtime.seam.remote_memory import RemoteMemory
 from monarch.runtime.seam.threads import Threads
 from monarch.runtime.settings import Settings
@@ -31,7 +31,7 @@ class Backend(Threads, ABC):
     pid: int
     random: random.Random
     settings: Settings = process_settings
-    observer: Observer | None = None
+    observer: Observer | None = None  # all of them as one, so that having none costs one test
     remote_memory: RemoteMemory | None = None
     machine: str | None = None  # what `this_host()` means; by default, this proc's own host
     inspector: Inspector
@@ -39,6 +39,9 @@ class Backend(Threads, ABC):
     control_server: ControlServer | None = None  # only a real controller has one
     # A simulation asks its controller's before a Deadlock or a timeout. True if it found a way on.
     last_resort: Callable[[], bool] | None = None
+
+    def add_observer(self, observer: Observer) -> None:
+        self.observer = observer if self.observer is None else ObserverPair(self.observer, observer)
 
     @property
     def devices(self) -> Devices:

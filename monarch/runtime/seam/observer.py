@@ -1,33 +1,94 @@
 """The hooks through which traces and fault injection see what actors do."""
 
-from typing import Protocol
-
 from monarch.runtime.errors import Cause
-from monarch.runtime.messages import Envelope
 from monarch.runtime.roster import ProcRoster
 
 
-class Observer(Protocol):
-    """Sees what actors do, for tracing and fault injection."""
+class Observer:
+    """Overrides the hooks that it wants. `Backend.add_observer` takes any number of them.
 
-    def sent(self, sender: str, what: str) -> int:
-        """Returns a tag, which travels with the call."""
+    A *tag* is a number that travels with a call, and so ties its events together. A hook may run
+    on any thread and with the lock held, so it must not block unless it says that it may.
+    """
 
-    def answered(self, sender: str, what: str, tag: int) -> None: ...
+    def sent(self, sender: str, what: str, tag: int) -> int:
+        """Returns the call's tag. It may choose one if `tag` is still 0."""
+        return tag
 
-    def delivered(self, actor: str, call: Envelope) -> None: ...
+    def answered(self, sender: str, what: str, tag: int) -> None:
+        """The caller has all the replies that it wants, or a failure."""
 
-    def call_started(self, actor: str, call: Envelope) -> None:
+    def delivered(self, actor: str, endpoint: str, tag: int) -> None:
+        """The call has reached that actor's inbox."""
+
+    def call_started(self, actor: str, endpoint: str, tag: int) -> None:
         """Runs on the actor's thread, as part of the call: it may block or raise."""
 
-    def call_finished(self, actor: str, call: Envelope, raised: bool) -> None: ...
+    def call_finished(self, actor: str, endpoint: str, tag: int, raised: bool) -> None:
+        """Runs on the actor's thread, before the reply leaves: it may block."""
 
     def op_started(self, name: str) -> None:
         """Runs on a stream's thread, as part of a tensor op: it may block or raise."""
 
-    def actor_spawned(self, actor: str, proc: str) -> None: ...
+    def note(self, kind: str, who: str, what: str) -> None:
+        """An event that belongs to no call, such as the start of a collective."""
 
-    def actor_ended(self, actor: str, cause: Cause) -> None: ...
+    def actor_spawned(self, actor: str, proc: str) -> None:
+        """That proc has made a cell for the actor, which has not yet run."""
+
+    def actor_ended(self, actor: str, cause: Cause) -> None:
+        """It has cleaned up, and its callers have been told."""
 
     def procs_changed(self, roster: ProcRoster, running: bool) -> None:
         """A proc mesh was launched, had ranks replaced, or was told to stop."""
+
+
+class ObserverPair(Observer):
+    """Two observers as one. The later is outermost: it sees a call start first, and finish last.
+
+    So a recorder that was added after a fault injector still sees the call that a fault strikes.
+    """
+
+    def __init__(self, earlier: Observer, later: Observer) -> None:
+        self._both = (earlier, later)
+
+    def sent(self, sender: str, what: str, tag: int) -> int:
+        for observer in self._both:
+            tag = observer.sent(sender, what, tag)
+        return tag
+
+    def answered(self, sender: str, what: str, tag: int) -> None:
+        for observer in self._both:
+            observer.answered(sender, what, tag)
+
+    def delivered(self, actor: str, endpoint: str, tag: int) -> None:
+        for observer in self._both:
+            observer.delivered(actor, endpoint, tag)
+
+    def call_started(self, actor: str, endpoint: str, tag: int) -> None:
+        for observer in reversed(self._both):
+            observer.call_started(actor, endpoint, tag)
+
+    def call_finished(self, actor: str, endpoint: str, tag: int, raised: bool) -> None:
+        for observer in self._both:
+            observer.call_finished(actor, endpoint, tag, raised)
+
+    def op_started(self, name: str) -> None:
+        for observer in reversed(self._both):
+            observer.op_started(name)
+
+    def note(self, kind: str, who: str, what: str) -> None:
+        for observer in self._both:
+            observer.note(kind, who, what)
+
+    def actor_spawned(self, actor: str, proc: str) -> None:
+        for observer in self._both:
+            observer.actor_spawned(actor, proc)
+
+    def actor_ended(self, actor: str, cause: Cause) -> None:
+        for observer in self._both:
+            observer.actor_ended(actor, cause)
+
+    def procs_changed(self, roster: ProcRoster, running: bool) -> None:
+        for observer in self._both:
+            observer.procs_changed(roster, running)

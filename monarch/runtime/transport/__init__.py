@@ -13,6 +13,6 @@ takes it before calling a mailbox.
 from monarch.runtime.transport import bulk, wire
 from monarch.runtime.transport.bulk import Borrowed, Placement
 from monarch.runtime.transport.gauge import Gauge
-from monarch.runtime.transport.mailbox import Mailbox
+from monarch.runtime.transport.mailbox import LAST_WORDS_S, Mailbox
 
-__all__ = ["Borrowed", "Gauge", "Mailbox", "Placement", "bulk", "wire"]
+__all__ = ["LAST_WORDS_S", "Borrowed", "Gauge", "Mailbox", "Placement", "bulk", "wire"]

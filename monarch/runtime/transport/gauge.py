@@ -1,6 +1,6 @@
 """The receiver's side of flow control: a queue that is too long asks its senders to pause."""
 
-from monarch.runtime import messages
+from monarch.runtime.messages import Pause, Resume
 from monarch.runtime.transport.flow import weight
 from monarch.runtime.transport.mailbox import Mailbox
 from monarch.runtime.util import Payload
@@ -26,9 +26,10 @@ class Gauge:
         self._count += 1
         if self._bytes > self._settings.max_queued_bytes and origin not in self._paused:
             self._paused[origin] = None
-            self._mailbox.send(origin, (messages.PAUSE, self._mailbox.id, self._queue))
+            self._mailbox.send(origin, Pause(self._mailbox.id, self._queue))
 
     def remove(self, payload: Payload) -> None:
+        assert self._count > 0
         self._count -= 1
         # A weight can change with the settings, so an empty queue starts afresh.
         self._bytes = self._bytes - weight(payload, self._settings) if self._count else 0
@@ -37,5 +38,5 @@ class Gauge:
 
     def release(self) -> None:
         for origin in self._paused:
-            self._mailbox.send(origin, (messages.RESUME, self._mailbox.id, self._queue))
+            self._mailbox.send(origin, Resume(self._mailbox.id, self._queue))
         self._paused.clear()

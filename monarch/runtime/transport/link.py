@@ -151,6 +151,7 @@ class Link:
     def _assemble(self, kind: int, body: memoryview) -> None:
         if kind == wire.BULK:
             bulk_id, sizes, head = unpack(body)
+            assert bulk_id not in self._assemblies
             self._assemblies[bulk_id] = bulk.Assembly(head, sizes, self._place(head))
             return
         (bulk_id,), chunk = bulk.BULK_ID.unpack_from(body), body[bulk.BULK_ID.size :]
@@ -194,6 +195,7 @@ class Link:
                 if connection is not None:
                     connection.write(frame)
             else:
+                assert self._chunks_in_flight < CHUNKS_IN_FLIGHT_MAX
                 self._chunks_in_flight += 1
                 if connection is not None:
                     connection.write(frame.header)

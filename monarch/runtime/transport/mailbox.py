@@ -1,27 +1,58 @@
-"""A node's door to the rest of the job. Each proc and each host agent has one.
+"""How a node talks to the rest of its job. Each proc and each host agent has one mailbox.
 
-A mailbox promises that an envelope reaches its peer exactly once and in its lane's order, or
-else that the peer is declared gone. That verdict is final, and nothing from a gone peer is
-delivered after it. Addresses and deaths both come from the host agent, to those that `watch`.
+**The promise.** A message reaches its peer exactly once and in its lane's order, or else that peer
+is declared gone. That verdict is final, and nothing from a gone peer is delivered after it.
+Addresses and deaths both come from the host agent, to those that `watch`.
 
-One lock guards the mailbox and all the runtime state of its node. Handlers, listeners and timers
-run with it held; other callers take it first. Nobody blocks or runs user code while holding it.
+**The lock.** One re-entrant lock guards the mailbox and all the runtime state of its node.
+Handlers, listeners and timers run with it held. Other callers take it first, and the methods that
+need it assert so. Its holder does not wait for another node, start a process or run user code.
+
+**Ctrl-C.** KeyboardInterrupt can land between any two lines that the main thread runs, the lock
+held or not. We do not mask it, since that would cost each call two system calls. Instead a section
+that changes state and then sends follows one rule: it records first, and the step that is left must
+be safe to do twice. If it is interrupted, it has the I/O thread or the next send do that step, and
+lets the interrupt go on. So a link keeps a frame before writing it, and resets the connection to
+have it sent whole; a dial or a watch is simply tried again; and a numbered cast or switch is
+repeated, since its receiver heeds each number once. The interrupted call may or may not have been
+sent, and every later one works.
+
+**Forgetting.** Most verdicts are kept only in a bounded cache. Whoever asks about one that has been
+forgotten learns it again, after a timeout. A verdict that rests on silence alone is kept for good,
+since that peer may be alive and come back.
 """
 
 import threading
+import traceback
 from collections.abc import Callable, Hashable
 from functools import partial
+from typing import Any, Final
 
-from monarch.runtime import ids, messages
-from monarch.runtime.errors import Cause
-from monarch.runtime.messages import LINK_QUEUE, Envelope
+from monarch.runtime import ids
+from monarch.runtime.errors import DIED, Cause, clip, headline
+from monarch.runtime.messages import (
+    KINDS,
+    LINK_QUEUE,
+    Addressed,
+    Envelope,
+    Found,
+    Gone,
+    Listening,
+    M,
+    Pause,
+    Resume,
+    Watch,
+)
 from monarch.runtime.seam import Backend, Cancellable, Connection
 from monarch.runtime.transport.bulk import Borrowed, Placement
 from monarch.runtime.transport.peering import Peer
 from monarch.runtime.transport.reader import Reader
 from monarch.runtime.util import Recent, new_packer
 
-Handler = Callable[[str, Envelope], None]
+# How long a node that has broken down stays up, so that the cause can get out.
+LAST_WORDS_S: Final = 0.5
+
+Handler = Callable[[str, Any], None]
 
 
 class _Timer:
@@ -53,41 +84,55 @@ class Mailbox:
         # Whether the calling thread holds the lock. Methods that need it assert this.
         self.is_locked: Callable[[], bool] = self.lock._is_owned  # type: ignore[attr-defined]
         self.pack = new_packer()
-        self.handlers: dict[int, Handler] = {
-            messages.FOUND: lambda _, m: self.found(m[1], m[2]),
-            messages.GONE: lambda _, m: self.mark_gone(m[1], Cause(*m[2])),
-            messages.PAUSE: lambda _, m: self._pause(m[1], m[2]),
-            messages.RESUME: lambda _, m: self.unblock(m[1], m[2]),
-        }
-        # By kind: says where a large payload should land, given its sender and its envelope.
-        self.placers: dict[int, Callable[[str, Envelope], Placement | None]] = {}
+        # By kind. `on` fills them for records, and calls and replies come as they are.
+        self.handlers: dict[int, Handler] = {}
+        self.placers: dict[int, Callable[[str, Any], Placement | None]] = {}
+        self.on(Found, lambda _, found: self.found(found.proc, found.address))
+        self.on(Gone, lambda _, gone: self.mark_gone(gone.id, gone.cause))
+        self.on(Pause, lambda _, pause: self._pause(pause.proc, pause.queue))
+        self.on(Resume, lambda _, resume: self.unblock(resume.proc, resume.queue))
         self.on_gone: list[Callable[[str, Cause], None]] = []
         self.subscribe: Callable[[str], None] = self._ask_agent
         self.full: dict[tuple[str, str | int], None] = {}  # (peer, queue) that senders wait for
         self.waiting: list[Callable[[], bool]] = []
         self.address = ""
+        self.is_broken = False
+        self.on_broken: Callable[[Cause], None] = self.close
         self._peers: dict[str, Peer] = {}
         self._watched: dict[str, str | None] = {}  # with a proc's address, once known
         self._within: dict[str, dict[str, None]] = {}  # host or launch: the ids we hold inside it
         self._gone: Recent[str, Cause] = Recent()
+        self._presumed_gone: dict[str, Cause] = {}
         self._closed_by: Cause | None = None
+
+    def on(self, record: type[M], handler: Callable[[str, M], None]) -> None:
+        """Gives each message of that kind to `handler`, after the id of the peer that sent it."""
+        self.handlers[KINDS[record]] = handler
+
+    def place(self, record: type[M], placer: Callable[[str, M], Placement | None]) -> None:
+        """Lets `placer` say where a large payload should land. It sees the message without one."""
+        self.placers[KINDS[record]] = placer
 
     def open(self) -> None:
         """Starts listening; call it when the handlers are in place."""
         with self.lock:
             self.address = self.backend.listen(self._accept)
             if self.id != self.host:
-                self.send(self.host, (messages.LISTENING, self.address, self.backend.pid))
+                self.send(self.host, Listening(self.address, self.backend.pid))
 
     def close(self, cause: Cause) -> None:
         """From now on, everyone else counts as gone."""
+        assert self.is_locked()
         if self._closed_by is None:
             self._closed_by = cause
             for host in [id for id in self._within if ids.is_host(id)]:
                 self._bury(host, cause)
 
-    def send(self, peer_id: str, envelope: Envelope, lane: Hashable = None) -> bool:
+    def send(self, peer_id: str, message: Envelope, lane: Hashable = None) -> bool:
         """False if the peer is gone. Never waits: see `full` for when a sender should."""
+        assert self.is_locked()
+        if type(message) is not tuple and type(message) is not Addressed:
+            message = (KINDS[type(message)], *message)
         peer = self._peers.get(peer_id)
         if peer is None:
             if self.fate(peer_id):
@@ -101,7 +146,7 @@ class Mailbox:
             if peer.forgotten:
                 return False
         link = peer.link
-        link.send(envelope, lane)
+        link.send(message, lane)
         if (
             link.queued_bytes > self.settings.max_queued_bytes
             and (peer_id, LINK_QUEUE) not in self.full
@@ -111,11 +156,13 @@ class Mailbox:
         return True
 
     def recall(self, peer_id: str, payload: Borrowed) -> None:
+        assert self.is_locked()
         if peer := self._peers.get(peer_id):
             peer.link.recall(payload)
 
     def watch(self, id: str) -> None:
         """`on_gone` will hear when that proc, launch or host ends; for a launch, each proc too."""
+        assert self.is_locked()
         if id not in self._watched and not self.fate(id):
             try:
                 self._watched[id] = None
@@ -127,11 +174,11 @@ class Mailbox:
 
     def fate(self, id: str) -> Cause | None:
         """Why it is gone, if we know that it is."""
-        gone = self._gone
-        if not gone:
-            return self._closed_by
-        outer = gone.get(ids.launch_of(id)) or gone.get(ids.host_of(id))
-        return gone.get(id) or outer or self._closed_by
+        if self._gone or self._presumed_gone:
+            for each in (id, ids.launch_of(id), ids.host_of(id)):
+                if cause := self._verdict(each):
+                    return cause
+        return self._closed_by
 
     def found(self, proc: str, address: str) -> None:
         if proc in self._watched:
@@ -140,9 +187,10 @@ class Mailbox:
             peer.found(address)
 
     def mark_gone(self, id: str, cause: Cause) -> None:
+        assert self.is_locked()
         if id == self.host:
             self.close(cause)  # without our agent, no death would ever be reported
-        elif id not in self._gone and self._closed_by is None:
+        elif not self._verdict(id) and self._closed_by is None:
             self._bury(id, cause)
 
     def call_later(self, delay_s: float, callback: Callable[[], None]) -> Cancellable:
@@ -162,6 +210,7 @@ class Mailbox:
 
     def when(self, check: Callable[[], bool]) -> None:
         """Calls `check` now and whenever a queue may have shrunk, until it returns True."""
+        assert self.is_locked()
         if not check():
             self.waiting.append(check)
 
@@ -191,6 +240,18 @@ class Mailbox:
 
     # The rest serves peering.py and reader.py.
 
+    def break_down(self, error: Exception) -> None:
+        """Taking in a message raised, through a bug of ours or for lack of memory.
+
+        That message is lost and its sender is not to blame. So it is this node that fails, and
+        until it has, it takes in nothing that could pass the lost message.
+        """
+        if not self.is_broken:
+            self.is_broken = True
+            summary = f"Monarch could not handle a message in {self.id}: {headline(error)}"
+            detail, host = clip("".join(traceback.format_exception(error))), ids.host_name(self.id)
+            self.on_broken(Cause(DIED, summary, detail, host, self.backend.pid))
+
     def acknowledged(self, peer: Peer) -> None:
         if peer.link.queued_bytes <= self.settings.max_queued_bytes // 2:
             self.unblock(peer.id, LINK_QUEUE)
@@ -209,6 +270,7 @@ class Mailbox:
         return reader
 
     def _add_peer(self, id: str) -> Peer:
+        assert id not in self._peers
         peer = self._peers[id] = Peer(self, id)
         self._index(id)
         if id == self.id:
@@ -224,7 +286,7 @@ class Mailbox:
             peer.dial()
 
     def _ask_agent(self, id: str) -> None:
-        self.send(self.host, (messages.WATCH, id, self.settings.host_liveness_timeout))
+        self.send(self.host, Watch(id, self.settings.host_liveness_timeout))
 
     def _pause(self, peer_id: str, queue: str | int) -> None:
         if not self.fate(peer_id):
@@ -250,8 +312,14 @@ class Mailbox:
             self._within.pop(outer, None)
             self._unindex(outer)
 
+    def _verdict(self, id: str) -> Cause | None:
+        return self._gone.get(id) or self._presumed_gone.get(id)
+
     def _bury(self, id: str, cause: Cause) -> None:
-        self._gone.remember(id, cause)
+        if cause.presumed:
+            self._presumed_gone[id] = cause
+        else:
+            self._gone.remember(id, cause)
         self._drop(id)
         self._unindex(id)
         for key in [key for key in self.full if ids.contains(id, key[0])]:

@@ -7,9 +7,9 @@ they have two links, and each sends on one only.
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Final
 
-from monarch.runtime import ids, messages
+from monarch.runtime import ids
 from monarch.runtime.errors import DIED, LOST, Cause
-from monarch.runtime.messages import Envelope
+from monarch.runtime.messages import KIND, REPLY, Envelope, GaveUp, to_record
 from monarch.runtime.seam import Connection
 from monarch.runtime.transport import wire
 from monarch.runtime.transport.bulk import Placement
@@ -84,7 +84,7 @@ class Peer:
         if link is not self._dialled:
             self.mailbox.call_later(REDIAL_DELAY_MAX_S, self._check_on_dialler)
         elif refused and ids.is_host(self.id) and self._has_listened:
-            self.give_up("its host's agent has exited")
+            self.give_up("its host's agent has exited", presumed=False)
         elif self._redialling_for_s > self.mailbox.settings.message_delivery_timeout:
             # A dead proc is reported by its agent, with the cause, long before this.
             self.give_up(f"{self.address} could not be reached within message_delivery_timeout")
@@ -94,9 +94,11 @@ class Peer:
             self._redialling_for_s += delay_s
             self.mailbox.call_later(delay_s, self.dial)
 
-    def give_up(self, why: str) -> None:
+    def give_up(self, why: str, presumed: bool = True) -> None:
         kind = LOST if ids.is_host(self.id) else DIED
-        self.mailbox.mark_gone(self.id, Cause(kind, why, host=ids.host_name(self.id)))
+        self.mailbox.mark_gone(
+            self.id, Cause(kind, why, host=ids.host_name(self.id), presumed=presumed)
+        )
 
     def ack_soon(self) -> None:
         self.ack_timer_set = True
@@ -114,8 +116,8 @@ class Peer:
         us = self.mailbox
         if ids.is_proc(self.id) and ids.is_proc(us.id):
             why = f"it could not reach us at {self.address} within message_delivery_timeout"
-            cause = Cause(DIED, why, host=ids.host_name(us.id), pid=us.backend.pid)
-            us.send(us.host, (messages.GAVE_UP, self.id, us.id, cause))
+            cause = Cause(DIED, why, host=ids.host_name(us.id), pid=us.backend.pid, presumed=True)
+            us.send(us.host, GaveUp(self.id, us.id, cause))
 
     def _new_link(self) -> Link:
         mailbox = self.mailbox
@@ -123,11 +125,12 @@ class Peer:
 
     def _deliver(self, envelope: Envelope) -> None:
         if not self.forgotten:
-            self.mailbox.handlers[envelope[0]](self.id, envelope)
+            kind = envelope[KIND]
+            self.mailbox.handlers[kind](self.id, envelope if kind <= REPLY else to_record(envelope))
 
     def _place(self, head: Envelope) -> Placement | None:
-        placer = self.mailbox.placers.get(head[0])
-        return None if placer is None else placer(self.id, head)
+        placer = self.mailbox.placers.get(head[KIND])
+        return None if placer is None else placer(self.id, to_record((*head, b"")))
 
     def _soon(self, action: Callable[[], None]) -> None:
         self.mailbox.call_later(0, action)

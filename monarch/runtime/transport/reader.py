@@ -47,7 +47,8 @@ class Reader:
 
     def received(self, data: Buffer, in_destination: int = 0) -> None:
         with self._mailbox.lock:
-            if self._rejected or (self._link and self._link.connection is not self.connection):
+            is_stale = self._link and self._link.connection is not self.connection
+            if is_stale or self._rejected or self._mailbox.is_broken:
                 return
             try:
                 if self.in_chunk:
@@ -68,9 +69,7 @@ class Reader:
                 self._rejected = True
                 self.connection.close()
             except Exception as error:
-                # Out of memory, say. A message is lost, and sending it again would not help.
-                if self._peer is not None:
-                    self._peer.give_up(f"a message from it could not be taken: {error!r}")
+                self._mailbox.break_down(error)
                 raise
 
     def _begin_chunk(self) -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from monarch.runtime import messages
 from monarch.runtime.errors import BOOTSTRAP, DIED, LOST, Cause, SupervisionError, supervision_error
-from monarch.runtime.messages import CALL, NO_REPLY, VALUE, Envelope
+from monarch.runtime.messages import CALL, NO_REPLY, VALUE, Ended, Envelope, Pooled
 from monarch.runtime.proc.calling.backpressure import wait_for_room
 from monarch.runtime.proc.future import Future, Promise, raising
 from monarch.runtime.roster import Target
@@ -106,6 +106,7 @@ class CallOnAll(_CallOnMany[T]):
     def answer(self, position: int, status: int, payload: Payload) -> bool:
         if status != VALUE:
             return super().answer(position, status, payload)
+        assert 0 <= position < self.target.count, "a reply came from outside the slice"
         answers = self._answers
         answers.setdefault(position, payload)
         if len(answers) < self.target.count:
@@ -208,8 +209,8 @@ class Calls:
         self._pending: dict[int, Call[Any]] = {}
         self._ended: Recent[str, dict[str, Cause]] = Recent()  # by key, then proc
         proc.mailbox.handlers[messages.REPLY] = self._on_reply
-        proc.mailbox.handlers[messages.POOLED] = self._on_pooled
-        proc.mailbox.handlers[messages.ENDED] = self._on_ended
+        proc.mailbox.on(Pooled, self._on_pooled)
+        proc.mailbox.on(Ended, self._on_ended)
         proc.mailbox.on_gone.append(self._lose_all)
 
     def invoke(
@@ -231,7 +232,7 @@ class Calls:
         with mailbox.lock:
             tag = 0
             if observer := mailbox.backend.observer:
-                tag = observer.sent(sender.id, what := f"{target.roster.name}.{method}")
+                tag = observer.sent(sender.id, what := f"{target.roster.name}.{method}", 0)
                 if call is not None:
                     call.on_finished = partial(observer.answered, sender.id, what, tag)
             if call is not None:
@@ -246,13 +247,14 @@ class Calls:
             if self._ended:
                 missed += self._known_ended(target)
             if missed:
-                self._proc.owned.seen(target, missed[0][0])
-                raise call_error(target, missed[0][0], method, missed[0][1])
+                position, cause = missed[0]
+                self._proc.owned.seen(target, position)
+                raise call_error(target, position, method, cause)
 
     def start(
         self, sender: "Instance", call: Call[Any], kind: int, detail: object, payload: Payload = b""
-    ) -> None:
-        """Hold the lock."""
+    ) -> int:
+        """Returns the port that the call is filed under. Hold the lock."""
         proc = self._proc
         port = next(proc.port_numbers)
         self._pending[port] = call
@@ -260,7 +262,8 @@ class Calls:
         if self._ended and kind != messages.STOP:  # a stop waits for the proc's own word
             missed += self._known_ended(call.target)
         for position, cause in missed:
-            self._lose(port, position, cause)
+            self.lose(port, position, cause)
+        return port
 
     def is_awaited(self, port: int) -> bool:
         return port in self._pending
@@ -272,6 +275,7 @@ class Calls:
         return call
 
     def actor_ended(self, proc: str, key: str, cause: Cause) -> None:
+        assert self._mailbox.is_locked()
         if key not in self._ended:
             self._ended.remember(key, {})
         self._ended[key][proc] = cause
@@ -300,13 +304,12 @@ class Calls:
             if call.on_finished is not None:
                 call.on_finished()
 
-    def _on_pooled(self, relay: str, message: Envelope) -> None:
-        for position, payload in message[4]:
-            self._on_reply(relay, (messages.REPLY, message[2], position, VALUE, payload))
+    def _on_pooled(self, relay: str, pooled: Pooled) -> None:
+        for position, payload in pooled.replies:
+            self._on_reply(relay, (messages.REPLY, pooled.id, position, VALUE, payload))
 
-    def _on_ended(self, _: str, message: Envelope) -> None:
-        _, proc, key, fields, bounced_sender = message
-        cause = Cause(*fields)
+    def _on_ended(self, _: str, ended: Ended) -> None:
+        proc, key, cause, bounced_sender = ended
         if cause.kind in (DIED, BOOTSTRAP, LOST):
             self._mailbox.mark_gone(proc, cause)  # from a relay, perhaps ahead of our own agent
         self.actor_ended(proc, key, cause)
@@ -319,9 +322,10 @@ class Calls:
             if call.target not in positions:
                 positions[call.target] = call.target.positions_in(id, key)
             for position in positions[call.target]:
-                self._lose(port, position, cause)
+                self.lose(port, position, cause)
 
-    def _lose(self, port: int, position: int, cause: Cause) -> None:
+    def lose(self, port: int, position: int, cause: Cause) -> None:
+        """The receiver at that position has ended, and will not answer that call."""
         call = self._pending.get(port)
         if call is not None and call.awaits(position):
             if not isinstance(call, Stopping | Readiness):

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from monarch.runtime import ids, messages
+from monarch.runtime import ids
 from monarch.runtime.errors import LOST, Cause
+from monarch.runtime.messages import Gone
 from monarch.runtime.proc.future import Future, Mapped, Promise, all_done, on_done
 from monarch.runtime.proc.instance import Instance
 from monarch.runtime.proc.owning.owned_hosts import OwnedHosts
@@ -54,8 +55,8 @@ class AttachedHosts(OwnedHosts):
         if problem is None:
             self.mailbox.watch(host)  # so that a spare that was lost is not chosen
         elif not self.mailbox.fate(host):
-            cause = Cause(LOST, problem, host=ids.host_name(host))
-            self.mailbox.send(self.mailbox.host, (messages.GONE, host, cause))
+            cause = Cause(LOST, problem, host=ids.host_name(host), presumed=True)
+            self.mailbox.send(self.mailbox.host, Gone(host, cause))
             self.mailbox.mark_gone(host, cause)
 
     def _end_host(self, host: str, on_ended: Callable[[], None]) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 
 from monarch.runtime import messages
 from monarch.runtime.errors import ABANDONED, FAILED, STOPPED, Cause
+from monarch.runtime.messages import SpawnDetail, StopDetail
 from monarch.runtime.proc.calling import Stopping
 from monarch.runtime.proc.future import on_done
 from monarch.runtime.proc.instance import Instance
@@ -20,7 +21,8 @@ def send_spawn(
     gate: str | None = None,
 ) -> list[tuple[int, Cause]]:
     """The targets share a roster. Returns the ranks whose procs are known to be gone."""
-    detail = (pack_roster(targets[0].roster), interleave, gate)
+    assert all(target.roster is targets[0].roster for target in targets)
+    detail = SpawnDetail(pack_roster(targets[0].roster), interleave, gate)
     send = sender.proc.router.send
     return [
         (target.ranks[position], cause)
@@ -44,6 +46,7 @@ class OwnedActors(Owned):
         super().__init__(owner)
         self.roster = roster
         self.unconfirmed: list[int] = []  # positions that a stop gave up waiting for
+        self._on_dead_procs: set[int] = set()  # ranks
         self._interleave = interleave
         self._escalate = escalate
         self._spawn = spawn
@@ -54,8 +57,14 @@ class OwnedActors(Owned):
     def __str__(self) -> str:
         return f"actor mesh {self.roster.name}"
 
+    def proc_ended(self, rank: int, cause: Cause) -> bool:
+        """True if this is the first news of that rank's end."""
+        self._on_dead_procs.add(rank)
+        return self.rank_ended(rank, cause)
+
     def rank_ended(self, rank: int, cause: Cause) -> bool:
         """True if this is news."""
+        assert self.mailbox.is_locked() and rank in self.roster.shape.ndslice
         if rank in self.ended:
             return False
         self.ended[rank] = cause
@@ -89,6 +98,7 @@ class OwnedActors(Owned):
             self._send_stop(Target(old, one_rank(rank)), "it was replaced")
             self.seen(rank)
             del self.ended[rank]
+            self._on_dead_procs.discard(rank)
             if owned := self.proc.owned.procs.get(procs.launch):
                 owned.forget_crashes(rank)
         rekeyed = old.rekeyed | dict.fromkeys(failed, key)
@@ -99,7 +109,7 @@ class OwnedActors(Owned):
 
     def _procs_for(self, failed: list[int], spares: tuple[str, ...]) -> ProcRoster:
         procs = self.roster.procs
-        dead = [rank for rank in failed if self.mailbox.fate(procs.proc(rank))]
+        dead = [rank for rank in failed if rank in self._on_dead_procs]
         if not dead:
             return procs
         owned = self.proc.owned.procs.get(procs.launch)
@@ -117,17 +127,21 @@ class OwnedActors(Owned):
         self.proc.owned.actors[key] = self
         for rank, cause in send_spawn(self.owner, targets, self._interleave, self._spawn, gate):
             summary = f"error spawning actor mesh: {cause.summary}"
-            self.rank_ended(rank, cause._replace(summary=summary))
+            self.proc_ended(rank, cause._replace(summary=summary))
 
     def _send_stop(self, target: Target, reason: str) -> None:
         self.proc.router.send(
-            target, messages.STOP, self.owner.id, messages.NO_REPLY, (reason, 0.0), b""
+            target, messages.STOP, self.owner.id, messages.NO_REPLY, StopDetail(reason, 0.0), b""
         )
 
     def _stop(self, reason: str, budget_s: float) -> None:
         target = Target(self.roster, self.roster.shape)
         call = Stopping(self.proc, target, "stop")
-        self.proc.calls.start(self.owner, call, messages.STOP, (reason, budget_s))
+        port = self.proc.calls.start(self.owner, call, messages.STOP, StopDetail(reason, budget_s))
+        # A proc keeps a failed actor until it is stopped, but may have forgotten any other.
+        for rank, cause in list(self.ended.items()):
+            if cause.kind != FAILED or rank in self._on_dead_procs:
+                self.proc.calls.lose(port, target.ranks.index(rank), cause)
 
         def give_up() -> None:
             for position in list(filter(call.awaits, range(target.count))):

@@ -17,6 +17,8 @@ class OwnedHosts(Owned):
     def __init__(self, owner: Instance, transient: bool) -> None:
         super().__init__(owner)
         self.hosts: tuple[str, ...] = ()
+        self._host_set: set[str] = set()
+        self.lost_hosts: set[str] = set()
         self.transient = transient
         self.shutting_down = False  # by request, rather than with their owner
         self.proc.owned.hosts[self] = None
@@ -36,6 +38,10 @@ class OwnedHosts(Owned):
             self._end_host(host, lambda: None)
             raise RuntimeError(f"{self.owner} has ended, so the host that it started was stopped")
         self.hosts += (host,)
+        self._host_set.add(host)
+
+    def has_used(self, hosts: Sequence[str]) -> bool:
+        return any(host in self._host_set for host in hosts)
 
     def users(self) -> list[OwnedProcs]:
         return procs_on(self.owner, self.hosts)
@@ -48,7 +54,9 @@ class OwnedHosts(Owned):
         def end_hosts() -> None:
             ends: list[Promise[None]] = [Promise(backend, host) for host in self.hosts]
             for host, end in zip(self.hosts, ends, strict=True):
-                self.mailbox.mark_gone(host, Cause(STOPPED, reason, host=ids.host_name(host)))
+                is_far = bool(ids.worker_of(host))  # so the order to end it may not arrive
+                cause = Cause(STOPPED, reason, host=ids.host_name(host), presumed=is_far)
+                self.mailbox.mark_gone(host, cause)
                 self._end_host(host, partial(self._resolve, end))
             on_done(all_done(backend, self, list(ends)), self._stopped)
 

@@ -3,8 +3,9 @@
 import dataclasses
 from collections.abc import Sequence
 
-from monarch.runtime import ids, messages
+from monarch.runtime import ids
 from monarch.runtime.errors import BOOTSTRAP, STOPPED, Cause
+from monarch.runtime.messages import Launch, StopLaunch
 from monarch.runtime.proc.calling import Queue
 from monarch.runtime.proc.future import all_done, on_done
 from monarch.runtime.proc.instance import Instance
@@ -31,6 +32,7 @@ class OwnedProcs(Owned):
         super().__init__(owner)
         self.roster = roster
         self.launches: dict[str, None] = {}  # those that still run
+        self.lost_hosts: set[str] = set()
         self._hosts_used: set[str] = set()
         self._spec = spec
         self._options = options
@@ -128,9 +130,10 @@ class OwnedProcs(Owned):
 
     def _hosts_for(self, dead: list[int], spares: Sequence[str]) -> dict[int, str]:
         hosts = {rank: ids.host_of(self.roster.proc(rank)) for rank in dead}
-        lost = [host for host in dict.fromkeys(hosts.values()) if self.mailbox.fate(host)]
+        is_lost = self.proc.owned.is_lost
+        lost = list(filter(is_lost, dict.fromkeys(hosts.values())))
         in_use = {*self.roster.hosts, *map(ids.host_of, self.roster.replaced.values())}
-        free = [host for host in spares if host not in in_use and not self.mailbox.fate(host)]
+        free = [host for host in spares if host not in in_use and not is_lost(host)]
         if len(free) < len(lost):
             raise RuntimeError(
                 f"{self} lost host {', '.join(map(ids.host_name, lost))}, whose ranks need"
@@ -140,6 +143,7 @@ class OwnedProcs(Owned):
         return {rank: moves.get(host, host) for rank, host in hosts.items()}
 
     def _launch(self, host: str, name: str, ranks: list[int]) -> None:
+        assert all(self.roster.proc(rank) == ids.proc_id(host, name, rank) for rank in ranks)
         self._hosts_used.add(host)
         launch = ids.launch_id(host, name)
         options = [self._options[rank] for rank in ranks]
@@ -149,11 +153,12 @@ class OwnedProcs(Owned):
                 spec, self.proc.feature(remote_launch.Workspaces).on(host)
             )
             options = remote_launch.options_for(options)
-        request = (messages.LAUNCH, name, ranks, spec, options, self._bootstrap)
+        request = Launch(name, ranks, spec, options, self._bootstrap)
         if self.mailbox.send(host, request, self.roster.launch):
             self.launches[launch] = None
             self.mailbox.watch(launch)
         elif cause := self.mailbox.fate(host):
+            self.lost_hosts.add(host)
             for rank in ranks:
                 self.rank_ended(rank, cause, owner_knows=False)
 
@@ -166,7 +171,7 @@ class OwnedProcs(Owned):
             left_s = max(0.0, deadline_s - backend.now())
             self._timer = self.mailbox.call_later(left_s + _KILL_SLACK_S, self._finish)
             for launch in self.launches:
-                request = (messages.STOP_LAUNCH, launch, reason, left_s)
+                request = StopLaunch(launch, reason, left_s)
                 self.mailbox.send(ids.host_of(launch), request, self.roster.launch)
             if not self.launches:
                 self._finish()

@@ -21,6 +21,7 @@ class Owned(ABC):
     """Its methods are called with the mailbox's lock held."""
 
     def __init__(self, owner: Instance) -> None:
+        assert owner.proc.mailbox.is_locked()
         if owner.ended:
             raise RuntimeError(f"{owner} has ended, so nothing would ever stop what it starts")
         self.owner = owner
@@ -33,6 +34,7 @@ class Owned(ABC):
 
     def stop(self, reason: str, budget_s: float) -> Future[None]:
         """Ends within about `budget_s`, whatever the ranks do."""
+        assert self.mailbox.is_locked()
         if self.stopping is None:
             self.stopping = Promise(self.proc.backend, f"{self} to stop")
             for rank in list(self._unseen):

@@ -30,10 +30,16 @@ class OwnedMeshes:
         self.actors: dict[str, OwnedActors] = {}  # by key; replaced ranks add keys
         self.procs: dict[str, OwnedProcs] = {}  # by first launch
         self.hosts: dict[OwnedHosts, None] = {}
+        self._mailbox = proc.mailbox
         proc.mailbox.on_gone.append(self._on_gone)
 
     def actors_on(self, launch: str) -> list[OwnedActors]:
         return [mesh for mesh in self._actor_meshes() if mesh.roster.procs.launch == launch]
+
+    def is_lost(self, host: str) -> bool:
+        """For a host that any mesh here has used, this holds however long ago it was lost."""
+        recorded = any(host in mesh.lost_hosts for mesh in self._users_of_hosts())
+        return recorded or self._mailbox.fate(host) is not None
 
     def is_owner(self, instance: Instance, key: str) -> bool:
         return key in self.actors and self.actors[key].owner is instance
@@ -51,14 +57,21 @@ class OwnedMeshes:
         if procs := self.procs.get(target.roster.procs.launch):
             procs.seen(rank)
 
+    def _users_of_hosts(self) -> list[OwnedProcs | OwnedHosts]:
+        return [*self.procs.values(), *self.hosts]
+
     def _actor_meshes(self) -> list[OwnedActors]:
         return list(dict.fromkeys(self.actors.values()))
 
     def _on_gone(self, id: str, cause: Cause) -> None:
+        if ids.is_host(id):
+            for mesh in self._users_of_hosts():
+                if mesh.has_used([id]):
+                    mesh.lost_hosts.add(id)
         told = set()
         for actors in self._actor_meshes():
             for rank in actors.roster.procs.ranks_in(id):
-                if rank in actors.roster.shape.ndslice and actors.rank_ended(rank, cause):
+                if rank in actors.roster.shape.ndslice and actors.proc_ended(rank, cause):
                     told.add((actors.owner, actors.roster.procs.proc(rank)))
         for procs in list(self.procs.values()):
             for rank in procs.roster.ranks_in(id):

@@ -2,7 +2,7 @@
 
 The cell decides, under the mailbox's lock; its executor runs the user's code. However an actor
 ends, all that it owns is stopped first, then it cleans up, and only then is anyone told. Its one
-ENDED message to each proc that ever called it answers every call still open.
+`Ended` message to each proc that ever called it answers every call still open.
 """
 
 from collections import deque
@@ -25,6 +25,8 @@ from monarch.runtime.messages import (
     DETAIL,
     FLOOR,
     GATE,
+    KEY,
+    METHOD,
     NO_REPLY,
     ORIGIN,
     PAYLOAD,
@@ -33,6 +35,9 @@ from monarch.runtime.messages import (
     REDIRECT,
     ROUTE,
     SENDER,
+    TAG,
+    Addressed,
+    Ended,
     Envelope,
 )
 from monarch.runtime.proc.future import Future, on_done
@@ -81,28 +86,42 @@ class Cell(Instance):
         self.failures: deque[MeshFailure] = deque()  # of its meshes, for `__supervise__`
         self.has_supervisor = False
         self.error: BaseException | None = None
-        self.stop_requested = False  # by its owner, which then needs no other word of a failure
+        self.released = False  # its owner has stopped it or is gone, so a failure need not be kept
         self.callers: dict[str, None] = {self.owner_proc: None}
         self.routes = RouteMerger(self.accept)
         self.executor = Executor(self, spawn, gate)
         self._mailbox = proc.mailbox
         self._gauge = Gauge(proc.mailbox, key)
         self._open_calls = 0
-        self._pings: list[Envelope] | None = []  # None once started
+        self._last_sender, self._last_port = "", NO_REPLY
+        self._pings: list[Addressed] | None = []  # None once started
         self._deadline_s = 0.0
         self._timers: list[Cancellable] = []
 
     def __str__(self) -> str:
         return self.roster.describe(self._rank)
 
+    @property
+    def has_started(self) -> bool:
+        return self._pings is None
+
+    @property
+    def queued_calls(self) -> int:
+        return len(self.inbox) + sum(map(len, self.at_gate.values()))
+
     def procs(self) -> tuple[ProcRoster, Shape]:
         return self.roster.procs, self.roster.shape
 
     def accept(self, call: Envelope) -> None:
-        self._open_calls += call[PORT] != NO_REPLY
+        assert call[KEY] == self.key and not self.ended
+        if port := call[PORT]:
+            # A sender's ports only grow, so this notices a call that is doubled or overtaken.
+            assert port > self._last_port or call[SENDER] != self._last_sender, "calls out of order"
+            self._last_sender, self._last_port = call[SENDER], port
+            self._open_calls += 1
         self._gauge.add(call[ORIGIN], call[PAYLOAD])
         if observer := self.proc.backend.observer:
-            observer.delivered(self.id, call)
+            observer.delivered(self.id, call[DETAIL][METHOD], call[DETAIL][TAG])
         if call[DETAIL][FLOOR] and call[ROUTE] == messages.RELAYED:
             self.proc.answers.expect(call[ORIGIN], call[PORT], call[DETAIL][FLOOR])
         if self.at_gate and call[SENDER] in self.at_gate:
@@ -126,7 +145,7 @@ class Cell(Instance):
             self.executor.wake()
         self.at_gate.pop(sender, None)
 
-    def ping(self, message: Envelope) -> None:
+    def ping(self, message: Addressed) -> None:
         if self._pings is None:
             self.proc.answer_ping(message)
         else:
@@ -183,6 +202,7 @@ class Cell(Instance):
             self._gauge.remove(call[PAYLOAD])
             if port == NO_REPLY or (self.ending and (self.ended or self.ending.kind != STOPPED)):
                 return
+            assert self._open_calls > 0, "a call was answered twice"
             self._open_calls -= 1
             if redirect := call[DETAIL][REDIRECT]:
                 if payload is not None:
@@ -235,9 +255,7 @@ class Cell(Instance):
             cause = self.ending._replace(witnessed=self._open_calls > 0)
             self.proc.answers.before_ending(self.key)
             for caller in self.callers:
-                self._mailbox.send(
-                    caller, (messages.ENDED, self.proc.id, self.key, cause, None), self.key
-                )
+                self._mailbox.send(caller, Ended(self.proc.id, self.key, cause), self.key)
             if observer := self.proc.backend.observer:
                 observer.actor_ended(self.id, cause)
             self.proc.cells.ended(self, cause)

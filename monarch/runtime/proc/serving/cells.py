@@ -5,10 +5,19 @@ from typing import TYPE_CHECKING
 
 from monarch.runtime import ids, messages
 from monarch.runtime.errors import FAILED, REFUSED, STOPPED, Cause
-from monarch.runtime.messages import DETAIL, KEY, KIND, ORIGIN, PAYLOAD, ROUTE, Envelope
+from monarch.runtime.messages import (
+    KEY,
+    KIND,
+    ORIGIN,
+    ROUTE,
+    Addressed,
+    Envelope,
+    SpawnDetail,
+    StopDetail,
+)
 from monarch.runtime.proc.future import Future, Promise, all_done
 from monarch.runtime.proc.serving.cell import Cell
-from monarch.runtime.proc.serving.gates import Gates
+from monarch.runtime.proc.serving.gates import NO_SUCH_ACTOR, Gates
 from monarch.runtime.roster import unpack_roster
 from monarch.runtime.seam import Cancellable
 from monarch.runtime.util import Recent
@@ -23,9 +32,9 @@ class Cells:
         self._proc = proc
         self._mailbox = proc.mailbox
         self._ended: Recent[str, Cause] = Recent()
-        self._failed: dict[str, Cell] = {}  # until the owner stops or replaces them
+        self.failed: dict[str, Cell] = {}  # until the owner stops or replaces them
         # A reference can travel faster than the spawn, so messages for an unknown key wait.
-        self._early: dict[str, tuple[list[Envelope], Cancellable]] = {}
+        self._early: dict[str, tuple[list[Addressed], Cancellable]] = {}
         self._on_ended: dict[str, Promise[None]] = {}
         for kind in (messages.CALL, messages.SPAWN, messages.PING, messages.STOP, messages.SWITCH):
             proc.mailbox.handlers[kind] = self._on_message
@@ -42,45 +51,48 @@ class Cells:
         return all_done(self._proc.backend, "actors to stop", list(self._on_ended.values()))
 
     def fate(self, key: str) -> Cause | None:
-        return self._ended.get(key)
+        """Why that actor has ended, if this proc still knows."""
+        return self._ended.get(key) or (self.failed[key].ending if key in self.failed else None)
+
+    @property
+    def has_forgotten(self) -> bool:
+        """If so, an actor that is unknown here may have ended, rather than be on its way."""
+        return self._ended.has_forgotten
 
     def ended(self, cell: Cell, cause: Cause) -> None:
         del self.running[cell.key]
         self._ended.remember(cell.key, cause)
-        if cause.kind == FAILED and not (
-            cell.stop_requested or self._mailbox.fate(cell.owner_proc)
-        ):
-            self._failed[cell.key] = cell
+        if cause.kind == FAILED and not cell.released:
+            self.failed[cell.key] = cell
         if promise := self._on_ended.pop(cell.key, None):
             promise.resolve()
 
-    def _on_message(self, _: str, message: Envelope) -> None:
-        kind, key = message[KIND], message[KEY]
-        cell = self.running.get(key)
+    def _on_message(self, _: str, envelope: Envelope) -> None:
+        cell = self.running.get(envelope[KEY])
         if cell is None:
-            self._for_no_cell(message)
+            self._for_no_cell(Addressed._make(envelope))
             return
-        cell.callers[message[ORIGIN]] = None
-        if message[ROUTE] != messages.ONLY_ROUTE:
-            cell.routes.add(message)
-        elif kind == messages.CALL:
-            cell.accept(message)
-        elif kind == messages.PING:
+        cell.callers[envelope[ORIGIN]] = None
+        if envelope[ROUTE] != messages.ONLY_ROUTE:
+            cell.routes.add(envelope)
+        elif envelope[KIND] == messages.CALL:
+            cell.accept(envelope)
+        elif (message := Addressed._make(envelope)).kind == messages.PING:
             cell.ping(message)
-        elif kind == messages.STOP:
-            reason, budget_s = message[DETAIL]
-            cell.stop_requested = True
+        elif message.kind == messages.STOP:
+            reason, budget_s = StopDetail(*message.detail)
+            cell.released = True
             cell.end(Cause(STOPPED, reason), budget_s=budget_s)
 
-    def _for_no_cell(self, message: Envelope) -> None:
-        kind, key = message[KIND], message[KEY]
+    def _for_no_cell(self, message: Addressed) -> None:
+        key = message.key
         if key == messages.PROC_KEY:
             self._proc.on_message(message)
-        elif cause := self._ended.get(key):
-            if kind == messages.STOP:
-                self._failed.pop(key, None)
+        elif cause := self.fate(key):
+            if message.kind == messages.STOP:
+                self.failed.pop(key, None)
             self._bounce(message, cause)
-        elif kind == messages.SPAWN:
+        elif message.kind == messages.SPAWN:
             self._spawn(message)
         else:
             if key not in self._early:
@@ -89,11 +101,12 @@ class Cells:
                 self._early[key] = ([], timer)
             self._early[key][0].append(message)
 
-    def _spawn(self, message: Envelope) -> None:
-        key = message[KEY]
-        packed_roster, interleave, gate = message[DETAIL]
-        roster = unpack_roster(packed_roster)
-        cell = Cell(self._proc, key, roster, interleave, message[PAYLOAD], gate)
+    def _spawn(self, message: Addressed) -> None:
+        key, detail = message.key, SpawnDetail(*message.detail)
+        roster = unpack_roster(detail.roster)
+        is_ours = roster.address(ids.rank_of(self._proc.id)) == (self._proc.id, key)
+        assert is_ours, "a spawn reached the wrong proc"
+        cell = Cell(self._proc, key, roster, detail.interleave, message.payload, detail.gate)
         if refusal := self._refusal(cell):
             self._ended.remember(key, refusal)
             self._proc.feature(Gates).actor_ended(key, refusal)
@@ -118,8 +131,8 @@ class Cells:
         if cause := self._mailbox.fate(cell.owner_proc):
             return Cause(REFUSED, f"its owner is gone: {cause.summary}")
         is_replacement = cell.key != cell.roster.key
-        if self._failed and not is_replacement and self._proc.id != self._proc.controller:
-            failed = next(iter(self._failed.values()))
+        if self.failed and not is_replacement and self._proc.id != self._proc.controller:
+            failed = next(iter(self.failed.values()))
             summary = (
                 f"error spawning actor mesh: {failed} has failed on this proc;"
                 " stop that mesh or replace its failed ranks first"
@@ -128,20 +141,20 @@ class Cells:
         return None
 
     def _expire(self, key: str) -> None:
-        summary = "no such actor was on its proc, nor came within message_delivery_timeout"
         for message in self._early.pop(key)[0]:
-            self._bounce(message, Cause(REFUSED, summary))
+            self._bounce(message, NO_SUCH_ACTOR)
 
-    def _bounce(self, message: Envelope, cause: Cause) -> None:
+    def _bounce(self, message: Addressed, cause: Cause) -> None:
         # In that actor's lane, behind any large reply that is still on its way.
         ended = messages.bounce(message, self._proc.id, cause)
-        self._mailbox.send(message[ORIGIN], ended, message[KEY])
+        self._mailbox.send(message.origin, ended, message.key)
 
     def _on_gone(self, id: str, cause: Cause) -> None:
-        for key in [key for key, cell in self._failed.items() if ids.contains(id, cell.owner_proc)]:
-            del self._failed[key]
+        for key in [key for key, cell in self.failed.items() if ids.contains(id, cell.owner_proc)]:
+            del self.failed[key]
         for cell in list(self.running.values()):
             cell.callers.pop(id, None)
             if ids.contains(id, cell.owner_proc):
+                cell.released = True
                 kind = STOPPED if cause.kind == STOPPED else FAILED
                 cell.end(Cause(kind, f"its owner is gone: {cause.summary}"))

@@ -7,13 +7,17 @@ until whoever holds the values opens it, and that holder then waits until the ca
 import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, Final, NamedTuple, NoReturn
 
-from monarch.runtime.errors import Cause, SupervisionError
+from monarch.runtime.errors import REFUSED, Cause, SupervisionError
 from monarch.runtime.proc.future import Promise
 
 if TYPE_CHECKING:
     from monarch.runtime.proc.proc import Proc
+
+NO_SUCH_ACTOR: Final = Cause(
+    REFUSED, "no such actor was on its proc, nor came within message_delivery_timeout"
+)
 
 Supplier = Callable[[Any], Any]
 
@@ -76,6 +80,8 @@ class Gates:
                 self._gates[id] = Gate(self._proc, key)
                 if cause := self._proc.cells.fate(_holder_of(id)):
                     self._gates[id].refuse(cause)
+                else:
+                    self._expect(_holder_of(id))
             return self._gates[id]
 
     def open(self, id: str, key: str, supplier: Supplier, keeps_outcome: bool) -> Promise[Outcome]:
@@ -84,6 +90,8 @@ class Gates:
             gate.supplier, gate.keeps_outcome = supplier, keeps_outcome
             if cause := self._proc.cells.fate(key):
                 self.actor_ended(key, cause)
+            else:
+                self._expect(key)
             gate.opened.resolve()
             return gate.closed
 
@@ -107,6 +115,16 @@ class Gates:
                 gate.opened.resolve()
             elif _holder_of(id) == key:
                 gate.refuse(cause)
+
+    def _expect(self, key: str) -> None:
+        """An actor that is not here is either on its way, or ended so long ago that we forgot."""
+
+        def check() -> None:
+            if key not in self._proc.cells.running:
+                self.actor_ended(key, NO_SUCH_ACTOR)
+
+        if key not in self._proc.cells.running:
+            self._proc.mailbox.call_later(self._proc.settings.message_delivery_timeout, check)
 
 
 def gate_id(holder: str, number: int) -> str:

@@ -19,8 +19,6 @@ from monarch.runtime.errors import (
 )
 from monarch.runtime.messages import (
     DETAIL,
-    EXPLICIT_PORT,
-    GATE,
     METHOD,
     NO_REPLY,
     ORIGIN,
@@ -106,10 +104,10 @@ class Runner:
 
     def _begin(self, call: Envelope, method: Callable[..., Any]) -> Any:
         context.call_var.set(call)
-        name, _, redirect, explicit_port, _, gate, _ = call[DETAIL]
+        name, _, redirect, explicit_port, tag, gate, _ = call[DETAIL]
         self._cell.active[id(call)] = (name, self._backend.now())
         if observer := self._backend.observer:
-            observer.call_started(self._cell.id, call)
+            observer.call_started(self._cell.id, name, tag)
         if gate is None:
             args, kwargs = self._serializer.loads(call[PAYLOAD])
         else:
@@ -120,12 +118,12 @@ class Runner:
         return method(*args, **kwargs)
 
     def _returned(self, call: Envelope, value: object) -> None:
-        gate = call[DETAIL][GATE]
+        method, _, _, explicit_port, tag, gate, _ = call[DETAIL]
         is_kept = gate and self._cell.proc.feature(Gates).keeps_outcome(gate)
-        wanted = call[PORT] != NO_REPLY and not call[DETAIL][EXPLICIT_PORT]
+        wanted = call[PORT] != NO_REPLY and not explicit_port
         payload = self._serializer.dumps(None if is_kept else value) if wanted else None
         if observer := self._backend.observer:
-            observer.call_finished(self._cell.id, call, False)
+            observer.call_finished(self._cell.id, method, tag, False)
         self._cell.active.pop(id(call), None)
         if gate:
             self._cell.proc.feature(Gates).close(gate, value, None)
@@ -135,13 +133,13 @@ class Runner:
         if isinstance(error, _UNWINDING):
             raise error
         cell = self._cell
-        method, _, _, explicit_port, _, gate, _ = call[DETAIL]
+        method, _, _, explicit_port, tag, gate, _ = call[DETAIL]
         if (on_raise := context.on_raise_var.get()) and on_raise[0] is call:
             context.on_raise_var.set(None)
             on_raise[1](error)
         cell.active.pop(id(call), None)
         if observer := self._backend.observer:
-            observer.call_finished(cell.id, call, True)
+            observer.call_finished(cell.id, method, tag, True)
         if isinstance(error, asyncio.CancelledError) and cell.ending is not None:
             return
         if gate and cell.proc.feature(Gates).close(gate, None, error):

@@ -3,7 +3,7 @@
 from typing import Final
 
 from monarch.runtime import ids, messages
-from monarch.runtime.messages import Envelope
+from monarch.runtime.messages import AnswerAgain, Envelope, Pooled
 from monarch.runtime.transport import Mailbox
 
 POOLED_REPLY_BYTES_MAX: Final = 16 << 10
@@ -14,7 +14,7 @@ class Answers:
         self._mailbox = mailbox
         # By origin and port: None until it is answered, then the reply and its lane.
         self._pooled: dict[str, dict[int, tuple[Envelope, str] | None]] = {}
-        mailbox.handlers[messages.ANSWER_AGAIN] = lambda _, m: self._send_again(m[1], m[2])
+        mailbox.on(AnswerAgain, lambda _, again: self._send_again(again.origin, again.id))
         mailbox.on_gone.append(self._on_gone)
 
     def send(self, origin: str, reply: Envelope, lane: str) -> bool:
@@ -26,11 +26,9 @@ class Answers:
         is_small = isinstance(payload, bytes) and len(payload) <= POOLED_REPLY_BYTES_MAX
         if status == messages.VALUE and is_small:
             by_port[port] = (reply, lane)
-            return mailbox.send(
-                mailbox.host, (messages.POOLED, origin, port, 1, ((position, payload),))
-            )
+            return mailbox.send(mailbox.host, Pooled(origin, port, 1, ((position, payload),)))
         del by_port[port]
-        mailbox.send(mailbox.host, (messages.POOLED, origin, port, 1, ()))
+        mailbox.send(mailbox.host, Pooled(origin, port, 1, ()))
         return mailbox.send(origin, reply, lane)
 
     def before_ending(self, key: str) -> None:

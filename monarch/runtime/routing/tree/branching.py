@@ -14,3 +14,9 @@ def branches(stops: Sequence[Stop]) -> Iterator[Sequence[Stop]]:
     """The first of each is a child, and the rest lie below it."""
     size = max(1, -(-len(stops) // FAN_OUT))
     return (stops[start : start + size] for start in range(0, len(stops), size))
+
+
+def root_of(branch: Sequence[Stop]) -> str:
+    """The host that relays for the rest of a branch."""
+    (host, _, _), *_ = branch
+    return host

@@ -5,10 +5,17 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Final
 
-from monarch.runtime import ids, messages
+from monarch.runtime import ids
 from monarch.runtime.errors import Cause
-from monarch.runtime.messages import KEY, ORIGIN, SENDER, Envelope
-from monarch.runtime.routing.tree.branching import branches
+from monarch.runtime.messages import (
+    AnswerAgain,
+    Cast,
+    CastAck,
+    Flatten,
+    Pooled,
+    Relay,
+)
+from monarch.runtime.routing.tree.branching import branches, root_of
 from monarch.runtime.seam import Cancellable
 from monarch.runtime.transport import Mailbox
 
@@ -18,9 +25,9 @@ _POOLED_BYTES_MAX: Final = 2 << 20
 
 
 @dataclass
-class _Lane:
+class _LaneOrder:
     next_number: int = 1
-    early: dict[int, Envelope] = field(default_factory=dict)
+    early: dict[int, Relay] = field(default_factory=dict)
 
 
 @dataclass
@@ -42,57 +49,55 @@ class TreeRelay:
     def __init__(
         self,
         mailbox: Mailbox,
-        deliver: Callable[[Envelope], None],
+        deliver: Callable[[Relay], None],
         procs_of: Callable[[str], Iterable[str]],
     ) -> None:
-        """`deliver` takes a RELAY, and `procs_of` a launch."""
+        """`deliver` gives a cast to this host's procs, and `procs_of` lists a launch's."""
         self._mailbox = mailbox
         self._deliver = deliver
         self._procs_of = procs_of
-        self._lanes: dict[str, dict[Hashable, _Lane]] = {}  # by launch
+        self._lanes: dict[str, dict[Hashable, _LaneOrder]] = {}  # by launch
         self._passages: dict[str, dict[int, _Passage]] = {}  # by origin and id
-        mailbox.handlers |= {
-            messages.CAST: self._on_cast,
-            messages.CAST_ACK: self._on_ack,
-            messages.POOLED: self._on_pooled,
-            messages.FLATTEN: self._on_flatten,
-        }
+        mailbox.on(Cast, self._on_cast)
+        mailbox.on(CastAck, self._on_ack)
+        mailbox.on(Pooled, self._on_pooled)
+        mailbox.on(Flatten, self._on_flatten)
         mailbox.on_gone.append(self._on_gone)
 
-    def _on_cast(self, parent: str, message: Envelope) -> None:
-        _, id, floor, wants_ack, stops, name, *body = message
-        envelope, mailbox = message[messages.CAST_ENVELOPE :], self._mailbox
-        origin, lane = envelope[ORIGIN], (envelope[SENDER], envelope[KEY])
-        launch = ids.launch_id(mailbox.id, name)
-        due = self._in_order(launch, (origin, *lane), stops[0][1], (messages.RELAY, launch, *body))
+    def _on_cast(self, parent: str, cast: Cast) -> None:
+        id, floor, wants_ack, stops, *_ = cast
+        relay, mailbox = cast.relay, self._mailbox
+        message = relay.message
+        origin, lane = message.origin, message.lane
+        (host, number, _), *below = stops
+        assert host == mailbox.id, "a cast went down the wrong branch"
+        due = self._in_order(ids.launch_id(host, relay.launch_name), (origin, lane), number, relay)
         if due is None:
             return  # it was flattened, and its direct copy came first
         while (open := self._passages.get(origin)) and (oldest := next(iter(open))) < floor:
             self._close(open[oldest])
-        subtrees = list(branches(stops[1:]))
-        children = [subtree[0][0] for subtree in subtrees]
+        subtrees = list(branches(below))
+        children = list(map(root_of, subtrees))
         replies_due = sum(count for _, _, count in stops)
         passage = _Passage(origin, id, parent, children, len(children), replies_due)
         if children or replies_due:
             self._passages.setdefault(origin, {})[id] = passage
         if wants_ack and not children:
-            mailbox.send(parent, (messages.CAST_ACK, origin, id))
+            mailbox.send(parent, CastAck(origin, id))
         for child, subtree in zip(children, subtrees, strict=True):
-            if not mailbox.send(
-                child, (messages.CAST, id, floor, True, subtree, name, *body), lane
-            ):
+            if not mailbox.send(child, Cast(id, floor, True, subtree, *relay), lane):
                 self._give_up(passage)
                 break
-        for relay in due:
-            self._deliver(relay)
+        for in_turn in due:
+            self._deliver(in_turn)
 
     def _in_order(
-        self, launch: str, key: Hashable, number: int, relay: Envelope
-    ) -> list[Envelope] | None:
+        self, launch: str, key: Hashable, number: int, relay: Relay
+    ) -> list[Relay] | None:
         """What can be delivered now; None if this one has come before."""
         if not number or self._mailbox.fate(launch):
             return [relay]
-        lane = self._lanes.setdefault(launch, {}).setdefault(key, _Lane())
+        lane = self._lanes.setdefault(launch, {}).setdefault(key, _LaneOrder())
         if number < lane.next_number or number in lane.early:
             return None
         lane.early[number] = relay
@@ -102,15 +107,16 @@ class TreeRelay:
             lane.next_number += 1
         return due
 
-    def _on_ack(self, _: str, message: Envelope) -> None:
-        if passage := self._find(*message[1:]):
+    def _on_ack(self, _: str, ack: CastAck) -> None:
+        if passage := self._find(ack.origin, ack.id):
+            assert passage.acks_due > 0, "a branch acknowledged a cast twice"
             passage.acks_due -= 1
             if not passage.acks_due:
-                self._mailbox.send(passage.parent, message)
+                self._mailbox.send(passage.parent, ack)
                 self._close_if_done(passage)
 
-    def _on_pooled(self, sender: str, message: Envelope) -> None:
-        _, origin, id, count, replies = message
+    def _on_pooled(self, sender: str, message: Pooled) -> None:
+        origin, id, count, replies = message
         passage = self._find(origin, id)
         if passage is None:
             if replies:
@@ -128,12 +134,12 @@ class TreeRelay:
             passage.timer = self._mailbox.call_later(passage.delay_s, flush)
             passage.delay_s *= 2
 
-    def _on_flatten(self, _: str, message: Envelope) -> None:
-        _, origin, id, name = message
+    def _on_flatten(self, _: str, message: Flatten) -> None:
+        origin, id, name = message
         if passage := self._find(origin, id):
             self._close(passage)
         for proc in self._procs_of(ids.launch_id(self._mailbox.id, name)):
-            self._mailbox.send(proc, (messages.ANSWER_AGAIN, origin, id))
+            self._mailbox.send(proc, AnswerAgain(origin, id))
 
     def _on_gone(self, gone: str, cause: Cause) -> None:
         self._lanes.pop(gone, None)
@@ -151,7 +157,7 @@ class TreeRelay:
             passage.timer.cancel()
         count, replies = passage.count, passage.replies
         passage.count, passage.replies, passage.size_bytes, passage.timer = 0, [], 0, None
-        pooled = (messages.POOLED, passage.origin, passage.id, count, tuple(replies))
+        pooled = Pooled(passage.origin, passage.id, count, tuple(replies))
         if count and not self._mailbox.send(to, pooled):
             self._mailbox.send(passage.origin, pooled)
 
@@ -169,4 +175,4 @@ class TreeRelay:
 
     def _give_up(self, passage: _Passage) -> None:
         self._close(passage)
-        self._mailbox.send(passage.origin, (messages.FLATTEN, passage.origin, passage.id))
+        self._mailbox.send(passage.origin, Flatten(passage.origin, passage.id))
