@@ -8,7 +8,7 @@ from monarch.actor._actor import Actor
 from monarch.actor._debugging import debug_client
 from monarch.actor._decorators import endpoint
 from monarch.actor._singletons import singleton
-from monarch.debugger._desk import Command, ParkedRank, PauseId, Report
+from monarch.debugger._parked_ranks import Command, ParkedRank, PauseId, Report
 from monarch.debugger._reception import Reception
 from monarch.debugger._source import controllers_lines
 from monarch.runtime.proc import Future, context, resolved
@@ -20,25 +20,25 @@ class DebugClient(Actor):
 
     def __init__(self) -> None:
         self._reception = _backend_choice.latest().proc.feature(Reception)
-        self._desk = self._reception.desk
+        self._ranks = self._reception.ranks
 
     @endpoint
     def list(self) -> builtins.list[ParkedRank]:
         """The ranks that are parked, by actor name and then by rank."""
-        return [pause.report.place for pause in self._desk.parked()]
+        return [pause.report.place for pause in self._ranks.parked()]
 
     @endpoint(explicit_response_port=True)
     def wait_pending_session(self, reply: Port[None]) -> None:
         """Answers once some rank is parked."""
-        desk = self._desk
+        ranks = self._ranks
 
         def check() -> None:
-            if desk.parked():
-                desk.watchers.remove(check)
-                desk.proc.backend.start_thread("wait_pending_session", lambda: reply.send(None))
+            if ranks.parked():
+                ranks.watchers.remove(check)
+                ranks.proc.backend.start_thread("wait_pending_session", lambda: reply.send(None))
 
-        with desk.lock:
-            desk.watchers.append(check)
+        with ranks.lock:
+            ranks.watchers.append(check)
             check()
 
     @endpoint(explicit_response_port=True)

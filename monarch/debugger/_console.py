@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Generator
 from typing import Final, NamedTuple, TypeVar
 
-from monarch.debugger._desk import RESUME, Desk, Pause
+from monarch.debugger._parked_ranks import RESUME, ParkedRanks, Pause
 from monarch.debugger._selection import BadInput, labels, parse_attach, parse_cast
 from monarch.debugger._terminals import Terminal
 
@@ -38,8 +38,8 @@ Steps = Generator[Wait, None, T]
 
 
 class Console:
-    def __init__(self, desk: Desk, terminal: Terminal) -> None:
-        self._desk = desk
+    def __init__(self, ranks: ParkedRanks, terminal: Terminal) -> None:
+        self._ranks = ranks
         self._terminal = terminal
         self._write = terminal.write
         self._known: set[Pause] = set()
@@ -52,14 +52,14 @@ class Console:
 
     def enter_at(self, pause: Pause, also_for_others: bool) -> Steps[None]:
         """For a user who did not ask for a console: it lasts only as long as it is needed."""
-        self._known.update(self._desk.pauses())
+        self._known.update(self._ranks.pauses())
         self._write(f"{pause.news()}. This is pdb; `detach` leads to the other ranks.\n")
         try:
             yield from self._attach(pause)
         except EOFError:
             return
         if also_for_others or not pause.ended:
-            yield from self._commands(False, lambda: bool(self._desk.pauses()))
+            yield from self._commands(False, lambda: bool(self._ranks.pauses()))
 
     def _commands(self, stays_open: bool, is_needed: Callable[[], bool]) -> Steps[None]:
         while is_needed():
@@ -80,8 +80,8 @@ class Console:
                     case "wait", arguments:
                         yield from self._let_run(_seconds(arguments or "1"))
                     case "continue" | "c", "":
-                        for pause in self._desk.pauses():
-                            self._desk.tell(pause, RESUME)
+                        for pause in self._ranks.pauses():
+                            self._ranks.tell(pause, RESUME)
                         if not stays_open:
                             return
                     case "quit" | "q", "":
@@ -97,17 +97,17 @@ class Console:
 
     def _pauses(self) -> list[Pause]:
         """A rank may have several threads in pdb; one that is parked comes first."""
-        return sorted(self._desk.pauses(), key=lambda pause: not pause.parked)
+        return sorted(self._ranks.pauses(), key=lambda pause: not pause.parked)
 
     def _tell_news(self) -> None:
-        new = [pause for pause in self._desk.parked() if pause not in self._known]
+        new = [pause for pause in self._ranks.parked() if pause not in self._known]
         self._known = {pause for pause in self._known if not pause.ended}.union(new)
         if new:
             others = f", and {len(new) - 1} more; see `list`" if len(new) > 1 else ""
             self._write(f"{new[0].news()}{others}\n")
 
     def _list(self) -> None:
-        pauses, parked = self._desk.pauses(), self._desk.parked()
+        pauses, parked = self._ranks.pauses(), self._ranks.parked()
         self._known.update(parked)
         names = labels([*pauses, *parked])
         rows = [(names[p.report.mesh], *p.report.place[:3], *p.report.place[4:]) for p in parked]
@@ -127,14 +127,14 @@ class Console:
         selection, command = parse_cast(arguments)
         if command == "detach":
             raise BadInput("`detach` is for a rank that you have attached to")
-        pauses = selection.among(self._desk.pauses())
+        pauses = selection.among(self._ranks.pauses())
         for pause in pauses:
-            self._desk.tell(pause, command)
+            self._ranks.tell(pause, command)
         yield from self._wait(lambda: all(map(_at_rest, pauses)), PATIENCE_S)
         self._name_running(pauses)
 
     def _attach(self, pause: Pause) -> Steps[None]:
-        with self._desk.lock:
+        with self._ranks.lock:
             taken, pause.attached = pause.attached, True
         if taken:
             self._write(f"Error: another console is attached to {pause}\n")
@@ -159,11 +159,11 @@ class Console:
                 output, newline, prompt = report.output.rpartition("\n")
                 self._write(output + newline)
                 if typed_ahead:
-                    self._desk.tell(pause, typed_ahead.pop(0))
+                    self._ranks.tell(pause, typed_ahead.pop(0))
                     continue
                 line = self._terminal.read(prompt)
                 if line.strip() != "detach":
-                    self._desk.tell(pause, line)
+                    self._ranks.tell(pause, line)
                     continue
             if line.strip() == "detach":
                 return
@@ -174,7 +174,7 @@ class Console:
         """Waits for its next prompt, but not for ever on other ranks. False on an interrupt."""
 
         def may_be_blocked() -> bool:
-            return any(other.parked for other in self._desk.pauses())
+            return any(other.parked for other in self._ranks.pauses())
 
         if not (yield from self._wait(lambda: _at_rest(pause) or may_be_blocked(), math.inf)):
             return False
@@ -182,7 +182,7 @@ class Console:
 
     def _wait(self, until: Callable[[], bool], timeout_s: float) -> Steps[bool]:
         terminal = self._terminal
-        deadline_s = self._desk.proc.backend.now() + timeout_s
+        deadline_s = self._ranks.proc.backend.now() + timeout_s
         yield Wait(lambda: terminal.interrupted or until(), deadline_s)
         return not terminal.interrupted
 
@@ -190,9 +190,9 @@ class Console:
 class Run:
     """A console's steps, under way."""
 
-    def __init__(self, desk: Desk, steps: Steps[None]) -> None:
+    def __init__(self, ranks: ParkedRanks, steps: Steps[None]) -> None:
         self.finished = False
-        self._desk = desk
+        self._ranks = ranks
         self._steps = steps
         self._wait = Wait(lambda: True, math.inf)
 
@@ -206,9 +206,9 @@ class Run:
         return True
 
     def finish(self) -> None:
-        desk = self._desk
-        bell = desk.proc.backend.doorbell()
-        desk.watchers.append(bell.ring)
+        ranks = self._ranks
+        bell = ranks.proc.backend.doorbell()
+        ranks.watchers.append(bell.ring)
         try:
             while not self.finished:
                 if not self.step():
@@ -216,11 +216,11 @@ class Run:
                     if not bell.wait(None if left_s == math.inf else left_s, "a rank in pdb"):
                         self._wait = Wait(lambda: True, math.inf)
         finally:
-            desk.watchers.remove(bell.ring)
+            ranks.watchers.remove(bell.ring)
             self._steps.close()
 
     def _left_s(self) -> float:
-        return max(0.0, self._wait.deadline_s - self._desk.proc.backend.now())
+        return max(0.0, self._wait.deadline_s - self._ranks.proc.backend.now())
 
 
 def _at_rest(pause: Pause) -> bool:

@@ -1,9 +1,9 @@
-"""A rank's way to the controller's desk: plain calls within one process, and else messages."""
+"""A rank's way to the controller: plain calls within one process, and else messages."""
 
 from typing import Final
 
 from monarch.debugger._client import client, local_reception
-from monarch.debugger._desk import Command, PauseId, Report
+from monarch.debugger._parked_ranks import Command, PauseId, Report
 from monarch.debugger._reception import Reception
 from monarch.debugger._source import controllers_lines
 from monarch.runtime.errors import SupervisionError
@@ -24,7 +24,7 @@ class DirectLine:
         self._reception = reception
 
     def prompt(self, report: Report) -> Command:
-        actor, desk = self._actor, self._reception.desk
+        actor, ranks = self._actor, self._reception.ranks
         answer: Promise[Command] = Promise(actor.proc.backend, _REASON)
 
         def resolve(command: Command) -> None:
@@ -34,8 +34,8 @@ class DirectLine:
         _require_running(actor)
         self._reception.prompt(report, resolve)
         if not answer._ready():
-            with desk.lock:
-                desk.proc.mailbox.watch(actor.proc.id)
+            with ranks.lock:
+                ranks.proc.mailbox.watch(actor.proc.id)
         _wait(actor, answer)
         return answer.get()
 

@@ -12,7 +12,7 @@ from typing import Final
 
 from monarch.debugger import _server
 from monarch.debugger._console import Console, Run
-from monarch.debugger._desk import Command, Desk, Pause, PauseId, Report
+from monarch.debugger._parked_ranks import Command, ParkedRanks, Pause, PauseId, Report
 from monarch.debugger._terminals import OwnTerminal, is_interactive
 from monarch.runtime.proc import Proc, context
 from monarch.runtime.proc.calling import Port
@@ -23,7 +23,7 @@ _FROM_THE_PROGRAM: Final = "debug_client().enter.call_one().get()"
 
 class Reception:
     def __init__(self, proc: Proc) -> None:
-        self.desk = proc.feature(Desk)
+        self.ranks = proc.feature(ParkedRanks)
         self.has_client = False  # then the program says when the console opens
         self.relays = 0  # waits that will attach to a remote function themselves
         self._proc = proc
@@ -39,7 +39,7 @@ class Reception:
         return self._proc.backend.control_server is None and not self.has_client
 
     def prompt(self, report: Report, answer: Callable[[Command], None]) -> None:
-        pause, is_new = self.desk.prompt(report, answer)
+        pause, is_new = self.ranks.prompt(report, answer)
         if self._consoles:
             return
         if self._unasked is not None or (self.opens_unasked and not self._terminal.exhausted):
@@ -48,18 +48,18 @@ class Reception:
             self._as_controller(lambda: self.announce(pause))
 
     def end(self, id: PauseId, last_words: str) -> None:
-        self.desk.end(id, last_words)
+        self.ranks.end(id, last_words)
         if self._unasked is not None:
             self._as_controller(lambda: self._run_unasked(None))
 
     def enter(self, reply: Port[None] | None) -> None:
-        console = Console(self.desk, self._terminal)
-        self._finish_on_thread(Run(self.desk, console.enter(stays_open=False)), reply)
+        console = Console(self.ranks, self._terminal)
+        self._finish_on_thread(Run(self.ranks, console.enter(stays_open=False)), reply)
 
     def relay(self, pause: Pause) -> None:
-        console = Console(self.desk, self._terminal)
+        console = Console(self.ranks, self._terminal)
         self._count_console(1)
-        self._finish(Run(self.desk, console.enter_at(pause, also_for_others=False)))
+        self._finish(Run(self.ranks, console.enter_at(pause, also_for_others=False)))
 
     def announce(self, pause: Pause) -> None:
         tell_user(f"monarch: {pause.news()}. {self._how_to_attach()}")
@@ -68,7 +68,7 @@ class Reception:
         def kind(pause: Pause) -> object:
             return pause.report.mesh, pause.report.error is None
 
-        alike = (p for p in self.desk.pauses() if p.parked and kind(p) == kind(pause))
+        alike = (p for p in self.ranks.pauses() if p.parked and kind(p) == kind(pause))
         return next(alike, None) is pause
 
     def _how_to_attach(self) -> str:
@@ -88,19 +88,19 @@ class Reception:
         run, self._unasked = self._unasked, None
         if run is None:
             assert pause is not None
-            console = Console(self.desk, self._terminal)
-            run = Run(self.desk, console.enter_at(pause, also_for_others=True))
+            console = Console(self.ranks, self._terminal)
+            run = Run(self.ranks, console.enter_at(pause, also_for_others=True))
         while run.step():
             pass
         if run.finished:
             return
-        if self.desk.parked():
+        if self.ranks.parked():
             self._finish_on_thread(run)
         else:
             self._unasked = run
 
     def _offer_at_dead_end(self) -> bool:
-        parked = set(self.desk.parked())
+        parked = set(self.ranks.parked())
         if self._consoles or parked <= self._offered or not is_interactive():
             return False
         self._terminal.write("The simulation cannot go on while ranks are parked.\n")
@@ -127,12 +127,12 @@ class Reception:
             run.finish()
         finally:
             self._count_console(-1)
-        self._offered = set(parked := self.desk.parked())
+        self._offered = set(parked := self.ranks.parked())
         if parked and not self._command and self._proc.backend.control_server is not None:
             self.announce(parked[0])
 
     def _count_console(self, change: int) -> None:
-        with self.desk.lock:
+        with self.ranks.lock:
             self._consoles += change
 
     def _as_controller(self, function: Callable[[], None]) -> None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Final, NamedTuple
 
-from monarch.debugger._desk import ParkedRank, Pause
+from monarch.debugger._parked_ranks import ParkedRank, Pause
 
 _ACTOR: Final = r"""(?:(?P<actor>"[^"]*"|'[^']*'|\S+)\s+)??"""
 _ATTACH: Final = re.compile(_ACTOR + r"(?P<ranks>\d{1,18})")

@@ -6,7 +6,7 @@ import shlex
 from typing import Final
 
 from monarch.debugger._console import Console, Run
-from monarch.debugger._desk import Desk
+from monarch.debugger._parked_ranks import ParkedRanks
 from monarch.debugger._terminals import SERVICE, VisitorsTerminal
 from monarch.runtime.proc import context
 from monarch.runtime.seam import ControlServer, Visit, services
@@ -46,7 +46,7 @@ def open_port(server: ControlServer) -> str:
 def _serve(visit: Visit) -> None:
     controller = context.running()
     assert controller is not None
-    desk = controller.proc.feature(Desk)
-    terminal = VisitorsTerminal(visit, desk.changed)
+    ranks = controller.proc.feature(ParkedRanks)
+    terminal = VisitorsTerminal(visit, ranks.changed)
     controller.proc.backend.start_thread("monarch debug", terminal.listen)
-    Run(desk, Console(desk, terminal).enter(stays_open=True)).finish()
+    Run(ranks, Console(ranks, terminal).enter(stays_open=True)).finish()

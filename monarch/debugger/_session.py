@@ -1,4 +1,4 @@
-"""pdb on one thread of one actor, with the controller's desk for its terminal."""
+"""pdb on one thread of one actor, which takes its commands from the controller."""
 
 import atexit
 import bdb
@@ -13,9 +13,9 @@ from typing import Any
 
 from monarch.actor._debugging import relayed_var
 from monarch.debugger import _source
-from monarch.debugger._desk import RESUME, ParkedRank, PauseId, Report
 from monarch.debugger._frames import first_of_users, is_suspending, stack_of
 from monarch.debugger._line import open_line
+from monarch.debugger._parked_ranks import RESUME, ParkedRank, PauseId, Report
 from monarch.debugger._sharing import SharingPdb
 from monarch.runtime.errors import ProcHalted, SupervisionError, headline
 from monarch.runtime.proc import context

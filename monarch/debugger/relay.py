@@ -2,7 +2,7 @@
 
 from typing import TypeVar
 
-from monarch.debugger._desk import Pause
+from monarch.debugger._parked_ranks import Pause
 from monarch.debugger._reception import Reception
 from monarch.runtime.proc import Future, Promise, context
 
@@ -20,7 +20,7 @@ def wait(future: Future[T], timeout: float | None = None) -> T:
     relayed: set[Pause] = set()
     while pause := _next_pause(reception, future, timeout, relayed):
         reception.relay(pause)
-        relayed.update([pause] if pause.ended else reception.desk.pauses())  # the user quit
+        relayed.update([pause] if pause.ended else reception.ranks.pauses())  # the user quit
     return future.get()
 
 
@@ -28,27 +28,27 @@ def _next_pause(
     reception: Reception, future: Future[T], timeout: float | None, relayed: set[Pause]
 ) -> Pause | None:
     """None once the future is done."""
-    desk = reception.desk
+    ranks = reception.ranks
     either: Promise[Pause | None] = Promise(future._threads, future._reason)
     either._holdup = future._holdup  # type: ignore[method-assign]
 
     def check() -> None:
         if future._worth_asking():
             either.resolve()
-        for pause in desk.pauses():
+        for pause in ranks.pauses():
             if pause.report.relayed and pause.parked and not (pause.attached or pause in relayed):
                 either.resolve(lambda: pause)  # noqa: B023
                 return
 
-    with desk.lock:
+    with ranks.lock:
         future._wakers.append(check)
-        desk.watchers.append(check)
+        ranks.watchers.append(check)
         reception.relays += 1
         check()
     try:
         return either.get(timeout)
     finally:
-        with desk.lock:
+        with ranks.lock:
             future._wakers.remove(check)
-            desk.watchers.remove(check)
+            ranks.watchers.remove(check)
             reception.relays -= 1

@@ -71,7 +71,7 @@ class Pause:
         return f"{self} {why} in {report.place.function} ({report.filename}:{report.place.lineno})"
 
 
-class Desk:
+class ParkedRanks:
     def __init__(self, proc: Proc) -> None:
         self.proc = proc
         self.lock = proc.mailbox.lock
