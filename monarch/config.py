@@ -17,13 +17,31 @@ __all__ = [
 
 
 def configure(**changes: Any) -> None:
-    """Changes settings, or none if a value is bad. An unknown key is stored with a warning."""
+    """Changes settings, for this process and for the procs that it starts afterwards.
+
+    Args:
+        **changes: The new values by name, such as `stop_timeout="1m"`. docs/configuration.md lists
+            the settings. An unknown name is stored, with a warning.
+
+    Raises:
+        ValueError: A value is bad, in which case nothing is changed.
+    """
     context.settings().update(changes)
 
 
 @contextlib.contextmanager
 def configured(**changes: Any) -> Iterator[dict[str, Any]]:
-    """`configure` for the length of a block. Yields all the settings."""
+    """Changes settings as `configure` does, until the end of a `with` block.
+
+    Args:
+        **changes: The new values by name.
+
+    Yields:
+        Every setting, as `get_global_config` gives them.
+
+    Raises:
+        ValueError: A value is bad, in which case nothing is changed.
+    """
     before = context.settings().overrides
     try:
         context.settings().update(changes, stacklevel=4)
@@ -33,12 +51,12 @@ def configured(**changes: Any) -> Iterator[dict[str, Any]]:
 
 
 def get_global_config() -> dict[str, Any]:
-    """Every setting, changed or not."""
+    """Returns a dict of every setting, with its default or the value that it was given."""
     return {key: default for key, (default, _) in TABLE.items()} | context.settings().overrides
 
 
 def get_runtime_config() -> dict[str, Any]:
-    """Only what has been changed."""
+    """Returns a dict of only the settings that have been given a value."""
     return dict(context.settings().overrides)
 
 

@@ -12,14 +12,20 @@ if TYPE_CHECKING:
 
 
 class Actor:
-    """Subclass it, mark methods with `@endpoint`, and pass the class to `ProcMesh.spawn`.
+    """The base class of actors: objects that live in a proc (a process) and are called by message.
+    Subclass it, mark methods with `@endpoint`, and pass the class to `ProcMesh.spawn`.
 
-    Two optional methods, sync or async, take part in an actor's life:
-    `__supervise__(self, failure)` and `__cleanup__(self, exc)`. See docs/failures.md.
+    A subclass may define two more methods, sync or async, which docs/failures.md describes:
+
+    - `__supervise__(self, failure)` gets a `MeshFailure` when a mesh that this actor spawned fails.
+      A truthy result means that it has been handled; otherwise this actor fails too.
+    - `__cleanup__(self, exc)` runs as the actor ends. `exc` is None for a stop, and an exception
+      for a failure.
     """
 
     @cached_property
     def logger(self) -> logging.Logger:
+        """The `logging.Logger` that is named after this actor's module and class."""
         return logging.getLogger(f"{type(self).__module__}.{type(self).__name__}")
 
     if TYPE_CHECKING:

@@ -20,7 +20,12 @@ T = TypeVar("T")
 
 
 class ActorMesh(Mesh[OwnedActors], Generic[T]):
-    """Its attributes are the actor's endpoints. It travels in messages as a reference."""
+    """A mesh of actors of one class, as `ProcMesh.spawn` returns it. Each endpoint of the class is
+    an attribute, so `mesh.step.call()` calls `step` on every actor.
+
+    The actor or controller that spawned the mesh is its owner. A mesh that is sent in a message
+    arrives as a reference, which can call the actors but cannot stop or replace them.
+    """
 
     def __init__(
         self,
@@ -41,7 +46,21 @@ class ActorMesh(Mesh[OwnedActors], Generic[T]):
                 setattr(self, name, PlainMethod(home, self._target, interface[name]))
 
     def stop(self, reason: str | None = None) -> Future[None]:
-        """Stops what the actors own, then the actors. Calls that have not started will fail."""
+        """Stops the actors, after the meshes that they own. The procs keep running.
+
+        A running sync endpoint finishes, async ones are cancelled, and then `__cleanup__` runs.
+        Queued and later calls fail with `SupervisionError`.
+
+        Args:
+            reason: Text for those errors.
+
+        Returns:
+            A Future that resolves when the actors have ended, or else after the `stop_timeout`
+            setting, in which case the unfinished ranks are printed.
+
+        Raises:
+            NotImplementedError: This is a slice, a reference, or a mesh that has been replaced.
+        """
         deed = self._require_deed("stop", NotImplementedError)
 
         def finish(_: object) -> None:
@@ -53,10 +72,21 @@ class ActorMesh(Mesh[OwnedActors], Generic[T]):
         return Mapped(deed.stop(reason), finish)
 
     def replace_failed(self, spares: "HostMesh | None" = None) -> Future[Self]:
-        """A mesh of the same shape in which the failed ranks are new and the others untouched.
+        """Starts a new actor in place of each one that has failed, and leaves the rest running.
 
-        `__init__` runs again with the spawn arguments: on a fresh proc if the old one died, and
-        on a host from `spares` if its host was lost. Ownership moves to the mesh returned.
+        `__init__` runs again with the spawn arguments, on a fresh proc if the old one died and the
+        caller owns the procs. Only ranks that are already known to have failed are replaced.
+
+        Args:
+            spares: Hosts for the ranks whose own host was lost.
+
+        Returns:
+            A Future of a mesh of the same shape. Use it from then on, and send it to peers:
+            ownership moves to it, and old handles still address the failed actors.
+
+        Raises:
+            ValueError: This is a slice, a reference, or a mesh that has already been replaced.
+            RuntimeError: A host was lost, and `spares` has no unused host for it.
         """
         deed = self._require_deed("replace the failed ranks of", ValueError)
         owned = deed.owned

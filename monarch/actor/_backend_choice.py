@@ -22,7 +22,13 @@ _NO_TLS: Final = "trust_all_connections"
 
 
 class ChannelTransport(enum.Enum):
-    """The choices that `enable_transport` takes in place of a string."""
+    """The ways in which a job can listen for connections, as `enable_transport` takes them.
+
+    Attributes:
+        TcpWithHostname: TCP, at the address of this machine's name.
+        TcpWithLocalhost: The same as "tcp".
+        Unix: Unix sockets, the same as "ipc".
+    """
 
     TcpWithHostname = _BY_HOSTNAME
     TcpWithLocalhost = "tcp"
@@ -78,9 +84,20 @@ def simulating() -> bool:
 def enable_transport(
     transport: str | ChannelTransport, *, ca: File | None = None, private_key: File | None = None
 ) -> None:
-    """Chooses how this job listens: "tcp", "ipc", or an address. Call it first.
+    """Chooses where the controller and its procs listen for connections. Call it before making any
+    mesh.
 
-    "tcp" is loopback, or the interface that reaches the workers if the job begins by attaching.
+    Args:
+        transport: "tcp", "ipc" (Unix sockets), a `ChannelTransport`, or an address such as
+            "tcp://10.0.0.1:0". "tcp" is loopback, or the interface that reaches the workers if the
+            job begins with `attach_to_workers`.
+        ca: For TLS, a PEM file with the certificate of the authority. None or
+            "trust_all_connections" means no TLS.
+        private_key: For TLS, a PEM file with a key and then its certificate.
+
+    Raises:
+        ValueError: The address is malformed, or only one of the TLS files is given.
+        RuntimeError: The job already has another transport, or other TLS files.
     """
     global _transport, _tls
     name = transport.value if isinstance(transport, ChannelTransport) else transport
@@ -143,7 +160,17 @@ def start_worker(
 
 
 def shutdown_context() -> Future[None]:
-    """Stops all that this controller started. It runs at exit; a later mesh starts a new job."""
+    """Stops every actor, proc and host that this controller started.
+
+    It runs by itself when the script exits. Attached workers keep serving, and a mesh that is made
+    afterwards starts a new job.
+
+    Returns:
+        A Future that resolves when everything has stopped.
+
+    Raises:
+        RuntimeError: It was called in an actor or a worker, and not in the controller.
+    """
     global _process
     running = context.running()
     if running is not None and not isinstance(running, Controller):

@@ -16,20 +16,44 @@ Setup = Callable[[MonarchContext], object]
 
 
 def this_host() -> HostMesh:
-    """The caller's machine, as a mesh of no dimensions."""
+    """Returns the machine that the caller runs on, as a `HostMesh` of no dimensions.
+
+    Most programs begin with `this_host().spawn_procs({"gpus": n})`.
+    """
     caller = _backend_choice.for_meshes()
     assert caller.proc.backend.machine is not None
     return HostMesh(caller.proc, (caller.proc.backend.machine,), Shape.unity())
 
 
 def this_proc(*, interleave: bool | None = None, escalate: bool = True) -> ProcMesh:
-    """The caller's process, as a mesh of no dimensions."""
+    """Returns the process that the caller runs in, as a `ProcMesh` of no dimensions.
+
+    An actor that is spawned on it runs on a thread of this process.
+
+    Args:
+        interleave: Whether an actor's async endpoints take turns at each `await`. If false, each
+            call finishes before the next starts. None means false, unless the
+            `actor_queue_dispatch` setting is off.
+        escalate: Whether a failure that no `__supervise__` handles fails the owner, which is the
+            actor or controller that spawned the mesh. If false, only callers and `monitor()` meet
+            it.
+    """
     proc = _backend_choice.for_meshes().proc
     return ProcMesh(proc, proc.roster, proc.roster.shape, Options(interleave, escalate))
 
 
 def local_host_mesh(hosts: int = 1) -> HostMesh:
-    """Hosts that all run on this machine, each with its own agent: for trials, and for spares."""
+    """Starts hosts that all run on this machine, to try a program for several hosts or to serve as
+    spares for `replace_failed`.
+
+    Each has its own agent process, so each can be lost without the others.
+
+    Args:
+        hosts: The number of hosts to start.
+
+    Returns:
+        A `HostMesh` with the one dimension "hosts".
+    """
     return _start_hosts(_backend_choice.for_meshes(), hosts, in_process=False, transient=False)
 
 
@@ -42,9 +66,25 @@ def proc_mesh(
     interleave: bool = True,
     escalate: bool = False,
 ) -> ProcMesh:
-    """`hosts` x `gpus` processes on this machine; by default, one for each visible GPU.
+    """Starts `hosts` new hosts on this machine, with `gpus` procs (processes) on each.
 
-    `env` extends their environment, and `setup(ctx)` runs in each before any actor.
+    Args:
+        gpus: The number of procs on each host. The default is one for each visible GPU, and at
+            least one.
+        hosts: The number of hosts to start.
+        env: Variables to add to the procs' environment.
+        setup: A function that runs in each proc before any actor, and is given a `MonarchContext`.
+        interleave: Whether an actor's async endpoints take turns at each `await`. If false, each
+            call finishes before the next starts.
+        escalate: Whether a failure that no `__supervise__` handles fails the owner, which is the
+            actor or controller that spawned the mesh. If false, only callers and `monitor()` meet
+            it.
+
+    Returns:
+        A `ProcMesh` with the dimensions "hosts" and "gpus", without waiting for it to start.
+
+    Raises:
+        ValueError: A size is not an int of at least 1, or `env` holds an invalid variable.
     """
     return _start(
         _backend_choice.for_meshes(), False, gpus, hosts, env, setup, Options(interleave, escalate)
@@ -54,7 +94,26 @@ def proc_mesh(
 def local_proc_mesh(
     *, gpus: int | None = None, hosts: int = 1, interleave: bool = True, escalate: bool = False
 ) -> ProcMesh:
-    """Like `proc_mesh`, but the procs are threads of the calling process."""
+    """Starts `hosts` x `gpus` procs that are threads of the calling process, and not processes.
+
+    They share this process's globals and `os.environ`.
+
+    Args:
+        gpus: The number of procs on each host. The default is one for each visible GPU, and at
+            least one.
+        hosts: The number of hosts to start.
+        interleave: Whether an actor's async endpoints take turns at each `await`. If false, each
+            call finishes before the next starts.
+        escalate: Whether a failure that no `__supervise__` handles fails the owner, which is the
+            actor or controller that spawned the mesh. If false, only callers and `monitor()` meet
+            it.
+
+    Returns:
+        A `ProcMesh` with the dimensions "hosts" and "gpus", without waiting for it to start.
+
+    Raises:
+        ValueError: A size is not an int of at least 1.
+    """
     return _start(
         _backend_choice.for_meshes(), True, gpus, hosts, None, None, Options(interleave, escalate)
     )
@@ -69,7 +128,28 @@ def sim_proc_mesh(
     interleave: bool = True,
     escalate: bool = False,
 ) -> ProcMesh:
-    """Like `proc_mesh`, in the active Simulation or else in `monarch.sim.current()`."""
+    """Starts `hosts` x `gpus` simulated procs, whether or not a `Simulation` has been entered.
+
+    They belong to `monarch.sim.current()`. Outside any `with Simulation()` that is the ambient
+    simulation, which runs whenever the caller waits on one of its Futures.
+
+    Args:
+        gpus: The number of procs on each host; by default, one.
+        hosts: The number of hosts to start.
+        env: Variables to add to the procs' environment.
+        setup: A function that runs in each proc before any actor, and is given a `MonarchContext`.
+        interleave: Whether an actor's async endpoints take turns at each `await`. If false, each
+            call finishes before the next starts.
+        escalate: Whether a failure that no `__supervise__` handles fails the owner, which is the
+            actor or controller that spawned the mesh. If false, only callers and `monitor()` meet
+            it.
+
+    Returns:
+        A `ProcMesh` with the dimensions "hosts" and "gpus", without waiting for it to start.
+
+    Raises:
+        ValueError: A size is not an int of at least 1, or `env` holds an invalid variable.
+    """
     return _start(
         _backend_choice.simulated(), False, gpus, hosts, env, setup, Options(interleave, escalate)
     )

@@ -13,7 +13,18 @@ from monarch.shape import Extent, Point
 
 
 class ActorInstance:
-    """The running actor; outside actors, the controller or the worker itself."""
+    """The actor that is running, as `context().actor_instance` gives it.
+
+    Outside any actor, it stands for the controller or the worker itself.
+
+    Attributes:
+        rank: Its `Point` in the mesh that it was spawned in.
+        name: The name that was given to `spawn`.
+        class_name: Its class's module and name; None outside actors.
+        actor_id: Its unique id.
+        proc_id: The id of its proc.
+        creator: The `actor_id`, `proc_id`, `name` and `rank` of whoever spawned it, or None.
+    """
 
     def __init__(self, instance: Instance) -> None:
         self._instance = instance
@@ -26,21 +37,33 @@ class ActorInstance:
 
     @property
     def proc(self) -> ProcMesh:
-        """Its own proc, as a mesh of no dimensions."""
+        """The proc that this actor runs in, as a `ProcMesh` of no dimensions."""
         proc = self._instance.proc
         return ProcMesh(proc, proc.roster, proc.roster.shape, Options())
 
     @property
     def proc_mesh(self) -> ProcMesh:
-        """A reference to the procs that its mesh was spawned on."""
+        """A reference to all the procs that this actor's mesh was spawned on."""
         return ProcMesh(self._instance.proc, *self._instance.procs(), Options())
 
     def stop(self, reason: str | None = None) -> None:
-        """Ends this actor in good order, once the running sync endpoint has returned."""
+        """Ends this actor in good order, once the running sync endpoint has returned.
+
+        This is not a failure, so its owner is not told.
+
+        Args:
+            reason: Text for the `SupervisionError` that later calls get.
+        """
         self._instance.end(Cause(STOPPED, reason or "it stopped itself"))
 
     def abort(self, reason: str | None = None) -> None:
-        """Fails this actor. The call in progress gets no reply but a SupervisionError."""
+        """Fails this actor, and so tells its owner. `kill` is another name for this method.
+
+        The call in progress gets a `SupervisionError` in place of its reply.
+
+        Args:
+            reason: Text for that error, and for the owner's `MeshFailure`.
+        """
         self._instance.end(Cause(FAILED, f"it aborted: {reason or 'no reason was given'}"))
 
     kill = abort
@@ -52,7 +75,13 @@ class ActorInstance:
 
 
 class Context:
-    """Has `message_rank` and `actor_instance`."""
+    """A description of the running actor and the message that it is handling, from `context()`.
+
+    Attributes:
+        actor_instance: The actor: its name, rank and proc, and ways to stop or fail it.
+        message_rank: Its `Point` in the slice that the message addressed, as `current_rank()` gives
+            it.
+    """
 
     def __init__(self, actor_instance: ActorInstance, message_rank: Point) -> None:
         self.actor_instance = actor_instance
@@ -60,12 +89,21 @@ class Context:
 
 
 def context() -> Context:
-    """The running actor, and the message that it is handling."""
+    """Returns a `Context` that describes the running actor and the message that it is handling.
+
+    Outside any actor, it describes the controller.
+    """
     return Context(ActorInstance(_backend_choice.latest()), current_rank())
 
 
 def current_rank() -> Point:
-    """This actor's place in the slice that the current message addressed."""
+    """Returns this actor's `Point` in the mesh or slice that the current message was sent to.
+
+    `current_rank().rank` is its position as an int, and `current_rank()["gpus"]` its index along a
+    dimension. So the same actor has another rank when it is called through a slice;
+    `context().actor_instance.rank` never changes. In `__init__` the two are equal, and in the
+    controller the Point has no dimensions.
+    """
     call = runtime_context.call_var.get()
     if call is not None:
         return Point(call[messages.POSITION], Extent(*unpack(call[messages.DETAIL][1])))
@@ -74,21 +112,29 @@ def current_rank() -> Point:
 
 
 def current_size() -> dict[str, int]:
-    """The sizes of the slice that the current message addressed."""
+    """Returns the size of each dimension of the mesh or slice that the current call went to."""
     return dict(current_rank().extent)
 
 
 def current_actor_name() -> str:
-    """A unique id that contains the spawn name."""
+    """Returns the running actor's unique id, which contains the name that was given to `spawn`."""
     return _backend_choice.latest().id
 
 
 class _MailboxView(NamedTuple):
+    """The `mailbox` of a `MonarchContext`, which holds only the running actor's `actor_id`."""
+
     actor_id: str
 
 
 class MonarchContext(NamedTuple):
-    """The older form of `context()`."""
+    """The older form of `Context`: it says which actor is running, and where.
+
+    Attributes:
+        point: The actor's place, as `current_rank()` gives it.
+        proc_id: The id of its proc.
+        mailbox: An object whose `actor_id` is the actor's id.
+    """
 
     point: Point
     proc_id: str
@@ -96,17 +142,21 @@ class MonarchContext(NamedTuple):
 
     @staticmethod
     def get() -> "MonarchContext":
+        """Returns the context of the running actor, or of the controller outside any actor."""
         running = _backend_choice.latest()
         return MonarchContext(current_rank(), running.proc.id, _MailboxView(running.id))
 
 
 class _Config:
-    """Another way to reach the setting of this name."""
+    """An object with one attribute, `prefix_python_logs_with_actor`, which reads and writes the
+    setting of that name. `monarch.config` reaches every setting.
+    """
 
     __slots__ = ()
 
     @property
     def prefix_python_logs_with_actor(self) -> bool:
+        """Whether an actor's log records begin with `[actor=...]`."""
         return runtime_context.settings().prefix_python_logs_with_actor
 
     @prefix_python_logs_with_actor.setter

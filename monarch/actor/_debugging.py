@@ -24,7 +24,12 @@ relayed_var: ContextVar[bool] = ContextVar("monarch_relayed", default=False)
 
 
 def debug_client() -> "DebugClient":
-    """The job's debugger: an actor with the endpoints `enter`, `list`, `wait_pending_session`."""
+    """Returns the job's one `DebugClient` actor, through which a program can list the ranks that
+    are parked at breakpoints and open a console on them.
+
+    After this call, a breakpoint in a simulation no longer opens the console by itself: the program
+    does that, with `debug_client().enter.call_one().get()`.
+    """
     debugger = _load("_client")
     if reception := debugger.local_reception(_backend_choice.latest().proc.job):
         reception.has_client = True

@@ -27,7 +27,9 @@ R = TypeVar("R")
 
 
 class EndpointProperty(EndpointFunction, Generic[P, R]):
-    """What `@endpoint` leaves in a class."""
+    """The class attribute that `@endpoint` makes of a method. It cannot be called directly; on a
+    spawned mesh, the same name gives an `Endpoint`.
+    """
 
     def __init__(
         self,
@@ -125,20 +127,51 @@ class _EndpointDecorator:
 endpoint = _EndpointDecorator(
     "endpoint",
     concurrent=False,
-    doc="""Makes a method, sync or async, callable through the actor's mesh.
+    doc="""Marks an actor's method, sync or async, as one that can be called through its mesh.
 
-    With `explicit_response_port=True` it gets a Port after `self`, and replies by sending on it.
+    Write `@endpoint`, or `@endpoint(...)` to give options. On a spawned mesh the method becomes an
+    `Endpoint`, which is called as in `mesh.step.call(...)`.
+
+    Args:
+        method: The method, when this is used as a bare decorator.
+        propagate: For `Endpoint.rref`, a function that predicts the result in the caller. It gets
+            the Tensor arguments by position, without their data. "inspect" means no result.
+        explicit_response_port: If true, the method takes a `Port` after `self`, and replies by
+            sending on it, at any time. An exception in such a method fails its actor.
+        instrument: Ignored; it lets programs for Meta's Monarch run.
+
+    Raises:
+        TypeError: What it decorates is not an instance method.
+        ValueError: The method is already an endpoint.
     """,
 )
 concurrent_endpoint = _EndpointDecorator(
     "concurrent_endpoint",
     concurrent=True,
-    doc="Like `@endpoint`, for an async method that runs while later messages proceed.",
+    doc="""Marks an async method as an endpoint that does not hold up its actor: while it awaits,
+    later messages are handled. Use it in place of `@endpoint`.
+
+    Args:
+        method: The method, when this is used as a bare decorator.
+        propagate: For `Endpoint.rref`, a function that predicts the result, as for `@endpoint`.
+        explicit_response_port: If true, the method takes a `Port` after `self`, and replies on it.
+        instrument: Ignored; it lets programs for Meta's Monarch run.
+
+    Raises:
+        TypeError: What it decorates is not an instance method.
+        ValueError: The method is not async, or is already an endpoint.
+    """,
 )
 
 
 def returns_future(function: Callable[P, Coroutine[Any, Any, R]]) -> Callable[P, Future[R]]:
-    """Makes an async function return a Future, which runs it at the first `get()` or `await`."""
+    """Decorates an async function so that it returns a `Future`, which sync code can also wait for.
+
+    The function's body does not run until the first `get()` or `await` of that Future.
+
+    Args:
+        function: The async function.
+    """
 
     @functools.wraps(function)
     def deferred(*args: P.args, **kwargs: P.kwargs) -> Future[R]:

@@ -24,7 +24,10 @@ C = TypeVar("C", bound=Call[Any])
 
 
 class ValueStream(Generic[R]):
-    """Replies in order of arrival: `for` gives their Futures, `async for` their values."""
+    """An iterator over the replies to `Endpoint.stream`, in the order in which they arrive.
+
+    `for` gives a Future of each reply, and `async for` gives the replies themselves.
+    """
 
     def __init__(self, futures: Sequence[Future[R]]) -> None:
         self._futures = deque(futures)
@@ -52,7 +55,16 @@ class ValueStream(Generic[R]):
 
 
 class Endpoint(Generic[P, R]):
-    """Each adverb sends at once, and copies its arguments as it does."""
+    """An actor method as a mesh exposes it, such as `mesh.step`. Call it through one of its
+    adverbs: `call`, `call_one`, `choose`, `stream`, `broadcast` or `rref`.
+
+    An adverb pickles its arguments and sends them before it returns, so later changes to them do
+    not reach the actors. Arguments that do not fit the method, or cannot be pickled, raise there
+    and then. If a receiver's queue is full, sync code waits and async code gets `QueueFullError`.
+
+    A reply's Future raises `ActorError` if the method raised, and `SupervisionError` if the actor
+    has failed or was stopped.
+    """
 
     def __init__(
         self, home: Proc, target: Target, method: Method, shadowed: Callable[..., Any] | None = None
@@ -66,11 +78,30 @@ class Endpoint(Generic[P, R]):
         self._forms_that_bind: set[object] = set()
 
     def call(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[ValueMesh[R]]:
-        """Every actor's reply. The first error fails it."""
+        """Calls the endpoint on every actor of the mesh, and collects the replies.
+
+        Args:
+            *args: The endpoint's positional arguments.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            A Future of a `ValueMesh` with each actor's reply. The first error fails it.
+        """
         return self._invoke(CallOnAll, self._target, args, kwargs, self._to_value_mesh)
 
     def call_one(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
-        """The reply of a mesh that holds exactly one actor."""
+        """Calls the endpoint on a mesh or slice that holds exactly one actor.
+
+        Args:
+            *args: The endpoint's positional arguments.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            A Future of that actor's reply.
+
+        Raises:
+            ValueError: The mesh holds more than one actor.
+        """
         if self._target.count != 1:
             raise ValueError(
                 f"call_one needs exactly one actor, but {self._label} has shape"
@@ -79,18 +110,60 @@ class Endpoint(Generic[P, R]):
         return self._invoke(Call, self._target, args, kwargs)
 
     def choose(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
-        """The reply of one actor, chosen at random."""
+        """Calls the endpoint on one actor of the mesh, chosen at random.
+
+        Args:
+            *args: The endpoint's positional arguments.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            A Future of that actor's reply.
+        """
         return self._invoke(Call, self._select("choose"), args, kwargs)
 
     def stream(self, /, *args: P.args, **kwargs: P.kwargs) -> ValueStream[R]:
+        """Calls the endpoint on every actor of the mesh, and gives the replies as they arrive.
+
+        Args:
+            *args: The endpoint's positional arguments.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            An iterator: `for` gives a Future of each reply, and `async for` gives the replies.
+        """
         return ValueStream(self._invoke(StreamedCall, self._target, args, kwargs).items)
 
     def broadcast(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
-        """Wants no reply. With no caller to tell, an exception in the endpoint fails its actor."""
+        """Calls the endpoint on every actor of the mesh, and asks for no reply.
+
+        Since no caller can be told of it, an exception in the endpoint fails its actor.
+
+        Args:
+            *args: The endpoint's positional arguments.
+            **kwargs: Its keyword arguments.
+
+        Raises:
+            SupervisionError: Some rank is already known to have ended. The others got the call.
+        """
         self._invoke(None, self._target, args, kwargs)
 
     def rref(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
-        """Leaves the results on the workers, as Tensors that `propagate` has described."""
+        """Calls the endpoint on every actor, and leaves the tensors that it returns on the workers.
+
+        The endpoint needs a `propagate` function, which tells the caller the results' shapes.
+
+        Args:
+            *args: The endpoint's positional arguments. For a `monarch.Tensor`, each actor gets its
+                own rank's tensor.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            The result, at once, with a `monarch.Tensor` in place of each tensor.
+
+        Raises:
+            NotImplementedError: The endpoint has no `propagate`.
+            ValueError: The endpoint replies on a port, and so returns nothing.
+        """
         if self._explicit_port:
             raise ValueError(f"rref needs a return value, and {self._label} replies on a port")
         sender = context.speaker(self._home)
@@ -219,7 +292,17 @@ def as_endpoint(
     propagate: object = None,
     explicit_response_port: bool = False,
 ) -> Endpoint[..., Any]:
-    """Gives the adverbs to a plain method of a mesh: `as_endpoint(mesh.method).call()`."""
+    """Makes an `Endpoint` of an actor method that lacks `@endpoint`, as in
+    `as_endpoint(mesh.method).call()`.
+
+    Args:
+        not_an_endpoint: The method, taken from a spawned mesh.
+        propagate: For `rref`, a function that predicts the results, as for `@endpoint`.
+        explicit_response_port: Whether the method takes a `Port` after `self`, and replies on it.
+
+    Raises:
+        ValueError: It is not a method of a spawned mesh, or is already an endpoint.
+    """
     if not isinstance(not_an_endpoint, PlainMethod):
         raise ValueError(
             "as_endpoint takes a method of a spawned actor mesh that is not yet an endpoint,"
@@ -243,7 +326,20 @@ def send(
     port: Port[R] | None = None,
     selection: str | int = "all",
 ) -> None:
-    """Calls an endpoint, and has each reply or error sent to `port`."""
+    """Calls an endpoint without waiting, and has each reply or error sent to a port.
+
+    Args:
+        endpoint: An endpoint of a spawned mesh.
+        args: Its positional arguments, as a tuple.
+        kwargs: Its keyword arguments, as a dict.
+        port: Where the replies go. With None there are none, as for `broadcast`.
+        selection: Which actors get the call: "all", "choose" for one at random, or one's rank.
+
+    Raises:
+        TypeError: The arguments do not fit the endpoint, or the port is of another job.
+        ValueError: The selection is none of those.
+        IndexError: The rank is out of range.
+    """
     _require_endpoint("send", endpoint)
     target = endpoint._select(selection)
     if port is None:
@@ -255,7 +351,16 @@ def send(
 
 
 class Accumulator(Generic[P, R, A]):
-    """Folds an endpoint's replies, in order of arrival."""
+    """A wrapper that calls an endpoint on every actor and folds the replies into one value.
+
+    For example, `Accumulator(mesh.count, 0, operator.add).accumulate().get()` is their sum.
+
+    Args:
+        endpoint: An endpoint of a spawned mesh.
+        identity: The value to start from.
+        combine: A function from the value so far and one reply to the next value. It gets the
+            replies in order of arrival, not of rank.
+    """
 
     def __init__(self, endpoint: Endpoint[P, R], identity: A, combine: Callable[[A, R], A]) -> None:
         _require_endpoint("Accumulator", endpoint)
@@ -264,6 +369,16 @@ class Accumulator(Generic[P, R, A]):
         self._combine = combine
 
     def accumulate(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[A]:
+        """Calls the endpoint on every actor, and folds the replies.
+
+        Args:
+            *args: The endpoint's positional arguments.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            A Future of the folded value. The first error fails it.
+        """
+
         def fold(values: list[R]) -> A:
             return functools.reduce(self._combine, values, self._identity)
 

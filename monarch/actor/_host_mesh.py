@@ -18,12 +18,27 @@ from monarch.shape import Point, Shape
 
 @dataclasses.dataclass(frozen=True)
 class BootstrapCommand:
-    """The Python that runs a proc, and what is added to its environment."""
+    """A description of how to start a proc, for the `bootstrap_command` of `spawn_procs`.
+
+    Get one from `default_bootstrap_cmd()`.
+
+    Attributes:
+        program: The path of the Python that runs the proc.
+        env: The variables that are added to its environment.
+    """
 
     program: str
     env: Mapping[str, str]
 
     def with_env(self, env: Mapping[str, str]) -> "BootstrapCommand":
+        """Returns a copy of this command that sets more environment variables.
+
+        Args:
+            env: The variables, which override any of the same name.
+
+        Raises:
+            ValueError: A name or value is not a string that an environment can hold.
+        """
         for name, value in env.items():
             valid = isinstance(name, str) and isinstance(value, str) and name and "=" not in name
             if not valid or "\0" in name + value:
@@ -32,12 +47,20 @@ class BootstrapCommand:
 
 
 def default_bootstrap_cmd() -> BootstrapCommand:
-    """How a proc starts by default. Its `with_env` adds variables."""
+    """Returns the command with which a proc starts by default: this Python, and no extra variables.
+
+    To add some, pass `default_bootstrap_cmd().with_env({...})` to `spawn_procs` as its
+    `bootstrap_command`.
+    """
     return BootstrapCommand(sys.executable, {})
 
 
 class HostMesh(Mesh[OwnedHosts]):
-    """Machines, on which procs can be spawned."""
+    """A mesh of hosts (machines), on which `spawn_procs` starts processes.
+
+    Get one from `this_host`, `local_host_mesh`, `attach_to_workers` or a job's `state()`.
+    `async with hosts:` shuts them down at the end of the block.
+    """
 
     def __init__(
         self,
@@ -61,7 +84,34 @@ class HostMesh(Mesh[OwnedHosts]):
         interleave: bool | None = None,
         escalate: bool = True,
     ) -> ProcMesh:
-        """Starts procs on each host, and returns at once. `bootstrap` runs before any actor."""
+        """Starts procs (processes) on each of these hosts, with the caller as their owner.
+
+        Args:
+            per_host: The dimensions of the procs on one host, such as `{"gpus": 8}`. By default
+                each host gets one proc.
+            bootstrap: A function of no arguments, sync or async, that runs in each proc before any
+                actor. If it raises, the mesh's `initialized` raises `ActorError`.
+            name: The mesh's name in logs, status and fault plans; by default, "procs".
+            proc_bind: For each proc of a host, the CPUs or memory to bind it to, such as
+                `{"cpus": "0-3"}`. The other keys are "physcpubind", "cpunodebind" and "membind".
+            bootstrap_command: How to start the procs, from `default_bootstrap_cmd()`; or a function
+                from a proc's `Point` to such a command.
+            interleave: Whether an actor's async endpoints take turns at each `await`. If false,
+                each call finishes before the next starts. None means false, unless the
+                `actor_queue_dispatch` setting is off.
+            escalate: Whether a failure that no `__supervise__` handles fails the owner, which is
+                the actor or controller that spawned the mesh. If false, only callers and
+                `monitor()` meet it.
+
+        Returns:
+            A `ProcMesh` with this mesh's dimensions and then those of `per_host`, without waiting
+            for it to start.
+
+        Raises:
+            ValueError: `per_host` has a bad size or repeats one of this mesh's dimensions, or
+                `proc_bind` has the wrong length.
+            RuntimeError: The hosts have been shut down.
+        """
         sizes = dict(self._shape.extent)
         for label, size in (per_host or {}).items():
             if label in sizes:
@@ -87,10 +137,23 @@ class HostMesh(Mesh[OwnedHosts]):
     def sync_workspace(
         self, *folders: str | os.PathLike[str], exclude: Sequence[str] = (), max_bytes: int = 2**30
     ) -> Future[int]:
-        """Lets the procs that the caller spawns here later import from these folders.
+        """Copies folders of your code to these hosts, so that their procs can import from them.
 
-        By default that is the script's folder. Hosts on other machines get a copy, and the result
-        is the number of files that had to travel.
+        It applies to the caller itself, and to the procs that it spawns here afterwards. Only hosts
+        on other machines get a copy, and only files that differ are sent. Hidden files,
+        `__pycache__` and virtual environments are left out.
+
+        Args:
+            *folders: The folders; by default, the script's own.
+            exclude: Glob patterns of more names or relative paths to leave out.
+            max_bytes: The most that one folder may hold.
+
+        Returns:
+            A Future of the number of files that were sent.
+
+        Raises:
+            NotADirectoryError: A path is not a folder.
+            ValueError: A folder holds more than `max_bytes`.
         """
         from monarch.actor import _workspace
 
@@ -98,7 +161,14 @@ class HostMesh(Mesh[OwnedHosts]):
         return _workspace.sync(self, folders, exclude, max_bytes)
 
     def stop(self) -> Future[None]:
-        """Stops the caller's proc meshes that run on these hosts. The hosts stay."""
+        """Stops the caller's proc meshes that run on these hosts. The hosts can then spawn more.
+
+        Returns:
+            A Future that resolves when those procs have ended.
+
+        Raises:
+            RuntimeError: The hosts have been shut down.
+        """
         caller = context.speaker(self._home)
         with caller.proc.mailbox.lock:
             self._require_running()
@@ -110,7 +180,16 @@ class HostMesh(Mesh[OwnedHosts]):
             return all_done(caller.proc.backend, f"{self!r} to stop", stops)
 
     def shutdown(self) -> Future[None]:
-        """Ends the procs, and then the hosts themselves, with the workers that they are on."""
+        """Ends the procs on these hosts, and then the hosts themselves.
+
+        For attached hosts this ends their workers, and so any other client's procs on them.
+
+        Returns:
+            A Future that resolves when the hosts have ended.
+
+        Raises:
+            RuntimeError: This is a slice, a reference or `this_host()`, or is already shut down.
+        """
         deed = self._require_deed("shut down", RuntimeError)
         self._require_running()
         return _shut_down(deed)

@@ -54,25 +54,55 @@ class Mesh(MeshTrait, Generic[OwnedT]):
         record_if_asked(home)
 
     def slice(self, /, **selections: SupportsIndex | builtins.slice) -> Self:
-        """Select along dimensions: an int removes its dimension and a slice keeps it."""
+        """Returns a part of this mesh, as in `mesh.slice(hosts=0, gpus=slice(0, 4))`.
+
+        The part can be used like the whole, except that it cannot be shut down or replaced, and a
+        part of a proc or actor mesh cannot be stopped.
+
+        Args:
+            **selections: For each dimension to narrow, an int, which removes the dimension, or a
+                `slice`, which keeps it.
+
+        Raises:
+            TypeError: The mesh has no such dimension.
+            IndexError: An int is negative or out of range.
+            ValueError: A slice is empty, or has a negative step.
+        """
         part = super().slice(**selections)
         part._sliced = True
         return part
 
     @cached_property
     def initialized(self) -> Future[Any]:
-        """Resolves once every rank has started."""
+        """A Future that resolves once every rank has started, or raises what kept one from it.
+
+        There is no need to wait for it before using the mesh.
+        """
         return self._initialized
 
     def get(self, timeout: float | None = None) -> Self:
-        """Waits until the mesh is ready, and returns it."""
+        """Waits until every rank has started, and returns this mesh. `await mesh` does the same.
+
+        It raises what `initialized` raises, except that it returns if an actor's `__init__` failed:
+        that failure goes to the mesh's owner and to its callers.
+
+        Args:
+            timeout: The most seconds to wait, or None for no limit.
+
+        Raises:
+            TimeoutError: The time ran out. The mesh goes on starting.
+        """
         return Mapped(self._initialized, self._when_ready).get(timeout)
 
     def status(self, stacks: bool = False, *, timeout: float = TIMEOUT_S) -> Future[MeshStatus]:
-        """What its hosts, procs and actors are doing; with `stacks`, on which lines.
+        """Finds out what this mesh's hosts, procs and actors are doing, even if they are stuck.
 
-        No actor has to be free. A proc that has not answered within `timeout` seconds is
-        described from outside.
+        Args:
+            stacks: Whether to collect the Python stack of each busy thread and task too.
+            timeout: Seconds to wait for a proc, after which it is described from outside.
+
+        Returns:
+            A Future of a `MeshStatus`, which prints as a tree.
         """
         survey = Survey(self._home, stacks, timeout)
         if "_target" not in vars(self):

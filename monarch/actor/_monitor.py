@@ -11,18 +11,23 @@ class _Event(NamedTuple):
 
 
 class ProcEvent(_Event):
-    """`ProcEvent.Crashed` or `ProcEvent.Stopped`: a pair of rank and reason."""
+    """An event from `ProcMesh.monitor()`, which is a `ProcEvent.Crashed` or a `ProcEvent.Stopped`.
+
+    Attributes:
+        rank: The proc's rank in its mesh.
+        reason: Text that says what happened.
+    """
 
     Crashed: "type[ProcEvent]"
     Stopped: "type[ProcEvent]"
 
 
 class Crashed(ProcEvent):
-    """The proc died, or an actor on it failed."""
+    """The event that the proc at `rank` died, or an actor on it failed, for `reason`."""
 
 
 class Stopped(ProcEvent):
-    """The proc ended on request."""
+    """The event that the proc at `rank` ended on request, for `reason`."""
 
 
 ProcEvent.Crashed = Crashed
@@ -30,7 +35,10 @@ ProcEvent.Stopped = Stopped
 
 
 class Monitor:
-    """Ends when the mesh has stopped."""
+    """An async iterator of the `ProcEvent`s of one proc mesh, from `ProcMesh.monitor()`.
+
+    It begins with any earlier crashes, and ends when the mesh has stopped.
+    """
 
     def __init__(self, events: Queue) -> None:
         self._events = events

@@ -32,7 +32,16 @@ class Options(NamedTuple):
 
 
 class ProcMesh(Mesh[OwnedProcs]):
-    """It can be used at once: messages wait for procs that are still starting."""
+    """A mesh of procs (processes), on which `spawn` starts actors.
+
+    Get one from `HostMesh.spawn_procs` or `proc_mesh`. There is no need to wait for it, since
+    messages are held for procs that are still starting. It runs until it is stopped or its owner,
+    the actor or controller that made it, ends. `async with procs:` stops it at the end of the
+    block.
+
+    A mesh that is sent in a message arrives as a reference, which can spawn actors but cannot stop,
+    replace or monitor the procs.
+    """
 
     def __init__(
         self,
@@ -48,7 +57,23 @@ class ProcMesh(Mesh[OwnedProcs]):
         self._options = options
 
     def spawn(self, name: str, Class: type[A], *args: Any, **kwargs: Any) -> A:
-        """Starts `Class(*args, **kwargs)` on each proc, and returns their ActorMesh at once."""
+        """Starts an actor, `Class(*args, **kwargs)`, on each proc, with the caller as their owner.
+
+        Args:
+            name: The mesh's name in errors, logs and status. It need not be unique.
+            Class: A subclass of `Actor`.
+            *args: Positional arguments for its `__init__`, which are pickled now.
+            **kwargs: Keyword arguments for it.
+
+        Returns:
+            An `ActorMesh` of this mesh's shape, without waiting for the actors to start. To a type
+            checker it is an instance of `Class`, so that its endpoints keep their types.
+
+        Raises:
+            ValueError: `Class` is not a subclass of `Actor`.
+            TypeError: The arguments do not fit its `__init__`.
+            RuntimeError: This mesh has been stopped.
+        """
         if not isinstance(name, str):
             raise TypeError(f"spawn takes a name first, then the class; got {name!r}")
         if not (isinstance(Class, type) and issubclass(Class, Actor)):
@@ -83,14 +108,26 @@ class ProcMesh(Mesh[OwnedProcs]):
         return cast(A, ActorMesh(proc, roster, self._shape, interface, deeds[0]))
 
     def activate(self) -> Any:
-        """Makes torch ops run on these procs, through a tensor engine that all views share."""
+        """Makes torch ops run on these procs, as in `with procs.activate():`. See docs/tensors.md.
+
+        The first use starts a tensor engine, which every slice of this mesh shares.
+
+        Returns:
+            A context manager that gives the `monarch.DeviceMesh` of these procs.
+        """
         return _tensors.engine().spawn_tensor_engine(self).activate()
 
     def rank_tensor(self, dim: str | Sequence[str]) -> Any:
-        """A Tensor on the active mesh that holds each rank's coordinate in this one."""
+        """Returns a scalar `monarch.Tensor`, on the active mesh, of each rank's index in this mesh.
+
+        Args:
+            dim: The dimension that the index is along. Several combine into one index, with the
+                first outermost.
+        """
         return _tensors.engine().spawn_tensor_engine(self).rank(dim)
 
     def rank_tensors(self) -> dict[str, Any]:
+        """Returns the `rank_tensor` of each dimension, in a dict by label."""
         return {dim: self.rank_tensor(dim) for dim in self._shape.labels}
 
     def logging_option(
@@ -99,19 +136,58 @@ class ProcMesh(Mesh[OwnedProcs]):
         aggregate_window_sec: float | None = None,
         level: int = logging.INFO,
     ) -> Future[None]:
-        """Forwards these procs' output and log records to the controller, merged per window."""
+        """Chooses whether these procs' output is forwarded to the controller, and their log level.
+
+        It applies to the procs that run now, so call it again after `replace_failed`.
+
+        Args:
+            stream_to_client: Whether the controller prints their stdout and stderr, with the time
+                and the rank before each line.
+            aggregate_window_sec: Seconds for which lines are held, so that those of different ranks
+                that differ only in numbers can be merged. It needs `stream_to_client`.
+            level: The lowest level of log record that the procs write to their stderr.
+
+        Returns:
+            A Future that resolves once the options apply.
+
+        Raises:
+            ValueError: A window is given without streaming, or a number is out of range.
+        """
         from monarch.actor import _logs
 
         return _logs.logging_option(self, stream_to_client, aggregate_window_sec, level)
 
     def stop(self, reason: str | None = None) -> Future[None]:
-        """Stops the actors, then the processes. What outlasts `stop_timeout` is killed."""
+        """Stops every actor on these procs, and then the processes.
+
+        Whatever is still running after the `stop_timeout` setting is killed.
+
+        Args:
+            reason: Text for the `SupervisionError` that later calls get.
+
+        Returns:
+            A Future that resolves when the processes have ended.
+
+        Raises:
+            ValueError: This is a slice, a reference, or a mesh that has been replaced.
+        """
         return self._require_deed("stop", ValueError).stop(reason)
 
     def replace_failed(self, spares: "HostMesh | None" = None) -> Future[Self]:
-        """A mesh of the same shape with fresh procs in place of the dead ones.
+        """Starts a fresh proc in place of each dead one, and leaves the rest running.
 
-        The ranks of a lost host move to a host from `spares`. Ownership moves to the mesh returned.
+        The new procs run `bootstrap` but have no actors; `ActorMesh.replace_failed` restores both.
+        Only procs that are already known to be dead are replaced.
+
+        Args:
+            spares: Hosts for the ranks whose own host was lost.
+
+        Returns:
+            A Future of a mesh of the same shape. Use it from then on: ownership moves to it.
+
+        Raises:
+            ValueError: This is a slice, a reference, or a mesh that has already been replaced.
+            RuntimeError: A host was lost, and `spares` has no unused host for it.
         """
         deed = self._require_deed("replace the failed ranks of", ValueError)
         owned = deed.owned
@@ -125,20 +201,34 @@ class ProcMesh(Mesh[OwnedProcs]):
             return deed.pass_on(ready, all_done(owned.proc.backend, owned, ready), heir)
 
     def monitor(self) -> Future[Monitor]:
-        """An async iterator of `ProcEvent`s. A mesh has at most one."""
+        """Starts to report each of these procs that crashes or stops. A failed actor is a crash.
+
+        Returns:
+            A Future of an async iterator of `ProcEvent`s, which begins with any earlier crashes and
+            ends when the mesh has stopped.
+
+        Raises:
+            ValueError: This is a slice, a reference, or a mesh that has been replaced.
+            RuntimeError: The mesh already has a monitor, or has been stopped.
+        """
         owned = self._require_deed("monitor", ValueError).owned
         with owned.mailbox.lock:
             return resolved(owned.proc.backend, Monitor(owned.monitor()))
 
     @property
     def host_mesh(self) -> "HostMesh":
-        """A reference to the hosts that these procs run on."""
+        """A reference to the hosts that these procs run on, with the one dimension "hosts"."""
         from monarch.actor._host_mesh import HostMesh
 
         hosts = tuple(dict.fromkeys(map(ids.host_of, self._node_ids())))
         return HostMesh(self._home, hosts, Shape.from_sizes({"hosts": len(hosts)}))
 
     def to_table(self) -> str:
+        """Returns a text grid of this mesh, which shows each proc as `host.gpu[index]`.
+
+        Raises:
+            ValueError: The mesh has more than three dimensions.
+        """
         per_host = self._roster.per_host
         return rank_table(self._shape, lambda rank: f"{rank // per_host}.gpu[{rank % per_host}]")
 

@@ -45,7 +45,17 @@ def singleton(key: str, Class: type[Actor]) -> Any:
 
 
 def get_or_spawn_controller(name: str, Class: type[A], *args: Any, **kwargs: Any) -> Future[A]:
-    """The job's one actor of this name. The first request spawns it, with its own arguments."""
+    """Returns a Future of the job's one actor of this name, and spawns it if nobody has yet.
+
+    The actor lives in the controller's process, and any actor of the job can ask for it. Only the
+    first request's class and arguments are used.
+
+    Args:
+        name: The name by which everyone finds it.
+        Class: A subclass of `Actor`.
+        *args: Positional arguments for its `__init__`.
+        **kwargs: Keyword arguments for it.
+    """
     registry = singleton(_KEY, Controllers)
     future: Future[A] = registry.get_or_spawn.call_one(name, Class, args, kwargs)
     return future

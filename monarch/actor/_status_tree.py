@@ -11,17 +11,45 @@ from monarch.shape import Point
 
 
 class RunningCall(NamedTuple):
+    """A call that an actor has started and not yet finished.
+
+    Attributes:
+        endpoint: The endpoint's name.
+        seconds: How long it has been running.
+    """
+
     endpoint: str
     seconds: float
 
 
 class StackFrame(NamedTuple):
+    """One frame of a Python stack.
+
+    Attributes:
+        filename: The path of its source file.
+        line: The number of the line that is running.
+        function: The name of its function.
+    """
+
     filename: str
     line: int
     function: str
 
 
 class ActorStatus(NamedTuple):
+    """A snapshot of one actor, in a `MeshStatus`.
+
+    Attributes:
+        name: The name that was given to `spawn`.
+        class_name: Its class's module and name.
+        rank: Its rank in the mesh that it was spawned in.
+        state: "starting", "idle", "running", "stopping", "stopped" or "failed"; or "unknown" if its
+            proc did not answer.
+        queued: The number of calls that wait to start.
+        calls: The calls that are running, oldest first.
+        detail: More about the state, such as why it ended. It may be empty.
+    """
+
     name: str
     class_name: str
     rank: int
@@ -41,6 +69,19 @@ class ActorStatus(NamedTuple):
 
 
 class ProcStatus(NamedTuple):
+    """A snapshot of one proc, in a `MeshStatus`.
+
+    Attributes:
+        name: The name of its proc mesh.
+        point: Its place in that mesh.
+        state: "starting", "running", "stopping", "stopped" or "dead"; "unresponsive" if it did not
+            answer in time; "frozen" under SIGSTOP or a tracer; "unknown" if its host is silent.
+        pid: Its process id, if known.
+        memory_bytes: Its resident memory, if known. A simulated proc has no figure.
+        detail: More about the state, such as why it ended. It may be empty.
+        actors: The actors on it.
+    """
+
     name: str
     point: Point
     state: str
@@ -51,6 +92,7 @@ class ProcStatus(NamedTuple):
 
     @property
     def rank(self) -> int:
+        """The proc's rank in its mesh, which is `point.rank`."""
         return self.point.rank
 
     def __str__(self) -> str:
@@ -65,6 +107,15 @@ class ProcStatus(NamedTuple):
 
 
 class HostStatus(NamedTuple):
+    """A snapshot of one host, in a `MeshStatus`.
+
+    Attributes:
+        name: The host's name.
+        state: "up", "stopped" or "lost"; or "silent" if it did not answer in time.
+        detail: More about the state, such as why it was lost. It may be empty.
+        procs: The procs on it.
+    """
+
     name: str
     state: str
     detail: str
@@ -76,7 +127,16 @@ class HostStatus(NamedTuple):
 
 
 class StackGroup(NamedTuple):
-    """The ranks of one mesh that have a thread or task in the same place."""
+    """One Python stack, and the ranks of a mesh that have a thread or task at that same place.
+
+    Attributes:
+        kind: "actor" for an actor's thread or task, or "proc" for a proc's other threads.
+        name: The name of the actor mesh or proc mesh.
+        ranks: The ranks that share this stack.
+        thread: Which thread or task it is. It is empty for an actor's own thread.
+        waits_for: What it waits for, if Monarch knows. It may be empty.
+        frames: The stack, outermost first.
+    """
 
     kind: str  # "actor" or "proc"
     name: str
@@ -98,17 +158,26 @@ class StackGroup(NamedTuple):
 
 
 class MeshStatus(NamedTuple):
-    """Print it, or look through its `hosts`, `procs`, `actors` and `stacks`."""
+    """A snapshot of what a mesh's hosts, procs and actors are doing, from `mesh.status()`. It
+    prints as a tree, followed by any stacks.
+
+    Attributes:
+        hosts: A record of each host, which holds its procs, which hold their actors.
+        stacks: With `status(stacks=True)`, each distinct stack and the ranks that share it. Those
+            shared by the smallest part of their mesh come first, as the likeliest cause of a hang.
+    """
 
     hosts: tuple[HostStatus, ...]
     stacks: tuple[StackGroup, ...]  # those that hold the least of their mesh first
 
     @property
     def procs(self) -> tuple[ProcStatus, ...]:
+        """The records of the procs of every host, in one tuple."""
         return tuple(proc for host in self.hosts for proc in host.procs)
 
     @property
     def actors(self) -> tuple[ActorStatus, ...]:
+        """The records of the actors of every proc, in one tuple."""
         return tuple(actor for proc in self.procs for actor in proc.actors)
 
     def __repr__(self) -> str:

@@ -11,7 +11,14 @@ _ROWS_MAX = 32  # in a repr
 
 
 class ValueMesh(MeshTrait, Generic[R]):
-    """One value for each rank, as `call` returns them."""
+    """A mesh that holds one value for each rank, such as the replies to `Endpoint.call`.
+
+    It can be sliced and reshaped like any mesh. Iterating over it gives `(point, value)` pairs.
+
+    Args:
+        shape: The mesh's dimensions.
+        values: One value for each rank, in row-major order.
+    """
 
     def __init__(self, shape: Shape, values: Iterable[R]) -> None:
         self._shape = shape
@@ -20,7 +27,15 @@ class ValueMesh(MeshTrait, Generic[R]):
             raise ValueError(f"{shape} needs {len(shape)} values, got {len(self._values)}")
 
     def item(self, /, **coordinates: int) -> R:
-        """The value at these coordinates, which must name every dimension."""
+        """Returns the value at one place, as in `replies.item(hosts=0, gpus=1)`.
+
+        Args:
+            **coordinates: An index for every dimension.
+
+        Raises:
+            KeyError: The names are not exactly the mesh's dimensions.
+            IndexError: An index is negative or out of range.
+        """
         extent = self._shape.extent
         if coordinates.keys() != extent.keys():
             raise KeyError(f"item() needs exactly the dimensions of {extent}, got {[*coordinates]}")
@@ -32,14 +47,24 @@ class ValueMesh(MeshTrait, Generic[R]):
         return self._values[position]
 
     def get(self, position: int) -> R:
+        """Returns the value at one position.
+
+        Args:
+            position: An index into `values()`, from 0.
+
+        Raises:
+            ValueError: The position is negative or out of range.
+        """
         if not 0 <= position < len(self._values):
             raise ValueError(f"position {position} is out of range in {self._shape.extent}")
         return self._values[position]
 
     def values(self) -> list[R]:
+        """Returns a list of the values, in order of rank."""
         return list(self._values)
 
     def items(self) -> Iterator[tuple[Point, R]]:
+        """Returns an iterator of `(point, value)` pairs, in order of rank."""
         extent = self._shape.extent
         return ((Point(position, extent), value) for position, value in enumerate(self._values))
 

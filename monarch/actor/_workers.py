@@ -57,7 +57,20 @@ class Worker:
 def run_worker_loop_forever(
     *, address: str, ca: File | None = None, private_key: File | None = None
 ) -> NoReturn:
-    """Serves this machine as a host, to any number of clients. A shutdown ends the process."""
+    """Makes this process a worker, which lends its machine as a host to the clients that call
+    `attach_to_workers`. When one of them shuts it down, the process exits with code 0.
+
+    Args:
+        address: Where to listen, such as "tcp://0.0.0.0:22222".
+        ca: For TLS, a PEM file with the certificate of the authority. None or
+            "trust_all_connections" means no TLS.
+        private_key: For TLS, a PEM file with a key and then its certificate.
+
+    Raises:
+        ValueError: The address is malformed, or only one of the TLS files is given.
+        OSError: It cannot listen at that address.
+        RuntimeError: It was called inside a Simulation, which needs no workers.
+    """
     Worker(address, ca, private_key).wait()
     if threading.current_thread() is not threading.main_thread():
         sys.stdout.flush()
@@ -68,14 +81,41 @@ def run_worker_loop_forever(
 def run_worker_loop_until_shutdown(
     *, address: str, ca: File | None = None, private_key: File | None = None
 ) -> None:
-    """Like `run_worker_loop_forever`, but a shutdown makes it return."""
+    """Serves as a worker, as `run_worker_loop_forever` does, but returns when it is shut down.
+
+    Args:
+        address: Where to listen, such as "tcp://0.0.0.0:22222".
+        ca: For TLS, a PEM file with the certificate of the authority. None or
+            "trust_all_connections" means no TLS.
+        private_key: For TLS, a PEM file with a key and then its certificate.
+
+    Raises:
+        ValueError: The address is malformed, or only one of the TLS files is given.
+        OSError: It cannot listen at that address.
+        RuntimeError: It was called inside a Simulation, which needs no workers.
+    """
     Worker(address, ca, private_key).wait()
 
 
 def start_worker_loop_forever(
     *, address: str, ca: File | None = None, private_key: File | None = None
 ) -> Future[None]:
-    """Serves in the background. The Future resolves when a client shuts the worker down."""
+    """Serves as a worker, as `run_worker_loop_forever` does, but on a background thread.
+
+    Args:
+        address: Where to listen, such as "tcp://0.0.0.0:22222".
+        ca: For TLS, a PEM file with the certificate of the authority. None or
+            "trust_all_connections" means no TLS.
+        private_key: For TLS, a PEM file with a key and then its certificate.
+
+    Returns:
+        A Future that resolves when a client shuts the worker down.
+
+    Raises:
+        ValueError: The address is malformed, or only one of the TLS files is given.
+        OSError: It cannot listen at that address.
+        RuntimeError: It was called inside a Simulation, which needs no workers.
+    """
     return Worker(address, ca, private_key).ended
 
 
@@ -86,7 +126,29 @@ def attach_to_workers(
     name: str | None = None,
     private_key: File | None = None,
 ) -> HostMesh:
-    """A host on each worker. It returns at once, and `initialized` raises what went wrong."""
+    """Connects to running workers (see `monarch worker`), and returns a `HostMesh` with a host on
+    each.
+
+    The workers must have the caller's token; see docs/clusters.md. In a Simulation, it gives
+    simulated hosts and connects to nothing.
+
+    Args:
+        workers: Their addresses, such as "tcp://node0:22222", or Futures of addresses, which the
+            first use of the mesh waits for.
+        ca: For TLS, a PEM file with the certificate of the authority. None or
+            "trust_all_connections" means no TLS.
+        name: The mesh's name in errors.
+        private_key: For TLS, a PEM file with a key and then its certificate.
+
+    Returns:
+        A mesh with the one dimension "hosts", without waiting for the workers to answer. Its
+        `initialized` raises `ConnectionError` if one cannot be attached.
+
+    Raises:
+        ValueError: There are no workers, an address is malformed, or only one TLS file is given.
+        RuntimeError: This job has already started: on loopback, though a worker is on another
+            machine, or without these TLS files.
+    """
     if isinstance(workers, str | bytes) or not isinstance(workers, Iterable):
         raise TypeError(f"workers must be a list of addresses, not {workers!r}")
     given = [worker if isinstance(worker, Future) else _address(worker) for worker in workers]

@@ -16,7 +16,9 @@ from monarch.runtime.proc.calling import Port
 
 
 class DebugClient(Actor):
-    """There is one in a job, which `debug_client()` returns."""
+    """The actor through which a program lists the ranks that are parked at breakpoints, and opens a
+    console on them. A job has one, which `monarch.actor.debug_client()` returns.
+    """
 
     def __init__(self) -> None:
         self._reception = _backend_choice.latest().proc.feature(Reception)
@@ -24,12 +26,15 @@ class DebugClient(Actor):
 
     @endpoint
     def list(self) -> builtins.list[ParkedRank]:
-        """The ranks that are parked, by actor name and then by rank."""
+        """Returns a `ParkedRank` for each rank that waits in pdb, by actor name and rank."""
         return [pause.report.place for pause in self._ranks.parked()]
 
     @endpoint(explicit_response_port=True)
     def wait_pending_session(self, reply: Port[None]) -> None:
-        """Answers once some rank is parked."""
+        """Waits until some rank is parked in pdb.
+
+        Call it with no arguments, as `wait_pending_session.call_one()`; Monarch supplies `reply`.
+        """
         ranks = self._ranks
 
         def check() -> None:
@@ -43,7 +48,10 @@ class DebugClient(Actor):
 
     @endpoint(explicit_response_port=True)
     def enter(self, reply: Port[None]) -> None:
-        """Runs the console on the controller's standard input, and answers when that is left."""
+        """Runs the debugger's console on the controller's standard input, until the user leaves it.
+
+        Call it with no arguments, as `enter.call_one()`; Monarch supplies `reply`.
+        """
         self._reception.enter(reply)
 
     @endpoint(explicit_response_port=True)
@@ -70,5 +78,9 @@ def local_reception(job: str) -> Reception | None:
 
 
 def init_debugging(actors: object = None) -> Future[DebugClient]:
-    """`debug_client()`, as a Future. Every actor can be debugged, whichever are named here."""
+    """Returns a Future of the job's `DebugClient`. It is the older form of `debug_client()`.
+
+    Args:
+        actors: Ignored, since every actor can be debugged.
+    """
     return resolved(_backend_choice.latest().proc.backend, debug_client())

@@ -28,7 +28,17 @@ class _Fields(NamedTuple):
 
 
 class ParkedRank(_Fields):
-    """Where one rank is parked. `actor_name` is an attribute too, but takes no index."""
+    """A record of one rank that is waiting in pdb, as `DebugClient.list` gives it.
+
+    Attributes:
+        rank: The actor's rank in the mesh that it was spawned in.
+        coords: Its index along each dimension of that mesh.
+        hostname: The name of its machine.
+        actor_id: Its unique id.
+        function: The module and name of the function that it has stopped in.
+        lineno: The number of the line that it has stopped at.
+        actor_name: The name that was given to `spawn`. This one is not an item of the tuple.
+    """
 
     actor_name: str
 
@@ -72,6 +82,8 @@ class Pause:
 
 
 class ParkedRanks:
+    """Every rank that is in pdb, with the commands that wait for it."""
+
     def __init__(self, proc: Proc) -> None:
         self.proc = proc
         self.lock = proc.mailbox.lock

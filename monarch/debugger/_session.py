@@ -1,4 +1,13 @@
-"""pdb on one thread of one actor, which takes its commands from the controller."""
+"""pdb on one thread of one actor, which takes its commands from the controller.
+
+A `Session` is a pdb whose output goes to a buffer, and whose every read of a line sends that buffer
+to the controller and waits for a command. A *pause* lasts from the first prompt until the user's
+code runs free or returns.
+
+A thread has one trace function, but simulated actors may share a thread. So `_dispatch` is that
+function, and hands each event to the session of whichever actor is running. The frames that lead to
+the user's code are not shown, and stepping out of that code ends the pause.
+"""
 
 import atexit
 import bdb

@@ -73,11 +73,16 @@ def _is_count(value: object, least: int = 0) -> bool:
 
 @dataclass(frozen=True, repr=False)
 class InCall(_Value):
-    """During the target's `n`th call of that endpoint, counted across its replacements.
+    """A trigger for a fault's `at`: the fault strikes while its target is inside a call of one
+    endpoint.
 
-    The fault strikes where the call first pauses: at a sleep, a wait, or a file operation under
-    the temporary folder. `after` lets that many pauses pass first. If the call gets to its end,
-    the fault strikes there, before the reply.
+    It strikes where the call pauses: at a sleep, a wait, or a file operation under the temporary
+    folder. If the call gets to its end first, the fault strikes there, before the reply.
+
+    Args:
+        endpoint: The endpoint's name.
+        n: Which of the target's calls of it, from 1. The count goes on across replacements.
+        after: How many of the call's pauses to let pass first.
     """
 
     endpoint: str
@@ -93,7 +98,11 @@ class InCall(_Value):
 
 @dataclass(frozen=True, repr=False)
 class AtMessage(_Value):
-    """As the run's `n`th call reaches an actor."""
+    """A trigger for a fault's `at`: the fault strikes as the run's `n`th call reaches an actor.
+
+    Args:
+        n: Which call, from 1, counting those to every actor.
+    """
 
     n: int
 
@@ -106,10 +115,15 @@ Trigger = float | InCall | AtMessage | None
 
 @dataclass(frozen=True, repr=False)
 class Fault(_Value):
-    """`on` holds coordinates; an omitted dimension means all of it. `at=None` means at once.
+    """The base class of faults, which says whom a fault strikes and when.
 
-    They refer to the newest running proc mesh that has them, unless `mesh` gives a name or an
-    index in order of creation.
+    Args:
+        on: The coordinates of the procs to strike, such as `{"gpus": 1}`. A dimension that is left
+            out means all of it.
+        at: When to strike: seconds from the start (or text such as "2m"), an `InCall` or an
+            `AtMessage`. None is at once.
+        mesh: The proc mesh's name, or its index in order of creation. By default it is the newest
+            running one that has those coordinates.
     """
 
     on: Mapping[str, int]
@@ -133,26 +147,73 @@ class Fault(_Value):
 
 @dataclass(frozen=True, repr=False)
 class Crash(Fault):
-    """The procs die, and it is noticed at once."""
+    """A fault that kills procs, as SIGKILL does. Their deaths are noticed at once.
+
+    Args:
+        on: The coordinates of the procs to strike, such as `{"gpus": 1}`. A dimension that is left
+            out means all of it.
+        at: When to strike: seconds from the start (or text such as "2m"), an `InCall` or an
+            `AtMessage`. None is at once.
+        mesh: The proc mesh's name, or its index in order of creation. By default it is the newest
+            running one that has those coordinates.
+    """
 
 
 @dataclass(frozen=True, repr=False)
 class HostLoss(Fault):
-    """The procs' hosts vanish silently. After `duration` their machines answer again, empty."""
+    """A fault that makes the hosts of some procs vanish without a word, as in a power cut.
+
+    The loss is noticed within the `host_liveness_timeout` setting. It cannot strike the
+    controller's own host.
+
+    Args:
+        on: The coordinates of the procs to strike, such as `{"gpus": 1}`. A dimension that is left
+            out means all of it.
+        at: When to strike: seconds from the start (or text such as "2m"), an `InCall` or an
+            `AtMessage`. None is at once.
+        duration: The seconds after which the machines answer again, with nothing running on them.
+            None is never.
+        mesh: The proc mesh's name, or its index in order of creation. By default it is the newest
+            running one that has those coordinates.
+    """
 
     duration: float | None = None
 
 
 @dataclass(frozen=True, repr=False)
 class Hang(Fault):
-    """The procs freeze."""
+    """A fault that freezes procs, as SIGSTOP does. Calls to them wait, and nothing fails.
+
+    Args:
+        on: The coordinates of the procs to strike, such as `{"gpus": 1}`. A dimension that is left
+            out means all of it.
+        at: When to strike: seconds from the start (or text such as "2m"), an `InCall` or an
+            `AtMessage`. None is at once.
+        duration: How many seconds it lasts. None is for ever.
+        mesh: The proc mesh's name, or its index in order of creation. By default it is the newest
+            running one that has those coordinates.
+    """
 
     duration: float | None = None
 
 
 @dataclass(frozen=True, repr=False)
 class Partition(Fault):
-    """The procs' hosts are cut off, or with `one_way` only what they send. Traffic is held."""
+    """A fault that cuts the hosts of some procs off from the rest of the network.
+
+    Traffic is held until it ends. If it outlasts the `host_liveness_timeout` setting, those hosts
+    are declared lost. It cannot strike the controller's own host.
+
+    Args:
+        on: The coordinates of the procs to strike, such as `{"gpus": 1}`. A dimension that is left
+            out means all of it.
+        at: When to strike: seconds from the start (or text such as "2m"), an `InCall` or an
+            `AtMessage`. None is at once.
+        duration: How many seconds it lasts. None is for ever.
+        one_way: Whether only what those hosts send is held.
+        mesh: The proc mesh's name, or its index in order of creation. By default it is the newest
+            running one that has those coordinates.
+    """
 
     duration: float | None = None
     one_way: bool = False
@@ -164,12 +225,35 @@ class Partition(Fault):
 
 @dataclass(frozen=True, repr=False)
 class Disconnect(Fault):
-    """The procs' connections are reset, with data in flight."""
+    """A fault that resets the connections of some procs, with data in flight.
+
+    The runtime reconnects and resends, so a program should see only a delay.
+
+    Args:
+        on: The coordinates of the procs to strike, such as `{"gpus": 1}`. A dimension that is left
+            out means all of it.
+        at: When to strike: seconds from the start (or text such as "2m"), an `InCall` or an
+            `AtMessage`. None is at once.
+        mesh: The proc mesh's name, or its index in order of creation. By default it is the newest
+            running one that has those coordinates.
+    """
 
 
 @dataclass(frozen=True, repr=False)
 class Slow(Fault):
-    """The procs' calls take `factor` times as long."""
+    """A fault that makes some procs stragglers, whose calls take `factor` times as long.
+
+    Args:
+        on: The coordinates of the procs to strike, such as `{"gpus": 1}`. A dimension that is left
+            out means all of it.
+        at: When to strike: seconds from the start (or text such as "2m"), an `InCall` or an
+            `AtMessage`. None is at once.
+        factor: A number of at least 1, which must be given. In a simulation it multiplies
+            `call_time` and the procs' sleeps.
+        duration: How many seconds it lasts. None is for ever.
+        mesh: The proc mesh's name, or its index in order of creation. By default it is the newest
+            running one that has those coordinates.
+    """
 
     factor: float = None  # type: ignore[assignment]  # required, though it follows a default
     duration: float | None = None
@@ -182,7 +266,17 @@ class Slow(Fault):
 
 @dataclass(frozen=True, repr=False)
 class Raise(Fault):
-    """The next call on each of the procs raises `error`: by default, out of GPU memory."""
+    """A fault that makes the next call on each of some procs raise an exception.
+
+    Args:
+        on: The coordinates of the procs to strike, such as `{"gpus": 1}`. A dimension that is left
+            out means all of it.
+        at: When to strike: seconds from the start (or text such as "2m"), an `InCall` or an
+            `AtMessage`. None is at once.
+        error: The exception, or its class. By default it is an error for running out of GPU memory.
+        mesh: The proc mesh's name, or its index in order of creation. By default it is the newest
+            running one that has those coordinates.
+    """
 
     error: Exception | None = field(default=None, compare=False)
     _error_key: object = field(default=None, init=False)  # exceptions compare by identity
@@ -209,7 +303,12 @@ def checked_kinds(kinds: Iterable[type[Fault]]) -> tuple[type[Fault], ...]:
 
 @dataclass(frozen=True, repr=False)
 class RandomFailures(_Value):
-    """Faults at random, each on one running proc. `mtbf` is the whole job's mean time between."""
+    """A source of faults that strike at random times throughout a run, each on one running proc.
+
+    Args:
+        mtbf: The mean time between failures over the whole job, in seconds or as text like "24h".
+        kinds: The classes of fault to choose among.
+    """
 
     mtbf: float
     kinds: tuple[type[Fault], ...] = (Crash,)

@@ -11,10 +11,20 @@ from monarch.runtime.settings import parse_seconds
 
 @dataclass(frozen=True, init=False, repr=False)
 class FaultPlan(Sequence[AnyFault]):
-    """A sequence of faults; from a search, also the choices that made its run.
+    """A sequence of faults for one run, with the seed and message delays that reproduce it.
 
-    `seed` overrides the Simulation's. Each `(n, seconds)` of `schedule` delays the nth message
-    that crosses the simulated network.
+    Pass it to `Simulation` as `faults`, or `save` it for the command line's `--faults`. Its `repr`
+    can be pasted into a test.
+
+    Args:
+        faults: The faults, such as `[Crash({"gpus": 1}, at=5)]`.
+        seed: A seed that overrides the Simulation's own.
+        schedule: Pairs `(n, seconds)`, each of which delays the nth message that crosses the
+            simulated network. A search writes these.
+
+    Raises:
+        TypeError: An item of `faults` is not a fault.
+        ValueError: The seed or the schedule is malformed.
     """
 
     faults: tuple[AnyFault, ...]
@@ -53,12 +63,32 @@ class FaultPlan(Sequence[AnyFault]):
         return plan
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the plan as JSON that every later release can load. See docs/fault-plans.md.
+
+        Args:
+            path: The file, which is replaced atomically.
+
+        Raises:
+            ValueError: A `Raise` holds an error that would not load again as the same.
+            OSError: The file cannot be written.
+        """
         from monarch.faults import plan_file
 
         plan_file.save(self, path)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "FaultPlan":
+        """Reads a plan from a JSON file.
+
+        Load only what you trust: this imports and calls the error classes that the plan names.
+
+        Args:
+            path: The file.
+
+        Raises:
+            ValueError: It is not a valid plan. The text names the line or the field.
+            OSError: The file cannot be read.
+        """
         from monarch.faults import plan_file
 
         return plan_file.load(path)

@@ -4,7 +4,7 @@ from monarch.runtime.util import report
 
 
 class JobError(RuntimeError):
-    """A job could not be started, reached, ended or loaded. The text gives the reason."""
+    """The error raised when a job cannot be started, reached, ended or loaded."""
 
 
 def say(text: str) -> None:

@@ -16,7 +16,12 @@ from monarch.job._errors import JobError, say
 
 
 class JobState:
-    """A job's host meshes, each an attribute."""
+    """The hosts of a running job, as `JobTrait.state()` returns them. Each mesh is an attribute, so
+    `state.trainers` is the `HostMesh` named "trainers".
+
+    Args:
+        hosts: The meshes, by name.
+    """
 
     def __init__(self, hosts: Mapping[str, HostMesh]) -> None:
         self._hosts = dict(hosts)
@@ -47,9 +52,14 @@ class _Run:
 
 
 class JobTrait(ABC):
-    """A request for named meshes of hosts, and once applied, the handle on them.
+    """The base class of jobs. A job asks a scheduler for named meshes of hosts, which can outlive
+    the script and serve its next run.
 
-    A subclass supplies `_create`, `_state`, `can_run` and `_kill`.
+    Call `state()` to get the hosts, and `kill()` to give them back. In a simulation, a job gives
+    simulated hosts and runs no command.
+
+    For a scheduler of your own, define `_create`, `_state`, `can_run` and `_kill` in a subclass, as
+    docs/jobs.md shows.
     """
 
     __run: _Run | None = None
@@ -65,7 +75,13 @@ class JobTrait(ABC):
 
     @abstractmethod
     def can_run(self, spec: "JobTrait") -> bool:
-        """Whether this job is still running, and has what `spec` asks for."""
+        """Returns whether this job is still running and has what another job asks for.
+
+        `state()` asks this of the cached job, to decide whether to reuse it.
+
+        Args:
+            spec: The job that is wanted.
+        """
 
     @abstractmethod
     def _kill(self) -> None:
@@ -73,13 +89,21 @@ class JobTrait(ABC):
 
     @property
     def active(self) -> bool:
-        """Whether it has been applied and not killed. The scheduler is not asked."""
+        """Whether this job has been applied and not killed. The scheduler is not asked."""
         if _backend_choice.simulating():
             return self.__simulated is not None and self.__simulated[0] == _simulation()
         return self.__run is not None
 
     def apply(self, client_script: str | None = None) -> None:
-        """Asks for the hosts, unless that has been done."""
+        """Asks the scheduler for the hosts, unless this job is active. It does not use the cache.
+
+        Args:
+            client_script: The path of a script to run on the first host, as the job's controller.
+                Of the built-in jobs, only `SlurmJob` takes one.
+
+        Raises:
+            JobError: The job cannot be started, or takes no `client_script`.
+        """
         if self.active:
             return
         if not _backend_choice.simulating():
@@ -91,9 +115,18 @@ class JobTrait(ABC):
             raise JobError(f"a simulated job runs no client_script: simulate {client_script}")
 
     def state(self, cached_path: StrPath | None = DEFAULT_PATH) -> JobState:
-        """The hosts: of this job if it is active, else of the cached one, else of a new one.
+        """Waits for this job's hosts and returns them, as a `JobState` of named `HostMesh`es.
 
-        A cached job that cannot run this one is killed. None leaves the cache alone.
+        A job that is not active reuses the cached one if that can run it. Otherwise it kills the
+        cached one, asks for new hosts, and takes its place in the cache.
+
+        Args:
+            cached_path: The file in which the job is remembered between runs. With None, no cache
+                is read or written.
+
+        Raises:
+            JobError: The job cannot be started or has ended, or the cache cannot be used.
+            ConnectionError: A worker cannot be attached.
         """
         if _backend_choice.simulating():
             self.apply()
@@ -112,7 +145,10 @@ class JobTrait(ABC):
         return state
 
     def kill(self) -> None:
-        """Gives the hosts back, and removes the job from its cache."""
+        """Stops this script's procs on the hosts, gives the hosts back, and uncaches the job.
+
+        It does nothing to a job that is not active.
+        """
         if not self.active:
             return
         if _backend_choice.simulating():
@@ -130,19 +166,35 @@ class JobTrait(ABC):
                     run.cache.path.unlink()
 
     def dumps(self) -> bytes:
-        """JSON, for `job_loads`. It holds no token."""
+        """Returns this job as JSON that `job_loads` can read. The workers' token is not included.
+
+        Raises:
+            JobError: This is a subclass of your own, and it cannot be pickled.
+        """
         run = self.__run
         return _record.encode(_record.Record(run.holder if run else self, run.id if run else None))
 
     def dump(self, file: StrPath) -> None:
-        """Writes `dumps()` to a file that only this user can read, for `job_load`."""
+        """Writes this job to a file that `job_load` can read.
+
+        Args:
+            file: The path. Only this user will be able to read it.
+        """
         write_private(file, self.dumps())
 
     def enable_telemetry(self, *args: object, **kwargs: object) -> Self:
+        """Warns that job telemetry is not offered, and returns this job.
+
+        It lets programs for Meta's Monarch run. `args` and `kwargs` are ignored.
+        """
         warnings.warn("this Monarch offers no job telemetry", stacklevel=2)
         return self
 
     def enable_admin(self, *args: object, **kwargs: object) -> Self:
+        """Warns that no admin server is offered, and returns this job.
+
+        It lets programs for Meta's Monarch run. `args` and `kwargs` are ignored.
+        """
         warnings.warn("this Monarch offers no admin server", stacklevel=2)
         return self
 
@@ -210,12 +262,29 @@ class JobTrait(ABC):
 
 
 def job_loads(data: bytes | str) -> JobTrait:
-    """The job that `dumps()` saved. Load only what you trust: a job names commands to run."""
+    """Returns the job that `JobTrait.dumps` saved. Load only what you trust, since a job names
+    commands to run.
+
+    Args:
+        data: The JSON.
+
+    Raises:
+        JobError: It is not a job that this release can load.
+    """
     return JobTrait._load(data, "this data")
 
 
 def job_load(file: StrPath = DEFAULT_PATH) -> JobTrait:
-    """The job that `dump()` or `state()` saved. Load only what you trust."""
+    """Returns the job that `JobTrait.dump` or `state` saved in a file. Load only what you trust,
+    since a job names commands to run.
+
+    Args:
+        file: The path; by default, that of the cached job.
+
+    Raises:
+        OSError: The file cannot be read.
+        JobError: It is not a job that this release can load.
+    """
     cache = Cache(file)
     is_cache = os.fspath(file) == DEFAULT_PATH  # a kill removes no file of the user's own
     return JobTrait._load(cache.path.read_bytes(), str(cache.path), cache if is_cache else None)

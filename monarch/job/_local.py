@@ -21,7 +21,11 @@ from monarch.job._worker_job import (
 
 @dataclasses.dataclass(eq=False)
 class LocalJob(JobTrait):
-    """Each of the names in `hosts` is `this_host()`."""
+    """A job that starts nothing, and whose every mesh is `this_host()`.
+
+    Args:
+        hosts: The names of the meshes.
+    """
 
     hosts: Sequence[str] = ("hosts",)
 
@@ -31,6 +35,7 @@ class LocalJob(JobTrait):
         self.hosts = checked_names(checked_words("hosts", self.hosts))
 
     def can_run(self, spec: JobTrait) -> bool:
+        """Returns False for any `spec`, since this job holds nothing that is worth reusing."""
         return False  # it holds nothing that is worth reusing
 
     def _why_not(self, spec: JobTrait) -> None:
@@ -54,9 +59,15 @@ class LocalJob(JobTrait):
 
 @dataclasses.dataclass(eq=False)
 class ProcessJob(DetachedJob):
-    """For each `name: n`, n workers on this machine's loopback, which outlive the script.
+    """A job whose hosts are worker processes on this machine, which outlive the script.
 
-    `env` extends their environment. Their output goes to files, which are kept if in `log_dir`.
+    They listen only on loopback.
+
+    Args:
+        meshes: The number of hosts in each mesh, by name, such as `{"trainers": 4}`.
+        env: Variables to add to the environment of the workers, and so of their procs.
+        log_dir: A folder in which to keep the workers' output. By default it goes to temporary
+            files, which `kill()` removes.
     """
 
     meshes: Mapping[str, int]

@@ -47,7 +47,32 @@ class _Useless(JobError):
 
 @dataclasses.dataclass(eq=False)
 class SlurmJob(WorkerJob):
-    """One `sbatch`, with a worker on each node. The nodes are divided among `meshes` in order."""
+    """A job that gets its hosts from Slurm: one `sbatch` starts a worker on each node.
+
+    Run the script where Slurm's commands work, such as on a login node.
+
+    Args:
+        meshes: The number of hosts in each mesh, by name, such as `{"trainers": 4}`. The nodes are
+            divided among them in order.
+        python_exe: A Python on the nodes that has Monarch.
+        slurm_args: More options for `sbatch`, such as `["--constraint=h100"]`. They override the
+            others.
+        monarch_port: The port at which each worker listens, on every IPv4 interface.
+        job_name: The value of `--job-name`.
+        ntasks_per_node: The value of `--ntasks-per-node`. A node still has one worker.
+        time_limit: The value of `--time`, such as "2:00:00".
+        partition: The value of `--partition`.
+        log_dir: The folder of `slurm-JOBID.out`, which gets the output of the workers and their
+            procs; by default, the current one.
+        exclusive: Whether to pass `--exclusive`.
+        gpus_per_node: The value of `--gpus-per-node`.
+        cpus_per_task: The value of `--cpus-per-task`.
+        mem: The value of `--mem`.
+        job_start_timeout: The seconds that `state()` waits in the queue before it cancels the job.
+            None is no limit.
+        account: The value of `--account`.
+        qos: The value of `--qos`.
+    """
 
     meshes: Mapping[str, int]
     python_exe: str = "python"
@@ -83,11 +108,23 @@ class SlurmJob(WorkerJob):
 
     @property
     def job_id(self) -> str | None:
-        """Slurm's number for it, while it is active."""
+        """Slurm's number for this job, as a string; or None if the job is not active."""
         return None if self._allocation is None else str(self._allocation["job"])
 
     def state(self, cached_path: StrPath | None = DEFAULT_PATH) -> JobState:
-        """Waits in the queue. Raises JobError, with Slurm's reason, if the job has ended."""
+        """Waits in Slurm's queue for the nodes, and returns them as a `JobState` of `HostMesh`es.
+
+        It reuses or replaces the cached job as `JobTrait.state` does.
+
+        Args:
+            cached_path: The file in which the job is remembered between runs. With None, no cache
+                is read or written.
+
+        Raises:
+            JobError: The job was rejected, has ended, or passed `job_start_timeout`. The text gives
+                Slurm's reason.
+            ConnectionError: A worker cannot be attached.
+        """
         return super().state(None if _BATCH_VARIABLE in os.environ else cached_path)
 
     def _describe(self) -> str:

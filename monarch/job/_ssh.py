@@ -25,10 +25,20 @@ _SSH_FAILED: Final = 255
 
 @dataclasses.dataclass(eq=False)
 class SSHJob(DetachedJob):
-    """A worker on each of the hosts in `meshes`, which are named as they are for `ssh`.
+    """A job that starts a worker on each of some machines through `ssh`, which must be able to log
+    in without asking anything.
 
-    `python_exe` is by default the path of this Python. A worker listens at `monarch_port`, or
-    any free one, on the address at which ssh reached its host, or else on `addresses[host]`.
+    Args:
+        meshes: The hosts of each mesh as `ssh` names them, such as
+            `{"trainers": ["gpu1", "me@gpu2"]}`.
+        python_exe: A Python on the hosts that has Monarch; by default, the path of this one.
+        ssh_args: More words for `ssh`, such as `["-p", "2222"]`.
+        monarch_port: The port at which each worker listens. 0 takes any free one.
+        addresses: For some hosts, the name or IP address to listen on. By default a worker listens
+            where `ssh` reached it.
+        env: Variables to add to the environment of the workers, and so of their procs.
+        log_dir: A folder in which to keep the workers' output. By default it goes to temporary
+            files, which `kill()` removes.
     """
 
     meshes: Mapping[str, Sequence[str]]

@@ -1,4 +1,4 @@
-"""Handles to another actor's live memory. See docs/rdma.md."""
+"""Buffers through which one actor reads and writes another's memory. See docs/rdma.md."""
 
 from monarch.rdma._action import RDMAAction
 from monarch.rdma._buffer import RDMABuffer
@@ -24,20 +24,23 @@ __all__ = [
 
 
 def is_available() -> bool:
-    """Whether RDMABuffer works, which it always does."""
+    """Returns whether `RDMABuffer` can be used, which is always True: it needs no hardware."""
     return True
 
 
 def is_ibverbs_available() -> bool:
-    """Whether RDMA hardware is used, which it never is."""
+    """Returns whether RDMA hardware is used, which is always False."""
     return False
 
 
 def is_rdma_available() -> bool:
-    """Another name for `is_ibverbs_available`."""
+    """Returns whether RDMA hardware is used, as `is_ibverbs_available` does: always False."""
     return False
 
 
 def get_rdma_backend() -> str:
-    """The route between machines. `RDMABuffer.backend` gives the one that a buffer takes."""
+    """Returns the route that transfers take between machines, which is always "tcp".
+
+    `RDMABuffer.backend` gives the route of one buffer, which may be faster on the same machine.
+    """
     return "tcp"

@@ -32,24 +32,54 @@ def together(
 
 
 class RDMAAction:
-    """A batch of reads and writes, which run in no set order. It can be submitted many times."""
+    """A batch of reads and writes of `RDMABuffer`s, which `submit` starts together.
+
+    Each step is checked as it is added. The steps run in no set order, and the batch can be
+    submitted many times.
+    """
 
     def __init__(self) -> None:
         self._steps: list[tuple[RDMABuffer, Callable[[float | None], Future[Any]]]] = []
 
     def read_remote(self, dst: object, src: RDMABuffer) -> Self:
-        """As `src.read_into(dst)`."""
+        """Adds a step that does `src.read_into(dst)`, and returns this batch.
+
+        Args:
+            dst: The local tensor, array or buffer to fill.
+            src: The buffer to read.
+
+        Raises:
+            ValueError: `dst` is read-only or not contiguous, or `src` is of another job than the
+                earlier steps.
+        """
         plan = self._accept(src)._plan_read(memory_of(dst, "dst"), None)
         self._steps.append((src, partial(src._read, *plan)))
         return self
 
     def write_remote(self, dst: RDMABuffer, src: object) -> Self:
-        """As `dst.write_from(src)`."""
+        """Adds a step that does `dst.write_from(src)`, and returns this batch.
+
+        Args:
+            dst: The buffer to write to.
+            src: The local tensor, array or buffer to copy.
+
+        Raises:
+            ValueError: `src` does not fit or is not contiguous, or `dst` is read-only or of another
+                job than the earlier steps.
+        """
         plan = self._accept(dst)._plan_write(memory_of(src, "src"), 0)
         self._steps.append((dst, partial(dst._write, *plan)))
         return self
 
     def submit(self, *, timeout: float | None = DEFAULT_TIMEOUT_S) -> Future[None]:
+        """Starts every step of the batch.
+
+        Args:
+            timeout: The most seconds that each step may take, or None for no limit.
+
+        Returns:
+            A Future that resolves when every step is over, and only then raises the first error.
+        """
         check_timeout(timeout)
         return together([(buffer, step(timeout)) for buffer, step in self._steps], lambda _: None)
 

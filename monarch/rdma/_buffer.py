@@ -13,10 +13,23 @@ DEFAULT_TIMEOUT_S = 60.0
 
 
 class RDMABuffer:
-    """Names a contiguous tensor, array or buffer of the actor that makes it.
+    """A handle to memory of the actor that makes it, its owner. Send it to other actors, and they
+    can read and write that memory while the owner is busy.
 
-    The memory is kept alive until `drop()`, or until that actor ends. A transfer starts at once;
-    leave its local memory alone until its Future has resolved.
+    The memory stays alive until `drop()`, or until the owner ends. Nothing locks it.
+
+    A transfer copies raw bytes and starts at once; leave its local memory alone until its Future
+    resolves. That Future raises `RuntimeError` if the buffer was dropped, `SupervisionError` if the
+    owner has ended, and `TimeoutError` if a transfer by the "tcp" route ran out of time. A timeout
+    does not interrupt the other routes. See docs/rdma.md.
+
+    Args:
+        data: A contiguous tensor, numpy array or other buffer, of any shape and dtype. A CPU
+            tensor's storage may move to shared memory, and can no longer be resized.
+
+    Raises:
+        ValueError: It is not contiguous, holds Python objects, or is a sparse, meta or quantized
+            tensor.
     """
 
     _dropped: Future[None] | None = None
@@ -26,37 +39,67 @@ class RDMABuffer:
 
     @property
     def owner(self) -> str:
-        """The id of the actor whose memory it is."""
+        """The id of the actor whose memory this is."""
         return self._handle.owner
 
     @property
     def backend(self) -> str:
-        """The route that transfers take from here: "shm", "cma" or "tcp"."""
+        """The route that the caller's transfers take to this buffer.
+
+        It is "shm" (shared memory), "cma" (the kernel copies between processes) or "tcp"
+        (messages).
+        """
         return self._transfers().route(self._handle)
 
     def size(self) -> int:
-        """In bytes."""
+        """Returns the size of the buffer in bytes."""
         return self._handle.size
 
     def read_into(
         self, dst: object, offset: int | None = None, timeout: float | None = DEFAULT_TIMEOUT_S
     ) -> Future[int]:
-        """Fills `dst` from `offset` bytes into the buffer, and gives the count of bytes read.
+        """Copies bytes from the buffer into local memory.
 
-        With no offset, `dst` may be larger than the buffer, and then its start is filled.
+        Args:
+            dst: The contiguous tensor, array or buffer to fill.
+            offset: The byte of the buffer at which to begin. With None it begins at 0, and `dst`
+                may be larger than the buffer, in which case only its start is filled.
+            timeout: The most seconds that it may take, or None for no limit.
+
+        Returns:
+            A Future of the number of bytes read.
+
+        Raises:
+            ValueError: `dst` is read-only or not contiguous, or the range is outside the buffer.
         """
         return self._read(*self._plan_read(memory_of(dst, "dst"), offset), timeout)
 
     def write_from(
         self, src: object, offset: int = 0, timeout: float | None = DEFAULT_TIMEOUT_S
     ) -> Future[None]:
-        """Copies all of `src` to `offset` bytes into the buffer."""
+        """Copies local memory into the buffer. `write` is another name for this method.
+
+        Args:
+            src: The contiguous tensor, array or buffer to copy, all of which must fit.
+            offset: The byte of the buffer at which to begin.
+            timeout: The most seconds that it may take, or None for no limit.
+
+        Returns:
+            A Future that resolves when the bytes are in the owner's memory.
+
+        Raises:
+            ValueError: The buffer is read-only, `src` is not contiguous, or it does not fit.
+        """
         return self._write(*self._plan_write(memory_of(src, "src"), offset), timeout)
 
     write = write_from
 
     def drop(self) -> Future[None]:
-        """Releases the memory for every copy of the handle. Once it resolves, no write lands."""
+        """Releases the memory, so that transfers through any copy of this handle fail.
+
+        Returns:
+            A Future. Once it has resolved, no transfer touches the memory.
+        """
         if self._dropped is None:
             self._dropped = self._transfers().drop(self._handle)
         return self._dropped

@@ -63,9 +63,17 @@ def _order(tensor: Any) -> tuple[int, ...]:
 
 
 class TensorBuffer:
-    """Names the tensors in a tree of dicts, lists and tuples, of any dtypes and strides.
+    """A handle to all the tensors in a tree, such as a state dict, through which other actors can
+    read and write them. It is to a tree what `RDMABuffer` is to one block of memory.
 
-    Other leaves are copied now, and only `read()` gives them back.
+    Its transfers and its lifetime follow the same rules as an `RDMABuffer`'s.
+
+    Args:
+        tree: Nested dicts, lists and tuples, with tensors of any dtypes and strides. Other leaves
+            are copied now, and only `read()` gives them back.
+
+    Raises:
+        ValueError: The tree holds no tensor, or a sparse, meta or quantized one.
     """
 
     def __init__(self, tree: Any) -> None:
@@ -85,24 +93,43 @@ class TensorBuffer:
 
     @property
     def owner(self) -> str:
+        """The id of the actor whose tensors these are."""
         return self._buffers()[0].owner
 
     @property
     def backend(self) -> str:
-        """The slowest route that any of its tensors takes from here."""
+        """The slowest route from the caller to any of the tensors: "shm", "cma" or "tcp"."""
         routes = (buffer.backend for buffer in self._buffers() if buffer.size())
         return max(routes, key=RDMA_ROUTES.index, default=MESSAGES)
 
     def size(self) -> int:
-        """In bytes."""
+        """Returns the size of all the tensors together, in bytes."""
         return sum(buffer.size() for buffer in self._buffers())
 
     def read_into(self, tree: Any, timeout: float | None = DEFAULT_TIMEOUT_S) -> Future[int]:
-        """Fills a tree with the same keys, shapes and dtypes. Gives the count of bytes read."""
+        """Copies the owner's tensors into local ones.
+
+        Args:
+            tree: A tree whose tensors have the same keys, shapes and dtypes as the owner's.
+            timeout: The most seconds that it may take, or None for no limit.
+
+        Returns:
+            A Future of the number of bytes read.
+
+        Raises:
+            ValueError: The trees differ. The text names the differences, and nothing is copied.
+        """
         return together(self._start_reads(tree, timeout), sum)
 
     def read(self, timeout: float | None = DEFAULT_TIMEOUT_S) -> Future[Any]:
-        """A copy of the tree, with its tensors on the CPU."""
+        """Copies the owner's tensors into a new tree, on the CPU.
+
+        Args:
+            timeout: The most seconds that it may take, or None for no limit.
+
+        Returns:
+            A Future of the tree. Its other leaves are as they were when the buffer was made.
+        """
         import torch
 
         def allocate(path: Path, leaf: Any) -> Any:
@@ -115,11 +142,28 @@ class TensorBuffer:
         return together(self._start_reads(tree, timeout), lambda _: tree)
 
     def write_from(self, tree: Any, timeout: float | None = DEFAULT_TIMEOUT_S) -> Future[None]:
+        """Copies local tensors into the owner's.
+
+        Args:
+            tree: A tree whose tensors have the same keys, shapes and dtypes as the owner's.
+            timeout: The most seconds that it may take, or None for no limit.
+
+        Returns:
+            A Future that resolves when every tensor has been written.
+
+        Raises:
+            ValueError: The trees differ. The text names the differences, and nothing is copied.
+        """
         check_timeout(timeout)
         plans = [(b, b._plan_write(memory, 0)) for b, memory in self._matched(tree, True)]
         return together([(b, b._write(*plan, timeout)) for b, plan in plans], lambda _: None)
 
     def drop(self) -> Future[None]:
+        """Releases every tensor, so that transfers through any copy of this handle fail.
+
+        Returns:
+            A Future. Once it has resolved, no transfer touches the tensors.
+        """
         return together([(buffer, buffer.drop()) for buffer in self._buffers()], lambda _: None)
 
     def __repr__(self) -> str:

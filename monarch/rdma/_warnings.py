@@ -1,10 +1,12 @@
 class RDMAReadTransferWarning(UserWarning):
-    """A read into GPU memory is staged through host memory."""
+    """The warning that a read's destination is on a GPU, so the data goes through host memory."""
 
 
 class RDMAWriteTransferWarning(UserWarning):
-    """A write from GPU memory is staged through host memory."""
+    """The warning that a write's source is on a GPU, so the data goes through host memory."""
 
 
 class RDMATcpFallbackWarning(UserWarning):
-    """The system bars direct access to an owner on this machine, so its I/O thread must serve."""
+    """The warning that the system bars direct access to a buffer on this same machine, so transfers
+    take the slower "tcp" route.
+    """

@@ -25,9 +25,16 @@ def checked_size(label: object, size: Any) -> int:
 
 
 class Extent(Mapping[str, int]):
-    """An ordered mapping from label to size.
+    """The dimensions of a mesh, as a read-only mapping from label to size, outermost first.
 
-    As with OrderedDict, order counts between two Extents but not against other mappings.
+    As with OrderedDict, order counts when two Extents are compared, but not against other mappings.
+
+    Args:
+        labels: The name of each dimension.
+        sizes: The size of each.
+
+    Raises:
+        ValueError: A label repeats, a size is not an int of at least 1, or their numbers differ.
     """
 
     __slots__ = ("_labels", "_nelements", "_sizes")
@@ -54,18 +61,28 @@ class Extent(Mapping[str, int]):
 
     @property
     def labels(self) -> list[str]:
+        """The names of the dimensions, outermost first."""
         return list(self._labels)
 
     @property
     def sizes(self) -> list[int]:
+        """The sizes of the dimensions, in the order of `labels`."""
         return list(self._sizes)
 
     @property
     def nelements(self) -> int:
+        """The number of ranks, which is the product of the sizes."""
         return self._nelements
 
     def dimension_of(self, label: str) -> int:
-        """Which dimension has `label`, counting from the outermost."""
+        """Returns the index of a dimension, counting from 0 for the outermost.
+
+        Args:
+            label: The dimension's name.
+
+        Raises:
+            ValueError: There is no such dimension. The error is a KeyError too.
+        """
         try:
             return self._labels.index(label)
         except ValueError:

@@ -39,7 +39,17 @@ class MeshTrait:
         raise NotImplementedError(f"{type(self).__name__} must define _new_with_shape")
 
     def slice(self, /, **selections: SupportsIndex | builtins.slice) -> Self:
-        """Select along dimensions: an int removes its dimension and a slice keeps it."""
+        """Returns a part of this mesh, as in `mesh.slice(hosts=0, gpus=slice(0, 4))`.
+
+        Args:
+            **selections: For each dimension to narrow, an int, which removes the dimension, or a
+                `slice`, which keeps it.
+
+        Raises:
+            TypeError: The mesh has no such dimension.
+            IndexError: An int is negative or out of range.
+            ValueError: A slice is empty, or has a negative step.
+        """
         shape = self._shape
         for label in selections:
             if label not in shape.extent:
@@ -52,22 +62,49 @@ class MeshTrait:
         return self._new_with_shape(shape)
 
     def split(self, /, **labels_and_sizes: Sequence[str] | SupportsIndex) -> Self:
-        """Replace dimensions in place, as in `split(gpus=("dp", "tp"), tp=2)`.
+        """Returns the same ranks with dimensions divided, as in `split(gpus=("dp", "tp"), tp=2)`.
 
-        The first label is outermost. One size of each split may be left to inference.
+        Args:
+            **labels_and_sizes: For each dimension to divide, the labels of its parts, outermost
+                first; and for each part, its size. One size of each split may be left out.
+
+        Raises:
+            ValueError: A label is unknown or repeats, or the sizes do not divide a dimension
+                exactly.
         """
         return self._new_with_shape(split_shape(self._shape, labels_and_sizes))
 
     def rename(self, /, **new_labels: str) -> Self:
-        """Relabel dimensions, as in `rename(hosts="dp")`."""
+        """Returns the same ranks with dimensions renamed, as in `rename(hosts="dp")`.
+
+        Args:
+            **new_labels: For each dimension to rename, its new label.
+
+        Raises:
+            ValueError: The mesh has no such dimension, or two would have the same label.
+        """
         return self._new_with_shape(rename_shape(self._shape, new_labels))
 
     def flatten(self, name: str) -> Self:
-        """Merge all dimensions into one. The ranks must be consecutive."""
+        """Returns the same ranks, in the same order, along a single dimension.
+
+        Args:
+            name: That dimension's label.
+
+        Raises:
+            ValueError: The ranks are not consecutive, as in a slice that skips some.
+        """
         return self._new_with_shape(flatten_shape(self._shape, name))
 
     def size(self, dim: str | Sequence[str] | None = None) -> int:
-        """The size of the whole mesh, of one dimension, or of several multiplied."""
+        """Returns the number of ranks in the mesh, or along some of its dimensions.
+
+        Args:
+            dim: One dimension's label, or several, whose sizes are multiplied. None means all.
+
+        Raises:
+            ValueError: The mesh has no such dimension. The error is a KeyError too.
+        """
         extent = self._shape.extent
         if dim is None:
             return extent.nelements
@@ -77,12 +114,12 @@ class MeshTrait:
 
     @_ShadowableProperty
     def sizes(self) -> dict[str, int]:
-        """The size of each dimension, outermost first."""
+        """A dict from each dimension's label to its size, outermost first."""
         return dict(self._shape.extent)
 
     @_ShadowableProperty
     def extent(self) -> Extent:
-        """The labels and sizes of the dimensions."""
+        """The labels and sizes of the dimensions, as an `Extent`."""
         return self._shape.extent
 
     def __len__(self) -> int:

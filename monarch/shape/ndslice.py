@@ -20,7 +20,21 @@ def row_major_strides(sizes: Sequence[int], innermost: int = 1) -> list[int]:
 
 
 class NDSlice:
-    """The row-major sequence of `offset + sum(coordinate * stride)`."""
+    """An n-dimensional array of ranks, which is described by an offset, sizes and strides as a
+    tensor's memory is.
+
+    The rank at given coordinates is `offset + sum(coordinate * stride)`. It is also a sequence of
+    those ranks in row-major order, and an index into that sequence is called a position.
+
+    Args:
+        offset: The first rank.
+        sizes: The size of each dimension, outermost first.
+        strides: For each dimension, how far apart in rank two neighbours along it are.
+
+    Raises:
+        ValueError: The offset is negative, a size or stride is under 1, their numbers differ, or a
+            stride does not step past all that the smaller ones reach.
+    """
 
     __slots__ = ("_length", "_offset", "_sizes", "_strides", "_widest_first")
 
@@ -62,13 +76,23 @@ class NDSlice:
 
     @staticmethod
     def new_row_major(sizes: Iterable[SupportsIndex]) -> "NDSlice":
-        """The ranks 0, 1, 2, ... arranged in `sizes`."""
+        """Returns the ranks 0, 1, 2, ... arranged so that the last dimension varies fastest.
+
+        Args:
+            sizes: The size of each dimension, outermost first.
+        """
         int_sizes = [operator.index(size) for size in sizes]
         return NDSlice(offset=0, sizes=int_sizes, strides=row_major_strides(int_sizes))
 
     @staticmethod
     def from_list(ranks: Iterable[SupportsIndex]) -> "list[NDSlice]":
-        """Cut `ranks` greedily into rising constant-step runs; chained, they give `ranks` back."""
+        """Divides a list of ranks into one-dimensional slices, which in turn give that list back.
+
+        Each slice is the longest run, from where the last ended, that rises by a constant step.
+
+        Args:
+            ranks: The ranks, in any order.
+        """
         values = [operator.index(rank) for rank in ranks]
         runs = []
         start = 0
@@ -85,23 +109,27 @@ class NDSlice:
 
     @property
     def offset(self) -> int:
+        """The first rank, whose coordinates are all 0."""
         return self._offset
 
     @property
     def sizes(self) -> list[int]:
+        """The size of each dimension, outermost first."""
         return list(self._sizes)
 
     @property
     def strides(self) -> list[int]:
+        """The difference in rank between neighbours along each dimension."""
         return list(self._strides)
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions."""
         return len(self._sizes)
 
     @property
     def is_dense(self) -> bool:
-        """Whether iteration counts up from the offset without a gap."""
+        """Whether the ranks count up from the offset without a gap."""
         expected = 1
         for size, stride in zip(reversed(self._sizes), reversed(self._strides), strict=True):
             if size > 1 and stride != expected:
@@ -110,7 +138,14 @@ class NDSlice:
         return True
 
     def get(self, position: SupportsIndex) -> int:
-        """The rank at `position`, which unlike a subscript may not be negative."""
+        """Returns the rank at a position. `index` is its inverse.
+
+        Args:
+            position: An index into the ranks in row-major order, from 0.
+
+        Raises:
+            IndexError: The position is negative or out of range.
+        """
         rest = operator.index(position)
         if not 0 <= rest < self._length:
             raise IndexError(f"position {rest} is out of range for {self._length} ranks")
@@ -121,7 +156,14 @@ class NDSlice:
         return rank
 
     def nditem(self, coordinates: Iterable[SupportsIndex]) -> int:
-        """The rank at `coordinates`, one for each dimension."""
+        """Returns the rank at some coordinates. `coordinates` is its inverse.
+
+        Args:
+            coordinates: An index for each dimension.
+
+        Raises:
+            IndexError: An index is out of range, or their number is wrong.
+        """
         indices = [operator.index(coordinate) for coordinate in coordinates]
         if len(indices) != len(self._sizes) or not all(
             0 <= index < size for index, size in zip(indices, self._sizes, strict=True)
@@ -132,14 +174,28 @@ class NDSlice:
         )
 
     def coordinates(self, rank: SupportsIndex) -> list[int]:
-        """The inverse of `nditem`."""
+        """Returns a rank's index along each dimension. `nditem` is its inverse.
+
+        Args:
+            rank: One of this slice's ranks.
+
+        Raises:
+            ValueError: The rank is not in this slice.
+        """
         coordinates = self._locate(operator.index(rank))
         if coordinates is None:
             raise ValueError(f"rank {rank} is not in {self}")
         return coordinates
 
     def index(self, rank: SupportsIndex) -> int:
-        """The position of `rank`: the inverse of `get`."""
+        """Returns a rank's position in row-major order. `get` is its inverse.
+
+        Args:
+            rank: One of this slice's ranks.
+
+        Raises:
+            ValueError: The rank is not in this slice.
+        """
         position = 0
         for dim, coordinate in enumerate(self.coordinates(rank)):
             position = position * self._sizes[dim] + coordinate

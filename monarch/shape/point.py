@@ -10,11 +10,18 @@ from monarch.shape.shape import Shape
 
 
 class Point(Mapping[str, int]):
-    """A mapping from label to index, so that `mesh.slice(**point)` picks this place.
+    """One place in a mesh, as a read-only mapping from each dimension's label to an index. So
+    `point["gpus"]` is a coordinate, and `mesh.slice(**point)` picks that place.
 
-    `rank` is the row-major position, from 0. A Shape stands for its extent: its offset and
-    strides play no part. Two Points are equal if rank and extent are; against any other
-    mapping, only the indices count.
+    Two Points are equal if their ranks and extents are. Against any other mapping, only the indices
+    count.
+
+    Args:
+        rank: The place's position in row-major order, from 0.
+        extent: The mesh's dimensions. Of a Shape, only the labels and sizes are used.
+
+    Raises:
+        ValueError: The rank is out of range.
     """
 
     # One is made for every reply, so the indices are worked out only on demand.
@@ -30,10 +37,12 @@ class Point(Mapping[str, int]):
 
     @property
     def rank(self) -> int:
+        """The position of this place in row-major order, from 0."""
         return self._rank
 
     @property
     def extent(self) -> Extent:
+        """The labels and sizes of the mesh that this is a place in."""
         return self._extent
 
     @property
@@ -42,6 +51,14 @@ class Point(Mapping[str, int]):
         return Shape.from_sizes(self._extent)
 
     def size(self, label: str) -> int:
+        """Returns the size of one dimension of the mesh that this is a place in.
+
+        Args:
+            label: The dimension's name.
+
+        Raises:
+            ValueError: There is no such dimension. The error is a KeyError too.
+        """
         return self._extent[label]
 
     def __getitem__(self, label: str) -> int:

@@ -9,7 +9,17 @@ from monarch.shape.ndslice import NDSlice
 
 
 class Shape:
-    """The ranks of a mesh, arranged along labelled dimensions."""
+    """The ranks of a mesh, arranged along labelled dimensions.
+
+    Selecting a part keeps each rank's number, so the part says which ranks of the whole it holds.
+
+    Args:
+        labels: The name of each dimension, outermost first.
+        ndslice: The ranks, with a dimension for each label.
+
+    Raises:
+        ValueError: A label repeats, or there is not one for each dimension.
+    """
 
     __slots__ = ("_extent", "_ndslice")
 
@@ -19,36 +29,63 @@ class Shape:
 
     @staticmethod
     def from_sizes(sizes: Mapping[str, SupportsIndex]) -> "Shape":
-        """The ranks 0, 1, 2, ... in row-major order, with the first label outermost."""
+        """Returns the shape of a whole mesh, whose ranks are 0, 1, 2, ... in row-major order.
+
+        Args:
+            sizes: The size of each dimension by its label, outermost first.
+
+        Raises:
+            ValueError: A size is not an int of at least 1.
+        """
         extent = Extent(sizes.keys(), sizes.values())
         return Shape(extent.labels, NDSlice.new_row_major(extent.sizes))
 
     @staticmethod
     def unity() -> "Shape":
-        """The shape with no dimensions, whose one element is rank 0."""
+        """Returns the shape with no dimensions, whose one element is rank 0."""
         return Shape.from_sizes({})
 
     @property
     def labels(self) -> list[str]:
+        """The names of the dimensions, outermost first."""
         return self._extent.labels
 
     @property
     def ndslice(self) -> NDSlice:
+        """The ranks without the labels, as an `NDSlice`."""
         return self._ndslice
 
     @property
     def extent(self) -> Extent:
+        """The labels and sizes without the ranks, as an `Extent`."""
         return self._extent
 
     def ranks(self) -> list[int]:
+        """Returns a list of the ranks, in row-major order."""
         return list(self._ndslice)
 
     def coordinates(self, rank: SupportsIndex) -> dict[str, int]:
-        """Where `rank`, an element of `ndslice`, lies along each dimension."""
+        """Returns a rank's index along each dimension, in a dict by label.
+
+        Args:
+            rank: One of `ranks()`.
+
+        Raises:
+            ValueError: The rank is not in this shape.
+        """
         return dict(zip(self._extent, self._ndslice.coordinates(rank), strict=True))
 
     def at(self, label: str, index: SupportsIndex) -> "Shape":
-        """Fix one dimension at `index`, which removes it."""
+        """Returns the part at one index of a dimension, without that dimension.
+
+        Args:
+            label: The dimension's name.
+            index: The index along it, from 0.
+
+        Raises:
+            ValueError: There is no such dimension.
+            IndexError: The index is negative or out of range.
+        """
         dim = self._extent.dimension_of(label)
         labels, sizes, strides = self.labels, self._ndslice.sizes, self._ndslice.strides
         try:
@@ -64,14 +101,26 @@ class Shape:
         return Shape(labels, NDSlice(offset=offset, sizes=sizes, strides=strides))
 
     def index(self, /, **coordinates: SupportsIndex) -> "Shape":
-        """`at` for several dimensions at once."""
+        """Returns the part at one index of each of several dimensions, as `at` does for one.
+
+        Args:
+            **coordinates: An index for each dimension to remove.
+        """
         shape = self
         for label, index in coordinates.items():
             shape = shape.at(label, index)
         return shape
 
     def select(self, label: str, selection: slice) -> "Shape":
-        """Narrow one dimension, with the bounds and length of slicing a list."""
+        """Returns the part in a range of one dimension, and keeps that dimension.
+
+        Args:
+            label: The dimension's name.
+            selection: A `slice`, whose bounds work as they do on a list.
+
+        Raises:
+            ValueError: There is no such dimension, or the slice is empty or has a negative step.
+        """
         dim = self._extent.dimension_of(label)
         sizes, strides = self._ndslice.sizes, self._ndslice.strides
         if not isinstance(selection, slice):

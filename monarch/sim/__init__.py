@@ -1,4 +1,8 @@
-"""The deterministic simulator, its faults and its search. See docs/simulation.md."""
+"""Testing in simulation: deterministic runs, the faults to inject into them, and a search for those
+that break a program. See docs/simulation.md.
+
+For estimates of step time and memory, see `monarch.Simulator`.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -14,18 +14,32 @@ if TYPE_CHECKING:
 
 
 class ByHand:
-    """Each takes any host, proc or actor mesh, or a slice of one."""
+    """The methods of `Simulation` that cause a fault now, and not from a plan."""
 
     _world: "World"
 
     def inject(self, fault: AnyFault) -> None:
-        """Adds a fault to the run. With `at=None` it strikes now."""
+        """Adds a fault to the run.
+
+        Args:
+            fault: A fault such as `Crash({"gpus": 1})`. With no `at`, it strikes now.
+
+        Raises:
+            RuntimeError: This simulation has ended.
+        """
         self._require_running()
         self._world.injector.add(FaultPlan([fault])[0], at_once=True)
         _halt_if_struck()
 
     def kill(self, mesh: object) -> None:
-        """As SIGKILL would."""
+        """Kills a mesh's processes now, as SIGKILL would. For an actor mesh, those are its procs.
+
+        Args:
+            mesh: A host, proc or actor mesh of this simulation, or a slice of one.
+
+        Raises:
+            ValueError: The mesh is of another job, or includes the controller's proc or host.
+        """
         nodes = self._nodes(mesh, "kill")
         self._record(Crash, nodes)
         for node in nodes:
@@ -33,7 +47,14 @@ class ByHand:
         _halt_if_struck()
 
     def pause(self, mesh: object) -> None:
-        """Freezes it until `resume`, as SIGSTOP would."""
+        """Freezes a mesh's processes until `resume`, as SIGSTOP would.
+
+        Args:
+            mesh: A host, proc or actor mesh of this simulation, or a slice of one.
+
+        Raises:
+            ValueError: The mesh is of another job, or includes the controller's proc or host.
+        """
         nodes = self._nodes(mesh, "pause")
         self._record(Hang, nodes)
         for node in dict.fromkeys(nodes + self._procs_in(nodes)):
@@ -41,13 +62,31 @@ class ByHand:
         _halt_if_struck()
 
     def resume(self, mesh: object) -> None:
+        """Lets processes that `pause` froze run again, as SIGCONT would.
+
+        Args:
+            mesh: A host, proc or actor mesh of this simulation, or a slice of one.
+
+        Raises:
+            ValueError: The mesh is of another job, or includes the controller's proc or host.
+        """
         nodes = self._nodes(mesh, "resume")
         for node in dict.fromkeys(nodes + self._procs_in(nodes)):
             self._world.effects.on_node(node, SimProc.resume)
             self._world.observer.note("heal", node, "")
 
     def partition(self, mesh: object, other: object = None) -> None:
-        """Holds all traffic between its hosts and `other`'s, or all the rest, until `heal`."""
+        """Cuts a mesh's hosts off from other hosts, and holds the traffic between them until
+        `heal`.
+
+        Args:
+            mesh: A host, proc or actor mesh of this simulation, or a slice of one.
+            other: A mesh whose hosts are the other side. By default that is all other hosts.
+
+        Raises:
+            ValueError: The two sides share a host; or with no `other`, the mesh is on the
+                controller's host.
+        """
         hosts = self._hosts(mesh)
         others = None if other is None else self._hosts(other)
         if others is None and any(map(self._world.effects.is_controllers_host, hosts)):
@@ -61,7 +100,7 @@ class ByHand:
         self._world.effects.cut_off(hosts, False, others)
 
     def heal(self) -> None:
-        """Ends every partition."""
+        """Ends every partition, so that the traffic that was held goes on."""
         self._world.effects.heal()
 
     def _require_running(self) -> None:

@@ -4,13 +4,20 @@ from monarch.runtime.errors import MeshFailure
 
 
 class Deadlock(Exception):
-    """The controller is waiting, and nothing can ever happen again."""
+    """The error that a simulated controller gets when it is waiting and nothing can ever happen
+    again. Its text says who waits for what.
+    """
 
 
 class UnhandledFailure(BaseException):
-    """Raised where a real controller would get KeyboardInterrupt for an unhandled fault.
+    """The error that a simulated controller gets when a mesh that it owns fails and nothing handles
+    that. A real controller would get KeyboardInterrupt.
 
-    Like that, it passes `except Exception`. Once out of its Simulation, it is an Exception too.
+    Like KeyboardInterrupt, it passes through `except Exception` in the program. Once it has left
+    its Simulation, it is an Exception too.
+
+    Attributes:
+        failure: The `MeshFailure`, which says what failed and why.
     """
 
     def __init__(self, failure: MeshFailure) -> None:
@@ -30,7 +37,9 @@ class Abandoned(BaseException):
 
 
 class Nondeterminism(AssertionError):
-    """Two runs that should have been the same were not."""
+    """The error that `check_determinism` and `explore` raise when two runs with the same seed and
+    faults differ.
+    """
 
 
 class _UnhandledFailureError(UnhandledFailure, Exception):

@@ -18,7 +18,13 @@ from monarch.sim._simulation import Simulation
 
 
 def settings(test: Any = None, /, **changes: Any) -> Any:
-    """`hypothesis.settings` with no wall-clock deadline: `@settings` or `@settings(...)`."""
+    """Makes `hypothesis.settings` that suit simulations, with no deadline and no health check for
+    slowness. Use it as `@settings` or `@settings(max_examples=10)`.
+
+    Args:
+        test: The test, when this is used as a bare decorator.
+        **changes: More arguments for `hypothesis.settings`.
+    """
     suppressed = {*hypothesis.settings().suppress_health_check, hypothesis.HealthCheck.too_slow}
     chosen = hypothesis.settings(
         **{"deadline": None, "suppress_health_check": list(suppressed), **changes}
@@ -27,10 +33,17 @@ def settings(test: Any = None, /, **changes: Any) -> Any:
 
 
 class SimulationMachine(stateful.RuleBasedStateMachine):
-    """Each example runs in its own Simulation, `self.sim`. Rules and invariants may be async.
+    """A base class for Hypothesis state machines, which runs each example in a new `Simulation` and
+    injects faults between your rules.
 
-    Call `super().__init__()` first, and `super().teardown()` last. The machine's own rules let
-    time pass, and strike running procs with up to `max_faults` faults of `fault_kinds`.
+    Rules and invariants may be async. If you override them, call `super().__init__(**options)`
+    first and `super().teardown()` last.
+
+    Attributes:
+        sim: This example's Simulation, which has been entered.
+        fault_kinds: The classes of fault to inject; by default, all but `Raise`. Set it on the
+            class.
+        max_faults: The number of fired faults after which it injects no more. Set it on the class.
     """
 
     fault_kinds: ClassVar[tuple[type[Fault], ...]] = DEFAULT_KINDS
@@ -49,13 +62,14 @@ class SimulationMachine(stateful.RuleBasedStateMachine):
             cls.__init__ = _leaving_on_error(cls.__init__)  # type: ignore[method-assign]
 
     def __init__(self, **options: Any) -> None:
-        """`options` are those of `Simulation`."""
+        """Makes and enters the example's Simulation, with `options` as its arguments."""
         super().__init__()
         self.sim = Simulation(**options).__enter__()
         # One loop for all rules, so that a task outlives the rule that started it.
         self._runner = asyncio.Runner(loop_factory=self.sim._world.controller.new_event_loop)
 
     def teardown(self) -> None:
+        """Ends the example's Simulation. An override must call this last."""
         try:
             if sys.exception() is None:
                 self._runner.close()
@@ -64,11 +78,21 @@ class SimulationMachine(stateful.RuleBasedStateMachine):
 
     @stateful.rule(seconds=st.sampled_from((0.001, *DURATIONS_S)))
     def let_time_pass(self, seconds: float) -> None:
+        """Lets virtual time pass. This is a rule, which Hypothesis calls.
+
+        Args:
+            seconds: How much, from a millisecond to two minutes.
+        """
         self.sim.sleep(seconds)
 
     @stateful.precondition(lambda self: self._can_strike())
     @stateful.rule(data=st.data())
     def inject_fault(self, data: st.DataObject) -> None:
+        """Strikes a running proc with one of `fault_kinds`. This is a rule, which Hypothesis calls.
+
+        Args:
+            data: The source from which the proc and the fault are drawn.
+        """
         world = self.sim._world
         mesh, proc = data.draw(
             st.sampled_from(range(len(victims := world.injector.victims()))).map(

@@ -26,10 +26,16 @@ _KIND_OFFSET: Final = 4  # in a frame's header
 
 @dataclasses.dataclass(frozen=True)
 class Network:
-    """Each field is one number, or a pair: within a host, and between hosts.
+    """The speed of a Simulation's network. Each field is one number, or a pair: the figure within a
+    host, and the figure between hosts.
 
-    A message takes `latency` seconds, plus up to `jitter` more at random. One over 64 KiB also
-    takes its size over `bandwidth`, in bytes a second.
+    Args:
+        latency: The seconds that every message takes.
+        jitter: The most seconds that are added to that at random.
+        bandwidth: Bytes a second. Only messages over 64 KiB take time for their size.
+
+    Raises:
+        ValueError: A time is negative or infinite, or a bandwidth is not above 0.
     """
 
     latency: float | Pair = (20e-6, 100e-6)

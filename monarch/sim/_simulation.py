@@ -42,7 +42,24 @@ latest: "Simulation | None" = None  # the last to be opened, for a test report
 
 
 class Simulation(ByHand):
-    """Inside `with Simulation():`, every mesh is simulated and the caller is on its clock."""
+    """One deterministic run of a program, in this process and on a virtual clock, with optional
+    faults.
+
+    Inside `with Simulation() as sim:`, every mesh is simulated, the calling code is the controller,
+    and sleeps take no real time. The same seed and faults give the same run. Each Simulation is
+    used once, and they do not nest. See docs/simulation.md.
+
+    Args:
+        seed: The seed of every random choice, including the order of events.
+        faults: The faults to inject, or a `FaultPlan`, whose own seed wins if it has one.
+        network: The latency, jitter and bandwidth of messages.
+        tensors: Whether "cuda" tensors hold true values ("real") or only shapes ("fake").
+        call_time: The virtual seconds that a call takes besides its sleeps; or a dict of those, by
+            endpoint name.
+        max_time: The virtual seconds after which the controller gets `TimeoutError`.
+        carrier: What actors run on: "thread" or "greenlet". "auto" uses greenlets only for meshes
+            of over 256 procs.
+    """
 
     def __init__(
         self,
@@ -85,26 +102,37 @@ class Simulation(ByHand):
 
     @property
     def now(self) -> float:
-        """Virtual seconds since the start."""
+        """The virtual time, in seconds since the start. It stands still once the run has ended."""
         ended_ns = self._ended_ns
         return (self._world.scheduler.now_ns if ended_ns is None else ended_ns) / NS_PER_S
 
     @property
     def trace(self) -> Trace:
+        """The record of this run's events, which has `events`, `digest()` and `save(path)`."""
         return self._world.observer.trace
 
     @property
     def fired(self) -> list[Fired]:
-        """The faults that took effect: pairs of `time` and `fault`."""
+        """A list of the faults that have struck so far, as named pairs of `time` and `fault`."""
         return list(self._world.injector.fired)
 
     @property
     def tmp_path(self) -> Path:
-        """This run's folder, where `tempfile` points too. A crash can tear an actor's writes."""
+        """This run's temporary folder, where `tempfile` points too.
+
+        Actors' writes there take virtual time, and a crash can leave one unfinished.
+        """
         return self._world.folder.path
 
     def sleep(self, seconds: float) -> None:
-        """Lets that much virtual time pass."""
+        """Lets virtual time pass, while the actors run.
+
+        Args:
+            seconds: How much.
+
+        Raises:
+            ValueError: It is negative or not finite.
+        """
         self._world.sleep(nanoseconds(_require_seconds("sleep", seconds)), "a sleep to end")
 
     @overload
@@ -115,7 +143,21 @@ class Simulation(ByHand):
     def run(self, program: Callable[..., T], /, *args: Any) -> T: ...
 
     def run(self, program: Any, /, *args: Any) -> Any:
-        """Runs a function or coroutine as the controller, entering the simulation if need be."""
+        """Runs a program as this simulation's controller, and returns its result.
+
+        If the simulation has not been entered, this enters it and ends it afterwards. Unlike
+        `with`, it works where an event loop is already running, as in a notebook.
+
+        Args:
+            program: A function, sync or async, or an awaitable.
+            *args: The function's arguments.
+
+        Raises:
+            Deadlock: The program waits for something that can never happen.
+            UnhandledFailure: A mesh that the program owns failed, and nothing handled it.
+            TimeoutError: The run passed `max_time`.
+            RuntimeError: This simulation has ended, or another is running.
+        """
         if not callable(program) and (args or not inspect.isawaitable(program)):
             raise TypeError(f"run takes a function and its arguments, or a coroutine: {program!r}")
         with without_loop(), contextlib.nullcontext() if _entered is self else self:
@@ -229,7 +271,11 @@ def require_outside() -> None:
 
 
 def current() -> Simulation:
-    """The Simulation that has been entered, or else the ambient one, which this starts."""
+    """Returns the Simulation that has been entered, or else the ambient one.
+
+    The ambient simulation is the one that `sim_proc_mesh()` uses outside any `with Simulation()`.
+    This starts it if need be, with seed 0 or pytest's `--sim-seed`.
+    """
     global _ambient
     if _entered is not None:
         return _entered

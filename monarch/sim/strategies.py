@@ -1,4 +1,4 @@
-"""Hypothesis strategies. They need the `test` extra."""
+"""Hypothesis strategies that draw fault plans. They need the `test` extra."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -53,11 +53,23 @@ def fault_plans(
     endpoints: Sequence[str] = (),
     meshes: Mapping[str | int, Mapping[str, int]] | None = None,
 ) -> st.SearchStrategy[FaultPlan]:
-    """Plans for a `hosts` x `gpus` mesh, which shrink to the fewest and mildest faults.
+    """Returns a Hypothesis strategy of `FaultPlan`s, which shrink to the fewest and mildest faults.
 
-    Faults strike at times up to `within` seconds, at deliveries, and inside calls of `endpoints`.
-    Hangs, partitions and slowdowns always end. For several proc meshes, or other dimensions, give
-    `meshes` instead: the sizes of each, by its name or its index in order of creation.
+    Faults strike at set times, as calls are delivered, and inside calls of `endpoints`. Hangs,
+    partitions and slowdowns always end. Unlike `explore`, it knows only what it is told here.
+
+    Args:
+        hosts: The size of the "hosts" dimension of the newest proc mesh, which is the target.
+        gpus: The size of its "gpus" dimension.
+        within: The latest time at which a timed fault strikes, in virtual seconds.
+        kinds: The classes of fault to draw; by default, all but `Raise`.
+        max_faults: The most faults in one plan.
+        endpoints: The names of the endpoints inside whose calls faults may strike.
+        meshes: For several proc meshes or other dimensions, in place of `hosts` and `gpus`: the
+            sizes of each, by its name or creation index, such as `{"workers": {"replicas": 4}}`.
+
+    Raises:
+        ValueError: An argument is malformed, or `meshes` is given with `hosts` or `gpus`.
     """
     targets = _targets(hosts, gpus, meshes)
     if not isinstance(within, int | float) or not 0 < within < math.inf:

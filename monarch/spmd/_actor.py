@@ -15,7 +15,12 @@ _PORTS_TRIED_MAX: Final = 200
 
 
 class SPMDActor(Actor):
-    """Its rank and the world's size are those of the mesh that it was spawned on."""
+    """An actor that gives its proc the environment variables that torchrun would, and can run a
+    training script there.
+
+    Its rank and the world's size are those of the mesh that it was spawned on, whose last dimension
+    gives the local rank.
+    """
 
     def __init__(self) -> None:
         point = current_rank()
@@ -28,7 +33,17 @@ class SPMDActor(Actor):
 
     @endpoint
     def get_host_port(self, use_ipaddr: object = None) -> tuple[str, int]:
-        """This host's name, or with `use_ipaddr` its IP address, and a port that is free on it."""
+        """Returns this host's name and a port that is free on it, for use as the master's.
+
+        A name that does not resolve is replaced by "127.0.0.1".
+
+        Args:
+            use_ipaddr: If true, it gives the host's IPv4 address and not its name. "ipv6" gives its
+                IPv6 address.
+
+        Raises:
+            OSError: The host has no such address, or no free port was found.
+        """
         name = socket.gethostname()
         try:
             if "ipv6" in str(use_ipaddr).lower():
@@ -43,11 +58,30 @@ class SPMDActor(Actor):
 
     @endpoint
     def setup_env(self, master_addr: str, master_port: int) -> None:
+        """Sets `RANK`, `WORLD_SIZE`, `LOCAL_RANK` and torchrun's other variables in this proc.
+
+        Args:
+            master_addr: The value of `MASTER_ADDR`.
+            master_port: The value of `MASTER_PORT`.
+        """
         self._set_environment(master_addr, master_port)
 
     @endpoint
     def main(self, master_addr: str, master_port: int, script_args: Sequence[str]) -> bool:
-        """Runs `[path, *arguments]` or `["-m", module, *arguments]` as `__main__`."""
+        """Sets torchrun's variables in this proc, and then runs a script or module as `__main__`.
+
+        Args:
+            master_addr: The value of `MASTER_ADDR`.
+            master_port: The value of `MASTER_PORT`.
+            script_args: `[path, *arguments]` or `["-m", module, *arguments]`.
+
+        Returns:
+            True, once the script has ended.
+
+        Raises:
+            ValueError: `script_args` is not such a list.
+            RuntimeError: The script exited with a status other than 0.
+        """
         argv = [] if isinstance(script_args, str) else list(map(os.fspath, script_args))
         if argv in ([], ["-m"]):
             raise ValueError(

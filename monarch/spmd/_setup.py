@@ -19,7 +19,23 @@ def setup_torch_elastic_env(
     master_port: int | None = None,
     use_ipaddr: object = None,
 ) -> None:
-    """By default the master is rank 0's host, on a port that is free there."""
+    """Sets torchrun's environment variables on every proc of a mesh, so that actors there can call
+    `torch.distributed.init_process_group`.
+
+    It returns once they are set. Call it again after `replace_failed`.
+
+    Args:
+        procs: A proc mesh, or a slice of one. Its last dimension gives `LOCAL_RANK`.
+        master_addr: The value of `MASTER_ADDR`; by default, the name of rank 0's host.
+        master_port: The value of `MASTER_PORT`; by default, a port that is free there.
+        use_ipaddr: If true, the default address is that host's IPv4 address and not its name.
+            "ipv6" gives its IPv6 address.
+
+    Raises:
+        AssertionError: Only one of `master_addr` and `master_port` is given.
+        ValueError: The port is out of range, or the procs share one environment, as those of
+            `local_proc_mesh` do.
+    """
     master, actors = _begin(procs, master_addr, master_port)
     try:
         master = master or actors.slice(**_origin(procs)).get_host_port.call_one(use_ipaddr).get()
@@ -36,7 +52,20 @@ async def setup_torch_elastic_env_async(
     master_port: int | None = None,
     use_ipaddr: object = None,
 ) -> None:
-    """The same, for a coroutine."""
+    """Sets torchrun's variables on every proc, as `setup_torch_elastic_env` does, in async code.
+
+    Args:
+        procs: A proc mesh, or a slice of one. Its last dimension gives `LOCAL_RANK`.
+        master_addr: The value of `MASTER_ADDR`; by default, the name of rank 0's host.
+        master_port: The value of `MASTER_PORT`; by default, a port that is free there.
+        use_ipaddr: If true, the default address is that host's IPv4 address and not its name.
+            "ipv6" gives its IPv6 address.
+
+    Raises:
+        AssertionError: Only one of `master_addr` and `master_port` is given.
+        ValueError: The port is out of range, or the procs share one environment, as those of
+            `local_proc_mesh` do.
+    """
     master, actors = _begin(procs, master_addr, master_port)
     try:
         master = master or await actors.slice(**_origin(procs)).get_host_port.call_one(use_ipaddr)

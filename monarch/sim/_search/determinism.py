@@ -18,10 +18,19 @@ from monarch.sim._simulation import Simulation
 
 
 def check_determinism(program: Program, seed: int = 0, **options: Any) -> None:
-    """Runs it here, and in a fresh interpreter with another hash seed; the two must agree.
+    """Checks that a seed fixes a program's run, by simulating it both here and in a fresh
+    interpreter with another hash seed.
 
-    They are compared event by event, and then by result if that is plain data. If both runs fail
-    alike, the error is raised. `options` are those of `Simulation`.
+    The runs are compared event by event, and then by result, as far as that is plain data. If both
+    fail alike, the program's own error is raised.
+
+    Args:
+        program: A function of no arguments, sync or async, that cloudpickle can pickle.
+        seed: The seed of both runs.
+        **options: More arguments for `Simulation`, such as `faults`.
+
+    Raises:
+        Nondeterminism: The runs differ. The text shows the first difference.
     """
     _simulation.require_outside()
     other_hash_seed = "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"

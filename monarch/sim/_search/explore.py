@@ -1,4 +1,15 @@
-"""`explore`: learn a program from a clean run, then look for faults that break it."""
+"""`explore`: learn a program from a clean run, then look for faults that break it.
+
+A search has three stages. The first run has no faults, and yields a profile of the program's
+meshes, calls and length (`trial`). Each later run follows a plan that is drawn from that profile
+(`space`). The first plan that fails is then made as simple as it can be (`shrink`).
+
+A plan depends only on the profile, the search's arguments and the run's number, and outcomes are
+read in order of number. So a search finds the same plan whatever the number of `jobs`.
+
+A drawn plan that fails is run again in this process before it is shrunk. If it does not fail in the
+same way, the search raises `Nondeterminism`, and does not report a plan that will not replay.
+"""
 
 import contextlib
 import dataclasses
@@ -21,7 +32,13 @@ _OUTPUT_LINES_MAX: Final = 20
 
 
 class Report(NamedTuple):
-    """Of a search. If few of its faults fired, it showed little."""
+    """A summary of a search, as `explore` returns it. If few faults fired, it showed little.
+
+    Attributes:
+        runs: The number of runs, including the first, which has no faults.
+        faults_planned: The number of faults in all their plans.
+        faults_fired: The number that struck. A fault misses if its moment never comes.
+    """
 
     runs: int
     faults_planned: int
@@ -29,6 +46,7 @@ class Report(NamedTuple):
 
     @property
     def fired_share(self) -> float:
+        """The fraction of the planned faults that struck, or 0 if none were planned."""
         return self.faults_fired / self.faults_planned if self.faults_planned else 0.0
 
     def __str__(self) -> str:
@@ -39,7 +57,13 @@ class Report(NamedTuple):
 
 
 class Counterexample(AssertionError):
-    """`plan` makes the program fail with `error`. `command` replays that."""
+    """The error that `explore` raises when it has found a way to make the program fail.
+
+    Attributes:
+        plan: The simplest `FaultPlan` found that makes it fail.
+        error: What the program raised under that plan.
+        command: Code that replays the failure.
+    """
 
     def __init__(
         self, plan: FaultPlan, error: BaseException, command: str, report: Report, output: str
@@ -83,9 +107,26 @@ def explore(
     jobs: int = 1,
     **options: Any,
 ) -> Report:
-    """Raises a shrunk `Counterexample` if any run fails. `options` are those of `Simulation`.
+    """Simulates a program many times under different faults, in search of a run that fails.
 
-    `program` is a function of no arguments, sync or async, that raises if something is wrong.
+    The first run has no faults, and the others aim faults at what it did. A run fails if it raises,
+    deadlocks, or takes far longer than the first. The runs' output is hidden.
+
+    Args:
+        program: A function of no arguments, sync or async, that raises if something is wrong.
+        runs: The most runs to try, including the first.
+        seed: The seed of the search. Another seed tries other plans.
+        kinds: The classes of fault to inject; by default, all but `Raise`.
+        max_faults: The most faults in one run.
+        jobs: The number of processes that share the runs. Above 1, the program must be picklable.
+        **options: More arguments for `Simulation`, other than `faults`.
+
+    Returns:
+        If every run passed, a report of `runs`, `faults_planned` and `faults_fired`.
+
+    Raises:
+        Counterexample: A run failed. It holds the plan, shrunk to the fewest and mildest faults.
+        Nondeterminism: A run failed, but not in the same way when its plan was repeated.
     """
     return search(Trials(program, options), runs, seed, kinds, max_faults, jobs, Progress())
 

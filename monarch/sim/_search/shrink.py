@@ -1,4 +1,13 @@
-"""Makes a failing plan plain: the fewest, mildest faults, and no special schedule."""
+"""Makes a failing plan plain: the fewest, mildest faults, and no special schedule.
+
+The search is greedy. It tries the plans that are one step simpler than the current one, moves to
+the first that still fails, and starts again. Steps that remove the most come first: dropping
+faults, then message delays, then lowering the seed, and last making one fault milder or earlier.
+
+The result always fails, since it is the given plan or one that `still_fails` accepted. No plan is
+run twice. Unless the attempts run out, no single step from the result still fails; a smaller plan
+that is several steps away may exist.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterator

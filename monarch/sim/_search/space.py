@@ -1,4 +1,11 @@
-"""Draws plans that aim at what a clean run was seen to do."""
+"""Draws plans that aim at what a clean run was seen to do.
+
+A fault is a moment, a target and a kind. The moment is most often inside a call that the profile
+saw, and otherwise a delivery or a time within the run, so that most faults strike. A plan also has
+its own seed and may delay a few messages, which varies the order of events.
+
+Drawing runs nothing and keeps no state, so any process can draw the plan of any run.
+"""
 
 import dataclasses
 import random

@@ -1,4 +1,12 @@
-"""One run of a program under one plan, within a budget, with its output kept aside."""
+"""One run of a program under one plan, within a budget, with its output kept aside.
+
+The clean run has a fixed budget of events. Each later run's budget, of events and of virtual time,
+is a multiple of what the clean run used, so a program that retries for ever fails too. An overrun
+counts even if the program catches the error.
+
+Two failures are the same if their signatures are: the error's type, and the innermost line of the
+program that it passed through. Each run's settings are undone and its folder is removed.
+"""
 
 import contextlib
 import dataclasses
