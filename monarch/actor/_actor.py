@@ -6,11 +6,14 @@ from collections.abc import Generator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
+from monarch._public import public
+
 if TYPE_CHECKING:
     from monarch.actor._host_mesh import HostMesh
     from monarch.runtime.proc import Future
 
 
+@public("monarch.actor")
 class Actor:
     """The base class of actors: objects that live in a proc (a process) and are called by message.
     Subclass it, mark methods with `@endpoint`, and pass the class to `ProcMesh.spawn`.

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
+from monarch._public import public
 from monarch.actor._endpoint import Endpoint, PlainMethod
 from monarch.actor._interface import Interface
 from monarch.actor._mesh import Deed, Mesh
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+@public("monarch.actor")
 class ActorMesh(Mesh[OwnedActors], Generic[T]):
     """A mesh of actors of one class, as `ProcMesh.spawn` returns it. Each endpoint of the class is
     an attribute, so `mesh.step.call()` calls `step` on every actor.

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Final
 
+from monarch._public import public
 from monarch.runtime.nodes import Controller
 from monarch.runtime.proc import Future, Instance, context, resolved
 from monarch.runtime.settings import settings
@@ -21,6 +22,7 @@ _TCP: Final = ("tcp", _BY_HOSTNAME)
 _NO_TLS: Final = "trust_all_connections"
 
 
+@public("monarch.actor")
 class ChannelTransport(enum.Enum):
     """The ways in which a job can listen for connections, as `enable_transport` takes them.
 

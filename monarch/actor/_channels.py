@@ -2,6 +2,7 @@
 
 from typing import Generic, TypeVar
 
+from monarch._public import public
 from monarch.actor import _backend_choice
 from monarch.actor._endpoint import Endpoint
 from monarch.runtime.proc import context
@@ -10,6 +11,7 @@ from monarch.runtime.proc.calling import Port, PortReceiver
 R = TypeVar("R")
 
 
+@public("monarch.actor")
 class Channel(Generic[R]):
     """A channel carries values from any number of senders to one receiver. `Channel.open()` gives
     its two ends, a `Port` and a `PortReceiver`.

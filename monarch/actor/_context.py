@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from monarch._public import public
 from monarch.actor import _backend_choice
 from monarch.actor._proc_mesh import Options, ProcMesh
 from monarch.runtime import messages
@@ -74,6 +75,7 @@ class ActorInstance:
     __repr__ = __str__
 
 
+@public("monarch.actor")
 class Context:
     """A description of the running actor and the message that it is handling, from `context()`.
 
@@ -127,6 +129,7 @@ class _MailboxView(NamedTuple):
     actor_id: str
 
 
+@public("monarch.actor")
 class MonarchContext(NamedTuple):
     """The older form of `Context`: it says which actor is running, and where.
 

@@ -15,6 +15,7 @@ from typing import (
     overload,
 )
 
+from monarch._public import public
 from monarch.runtime.proc import Future
 from monarch.runtime.proc.calling import Port
 from monarch.runtime.proc.serving import EndpointFunction, is_async
@@ -26,6 +27,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
+@public("monarch.actor")
 class EndpointProperty(EndpointFunction, Generic[P, R]):
     """The class attribute that `@endpoint` makes of a method. It cannot be called directly; on a
     spawned mesh, the same name gives an `Endpoint`.

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NoReturn, ParamSpec, Self, TypeVar
 
+from monarch._public import public
 from monarch.actor import _tensors
 from monarch.actor._interface import Method, Propagator, check_arguments, without_first
 from monarch.actor._value_mesh import ValueMesh
@@ -54,6 +55,7 @@ class ValueStream(Generic[R]):
             raise
 
 
+@public("monarch.actor")
 class Endpoint(Generic[P, R]):
     """An actor method as a mesh exposes it, such as `mesh.step`. Call it through one of its
     adverbs: `call`, `call_one`, `choose`, `stream`, `broadcast` or `rref`.
@@ -350,6 +352,7 @@ def send(
     endpoint._invoke(Redirected, target, tuple(args), kwargs, port._address)
 
 
+@public("monarch.actor")
 class Accumulator(Generic[P, R, A]):
     """A wrapper that calls an endpoint on every actor and folds the replies into one value.
 

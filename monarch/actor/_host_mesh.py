@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
+from monarch._public import public
 from monarch.actor._mesh import Deed, Mesh
 from monarch.actor._proc_mesh import Options, ProcMesh
 from monarch.runtime.proc import Future, Proc, all_done, context, resolved
@@ -55,6 +56,7 @@ def default_bootstrap_cmd() -> BootstrapCommand:
     return BootstrapCommand(sys.executable, {})
 
 
+@public("monarch.actor")
 class HostMesh(Mesh[OwnedHosts]):
     """A mesh of hosts (machines), on which `spawn_procs` starts processes.
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, Self
 
+from monarch._public import public
 from monarch.runtime.proc.calling import Claim, Queue
 
 
@@ -10,6 +11,7 @@ class _Event(NamedTuple):
     reason: str
 
 
+@public("monarch.actor")
 class ProcEvent(_Event):
     """An event from `ProcMesh.monitor()`, which is a `ProcEvent.Crashed` or a `ProcEvent.Stopped`.
 
@@ -22,16 +24,19 @@ class ProcEvent(_Event):
     Stopped: "type[ProcEvent]"
 
 
+@public("monarch.actor")
 class Crashed(ProcEvent):
     """The event that the proc at `rank` died, or an actor on it failed, for `reason`."""
 
 
+@public("monarch.actor")
 class Stopped(ProcEvent):
     """The event that the proc at `rank` ended on request, for `reason`."""
 
 
-ProcEvent.Crashed = Crashed
-ProcEvent.Stopped = Stopped
+# Only ProcEvent is exported, so pickle must find these two through it.
+ProcEvent.Crashed, Crashed.__qualname__ = Crashed, "ProcEvent.Crashed"
+ProcEvent.Stopped, Stopped.__qualname__ = Stopped, "ProcEvent.Stopped"
 
 
 class Monitor:

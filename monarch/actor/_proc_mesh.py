@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, cast
 
+from monarch._public import public
 from monarch.actor import _tensors
 from monarch.actor._actor import Actor
 from monarch.actor._actor_mesh import ActorMesh
@@ -31,6 +32,7 @@ class Options(NamedTuple):
     escalate: bool = True
 
 
+@public("monarch.actor")
 class ProcMesh(Mesh[OwnedProcs]):
     """A mesh of procs (processes), on which `spawn` starts actors.
 

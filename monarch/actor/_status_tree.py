@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from monarch._public import public
 from monarch.runtime.messages import INTERNAL
 from monarch.runtime.observe import rank_list
 from monarch.shape import Point
@@ -157,6 +158,7 @@ class StackGroup(NamedTuple):
                 yield f"  {source}"
 
 
+@public("monarch.actor")
 class MeshStatus(NamedTuple):
     """A snapshot of what a mesh's hosts, procs and actors are doing, from `mesh.status()`. It
     prints as a tree, followed by any stacks.

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Generic, Self, TypeVar
 
+from monarch._public import public
 from monarch.shape import MeshTrait, Point, Shape
 
 R = TypeVar("R")
@@ -10,6 +11,7 @@ R = TypeVar("R")
 _ROWS_MAX = 32  # in a repr
 
 
+@public("monarch.actor")
 class ValueMesh(MeshTrait, Generic[R]):
     """A mesh that holds one value for each rank, such as the replies to `Endpoint.call`.
 

@@ -3,6 +3,7 @@
 import builtins
 from typing import Any
 
+from monarch._public import public
 from monarch.actor import _backend_choice
 from monarch.actor._actor import Actor
 from monarch.actor._debugging import debug_client
@@ -15,6 +16,7 @@ from monarch.runtime.proc import Future, context, resolved
 from monarch.runtime.proc.calling import Port
 
 
+@public("monarch.debugger")
 class DebugClient(Actor):
     """The actor through which a program lists the ranks that are parked at breakpoints, and opens a
     console on them. A job has one, which `monarch.actor.debug_client()` returns.

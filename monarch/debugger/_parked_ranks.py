@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Final, NamedTuple
 
+from monarch._public import public
 from monarch.runtime import ids
 from monarch.runtime.errors import Cause
 from monarch.runtime.proc import Proc
@@ -27,6 +28,7 @@ class _Fields(NamedTuple):
     lineno: int
 
 
+@public("monarch.debugger")
 class ParkedRank(_Fields):
     """A record of one rank that is waiting in pdb, as `DebugClient.list` gives it.
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+from monarch._public import public
 from monarch.runtime.settings import parse_seconds
 
 
@@ -71,6 +72,7 @@ def _is_count(value: object, least: int = 0) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and value >= least
 
 
+@public("monarch.sim")
 @dataclass(frozen=True, repr=False)
 class InCall(_Value):
     """A trigger for a fault's `at`: the fault strikes while its target is inside a call of one
@@ -96,6 +98,7 @@ class InCall(_Value):
         self._require_count("after", 0)
 
 
+@public("monarch.sim")
 @dataclass(frozen=True, repr=False)
 class AtMessage(_Value):
     """A trigger for a fault's `at`: the fault strikes as the run's `n`th call reaches an actor.
@@ -145,6 +148,7 @@ class Fault(_Value):
             self._to_seconds("duration")
 
 
+@public("monarch.sim")
 @dataclass(frozen=True, repr=False)
 class Crash(Fault):
     """A fault that kills procs, as SIGKILL does. Their deaths are noticed at once.
@@ -159,6 +163,7 @@ class Crash(Fault):
     """
 
 
+@public("monarch.sim")
 @dataclass(frozen=True, repr=False)
 class HostLoss(Fault):
     """A fault that makes the hosts of some procs vanish without a word, as in a power cut.
@@ -180,6 +185,7 @@ class HostLoss(Fault):
     duration: float | None = None
 
 
+@public("monarch.sim")
 @dataclass(frozen=True, repr=False)
 class Hang(Fault):
     """A fault that freezes procs, as SIGSTOP does. Calls to them wait, and nothing fails.
@@ -197,6 +203,7 @@ class Hang(Fault):
     duration: float | None = None
 
 
+@public("monarch.sim")
 @dataclass(frozen=True, repr=False)
 class Partition(Fault):
     """A fault that cuts the hosts of some procs off from the rest of the network.
@@ -223,6 +230,7 @@ class Partition(Fault):
         self._require("one_way", isinstance(self.one_way, bool), "true or false")
 
 
+@public("monarch.sim")
 @dataclass(frozen=True, repr=False)
 class Disconnect(Fault):
     """A fault that resets the connections of some procs, with data in flight.
@@ -239,6 +247,7 @@ class Disconnect(Fault):
     """
 
 
+@public("monarch.sim")
 @dataclass(frozen=True, repr=False)
 class Slow(Fault):
     """A fault that makes some procs stragglers, whose calls take `factor` times as long.
@@ -264,6 +273,7 @@ class Slow(Fault):
         self._require("factor", valid and self.factor is not True, "a number of at least 1")
 
 
+@public("monarch.sim")
 @dataclass(frozen=True, repr=False)
 class Raise(Fault):
     """A fault that makes the next call on each of some procs raise an exception.
@@ -301,6 +311,7 @@ def checked_kinds(kinds: Iterable[type[Fault]]) -> tuple[type[Fault], ...]:
     return tuple(kind for kind in KINDS if kind in chosen)
 
 
+@public("monarch.sim")
 @dataclass(frozen=True, repr=False)
 class RandomFailures(_Value):
     """A source of faults that strike at random times throughout a run, each on one running proc.

@@ -5,10 +5,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, overload
 
+from monarch._public import public
 from monarch.faults.kinds import AnyFault, Fault, RandomFailures
 from monarch.runtime.settings import parse_seconds
 
 
+@public("monarch.sim")
 @dataclass(frozen=True, init=False, repr=False)
 class FaultPlan(Sequence[AnyFault]):
     """A sequence of faults for one run, with the seed and message delays that reproduce it.

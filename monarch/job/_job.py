@@ -9,12 +9,14 @@ from collections.abc import Callable, Mapping, Sized
 from functools import partial
 from typing import Any, Self
 
+from monarch._public import public
 from monarch.actor import HostMesh, _backend_choice, local_host_mesh
 from monarch.job import _record
 from monarch.job._cache import DEFAULT_PATH, Cache, StrPath, write_private
 from monarch.job._errors import JobError, say
 
 
+@public("monarch.job")
 class JobState:
     """The hosts of a running job, as `JobTrait.state()` returns them. Each mesh is an attribute, so
     `state.trainers` is the `HostMesh` named "trainers".
@@ -51,6 +53,7 @@ class _Run:
     cache: Cache | None = None
 
 
+@public("monarch.job")
 class JobTrait(ABC):
     """The base class of jobs. A job asks a scheduler for named meshes of hosts, which can outlive
     the script and serve its next run.

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from monarch import _job_keeper as keeper
+from monarch._public import public
 from monarch.actor import this_host
 from monarch.job import _record
 from monarch.job._detached import DetachedJob
@@ -19,6 +20,7 @@ from monarch.job._worker_job import (
 )
 
 
+@public("monarch.job")
 @dataclasses.dataclass(eq=False)
 class LocalJob(JobTrait):
     """A job that starts nothing, and whose every mesh is `this_host()`.
@@ -57,6 +59,7 @@ class LocalJob(JobTrait):
         pass
 
 
+@public("monarch.job")
 @dataclasses.dataclass(eq=False)
 class ProcessJob(DetachedJob):
     """A job whose hosts are worker processes on this machine, which outlive the script.

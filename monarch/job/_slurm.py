@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Final, TypedDict
 
 from monarch._job_keeper import START_TIMEOUT_S, end_of, indented
+from monarch._public import public
 from monarch.actor import _backend_choice
 from monarch.job import _record
 from monarch.job import _slurm_tools as slurm
@@ -45,6 +46,7 @@ class _Useless(JobError):
     """The allocation will never give its hosts, so it is given back."""
 
 
+@public("monarch.job")
 @dataclasses.dataclass(eq=False)
 class SlurmJob(WorkerJob):
     """A job that gets its hosts from Slurm: one `sbatch` starts a worker on each node.

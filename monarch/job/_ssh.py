@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Final
 
 from monarch import _job_keeper as keeper
+from monarch._public import public
 from monarch.job import _record
 from monarch.job._detached import DetachedJob
 from monarch.job._worker_job import (
@@ -23,6 +24,7 @@ _OPTIONS: Final = ("-T", "-oBatchMode=yes", "-oConnectTimeout=20", "-oServerAliv
 _SSH_FAILED: Final = 255
 
 
+@public("monarch.job")
 @dataclasses.dataclass(eq=False)
 class SSHJob(DetachedJob):
     """A job that starts a worker on each of some machines through `ssh`, which must be able to log

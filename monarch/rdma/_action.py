@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Self, TypeVar
 
+from monarch._public import public
 from monarch.rdma._buffer import DEFAULT_TIMEOUT_S, RDMABuffer
 from monarch.rdma._regions import memory_of
 from monarch.rdma._transfers import check_timeout
@@ -31,6 +32,7 @@ def together(
     return Mapped(done, finish)
 
 
+@public("monarch.rdma")
 class RDMAAction:
     """A batch of reads and writes of `RDMABuffer`s, which `submit` starts together.
 

@@ -3,6 +3,7 @@
 import operator
 from typing import Any
 
+from monarch._public import public
 from monarch.actor import _backend_choice
 from monarch.rdma._regions import Memory, memory_of
 from monarch.rdma._requests import Handle, dropped_error
@@ -12,6 +13,7 @@ from monarch.runtime.proc import Future, Proc, context, failed
 DEFAULT_TIMEOUT_S = 60.0
 
 
+@public("monarch.rdma")
 class RDMABuffer:
     """A handle to memory of the actor that makes it, its owner. Send it to other actors, and they
     can read and write that memory while the owner is busy.

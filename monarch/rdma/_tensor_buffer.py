@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from monarch._public import public
 from monarch.rdma._action import together
 from monarch.rdma._buffer import DEFAULT_TIMEOUT_S, RDMABuffer, lend
 from monarch.rdma._regions import Memory, is_tensor, memory_of, require_plain
@@ -62,6 +63,7 @@ def _order(tensor: Any) -> tuple[int, ...]:
     return tuple(sorted(range(tensor.ndim), key=lambda dimension: -tensor.stride(dimension)))
 
 
+@public("monarch.rdma")
 class TensorBuffer:
     """A handle to all the tensors in a tree, such as a state dict, through which other actors can
     read and write them. It is to a tree what `RDMABuffer` is to one block of memory.

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from math import prod
 from typing import Any, SupportsIndex
 
+from monarch._public import public
+
 
 class UnknownLabelError(ValueError, KeyError):
     """No dimension has this label. Also a KeyError, as the Mapping protocol needs."""
@@ -24,6 +26,8 @@ def checked_size(label: object, size: Any) -> int:
     raise ValueError(f"size of dimension {label!r} must be an int of at least 1, got {size!r}")
 
 
+# Not monarch.actor, which its user may not have imported: cloudpickle would then copy the class.
+@public("monarch")
 class Extent(Mapping[str, int]):
     """The dimensions of a mesh, as a read-only mapping from label to size, outermost first.
 

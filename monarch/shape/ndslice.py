@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 from typing import Any, SupportsIndex, overload
 
+from monarch._public import public
+
 
 def row_major_strides(sizes: Sequence[int], innermost: int = 1) -> list[int]:
     strides = []
@@ -19,6 +21,7 @@ def row_major_strides(sizes: Sequence[int], innermost: int = 1) -> list[int]:
     return strides[::-1]
 
 
+@public("monarch")
 class NDSlice:
     """An n-dimensional array of ranks, which is described by an offset, sizes and strides as a
     tensor's memory is.

@@ -5,10 +5,12 @@ from collections.abc import Iterator, Mapping
 from math import prod
 from typing import Any, SupportsIndex
 
+from monarch._public import public
 from monarch.shape.extent import Extent
 from monarch.shape.shape import Shape
 
 
+@public("monarch.actor")
 class Point(Mapping[str, int]):
     """One place in a mesh, as a read-only mapping from each dimension's label to an index. So
     `point["gpus"]` is a coordinate, and `mesh.slice(**point)` picks that place.

@@ -4,10 +4,12 @@ import operator
 from collections.abc import Iterable, Mapping
 from typing import Any, SupportsIndex
 
+from monarch._public import public
 from monarch.shape.extent import Extent
 from monarch.shape.ndslice import NDSlice
 
 
+@public("monarch")
 class Shape:
     """The ranks of a mesh, arranged along labelled dimensions.
 

@@ -11,6 +11,7 @@ import hypothesis
 from hypothesis import stateful
 from hypothesis import strategies as st
 
+from monarch._public import public
 from monarch.faults.kinds import Fault, checked_kinds, make_fault
 from monarch.sim._errors import raise_as_exception
 from monarch.sim._search.space import DEFAULT_KINDS, DURATIONS_S, FACTORS, WHOLE_HOST
@@ -32,6 +33,7 @@ def settings(test: Any = None, /, **changes: Any) -> Any:
     return chosen if test is None else chosen(test)
 
 
+@public("monarch.sim")
 class SimulationMachine(stateful.RuleBasedStateMachine):
     """A base class for Hypothesis state machines, which runs each example in a new `Simulation` and
     injects faults between your rules.

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Final, Protocol
 
+from monarch._public import public
 from monarch.runtime.seam import Connection, Receiver
 from monarch.runtime.transport import wire
 from monarch.runtime.util import Buffer
@@ -24,6 +25,7 @@ _PAGE_BYTES: Final = 4096
 _KIND_OFFSET: Final = 4  # in a frame's header
 
 
+@public("monarch.sim")
 @dataclasses.dataclass(frozen=True)
 class Network:
     """The speed of a Simulation's network. Each field is one number, or a pair: the figure within a

@@ -13,6 +13,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self, TypeVar, overload
 
+from monarch._public import public
 from monarch.faults.injector import Fired
 from monarch.faults.kinds import AnyFault
 from monarch.faults.plan import FaultPlan
@@ -41,6 +42,7 @@ _ambient: "Simulation | None" = None
 latest: "Simulation | None" = None  # the last to be opened, for a test report
 
 
+@public("monarch.sim")
 class Simulation(ByHand):
     """One deterministic run of a program, in this process and on a virtual clock, with optional
     faults.

@@ -6,6 +6,7 @@ import socket
 from collections.abc import Sequence
 from typing import Final
 
+from monarch._public import public
 from monarch.actor import Actor, current_rank, endpoint
 from monarch.runtime.util import script
 
@@ -14,6 +15,7 @@ _PORTS: Final = range(20_000, 32_000)
 _PORTS_TRIED_MAX: Final = 200
 
 
+@public("monarch.spmd")
 class SPMDActor(Actor):
     """An actor that gives its proc the environment variables that torchrun would, and can run a
     training script there.

@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, Final, NamedTuple
 
+from monarch._public import public
 from monarch.faults.kinds import Fault, checked_kinds
 from monarch.faults.plan import FaultPlan
 from monarch.runtime.errors import safe_str
@@ -56,6 +57,7 @@ class Report(NamedTuple):
         return f"{self.runs} run{'s' * (self.runs != 1)}; {fired}"
 
 
+@public("monarch.sim")
 class Counterexample(AssertionError):
     """The error that `explore` raises when it has found a way to make the program fail.
 
