@@ -14,7 +14,7 @@ LEFT, WIDTH, STEP = 330, 400, 22
 
 
 def x_of(ratio: float) -> float:
-    return LEFT + WIDTH * math.log10(ratio) / math.log10(200)
+    return LEFT + WIDTH * math.log10(ratio) / math.log10(100)
 
 
 def draw(page: str) -> str:

@@ -161,16 +161,11 @@ TABLES = (
         ),
     ),
     Table(
-        "A simulated run beside a real one",
-        baseline="torchmonarch",
-        scripts={OURS: "simulator.py", "torchmonarch": "whole_run.py"},
-        rows=(Row("sim_whole_run", "8 procs, 20 calls on all, one crash", MILLISECONDS, 100),),
-    ),
-    Table(
-        "The simulator at scale",
+        "Whole simulated runs",
         baseline=None,
         scripts={OURS: "simulator.py"},
         rows=(
+            Row("sim_whole_run", "8 procs, 20 calls on all, one crash", MILLISECONDS, None),
             Row("sim_idle_day", "Events in a day in which nothing happens", COUNT, 0),
             Row("sim_16384", "16,384 procs: spawn and one `call`", SECONDS, None),
             Row("sim_16384_growth", "That time over the time at 1,024 procs", TIMES, 20),

@@ -5,7 +5,7 @@ from collections import Counter
 from unittest import mock
 
 import measure
-from whole_run import Echo
+from simulator import Echo
 
 import monarch
 from monarch.actor import proc_mesh, this_host

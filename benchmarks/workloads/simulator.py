@@ -2,17 +2,27 @@
 
 import functools
 import gc
+import os
 import resource
 import statistics
 
 import measure
-from whole_run import Echo, crash_on_last_call
 
 import monarch
-from monarch.actor import proc_mesh
+import monarch.actor
+from monarch.actor import Actor, current_rank, endpoint, proc_mesh, this_host
 from monarch.sim import Simulation
 
 BATCH = 1_000
+CALLS = 20
+
+
+class Echo(Actor):
+    @endpoint
+    def echo(self, value: int) -> int:
+        if value == CALLS and current_rank().rank == 3:
+            os._exit(1)
+        return value
 
 
 def _round_trips(carrier: str) -> float:
@@ -34,8 +44,18 @@ def sim_threads() -> float:
     return _round_trips("thread")
 
 
+def _crash_on_last_call() -> None:
+    monarch.actor.unhandled_fault_hook = lambda failure: None
+    procs = this_host().spawn_procs(per_host={"gpus": 8})
+    echo = procs.spawn("echo", Echo).echo
+    for value in range(1, CALLS):
+        measure.expect(echo.call(value).get().values(), [value] * 8)
+    measure.expect(type(echo.call(CALLS).exception()).__name__, "SupervisionError")
+    procs.stop().get()
+
+
 def sim_whole_run() -> float:
-    return measure.median_s(lambda: Simulation().run(crash_on_last_call))
+    return measure.median_s(lambda: Simulation().run(_crash_on_last_call))
 
 
 def _spawn_and_call_s(procs: int) -> float:
