@@ -82,6 +82,7 @@ ALIASES: dict[str, dict[str, str]] = {
 MOVED: dict[str, dict[str, str]] = {
     "monarch.actor._controllers": {_ACTOR: "get_or_spawn_controller"},
     "monarch.actor._jobs": {_ACTOR: "ChannelTransport enable_transport shutdown_context"},
+    "monarch.debugger._desk": {"monarch.debugger": "ParkedRank"},
     "monarch.runtime.client": {_ACTOR: "unhandled_fault_hook"},
     "monarch.runtime.future": {_ACTOR: "Future"},
     "monarch.runtime.ports": {_ACTOR: "Port PortReceiver"},

@@ -14,6 +14,7 @@ from monarch.common.remote import Remote
 
 from monarch._aliases import ALIASES, names_in
 from monarch.actor import EndpointProperty
+from monarch.shape.mesh import _ShadowableProperty
 
 DOCS = Path(__file__).parent.parent / "docs"
 PAGE = DOCS / "api.md"
@@ -146,7 +147,7 @@ def members(cls, listed):
     for name, member in sorted(found.items()):
         if name.startswith("_") or any(name in vars(base) for base in others):
             continue
-        if isinstance(member, property | cached_property | EndpointProperty):
+        if isinstance(member, property | cached_property | EndpointProperty | _ShadowableProperty):
             own.append(f"`.{name}`")
         elif inspect.isfunction(member):
             own.append(f"`.{name}{parameters(member, skip=1)}`")

@@ -46,6 +46,8 @@ class Effects(Protocol):
 
 
 class Fired(NamedTuple):
+    """A `fault` that took effect, and the `time` in seconds at which it did."""
+
     time: float
     fault: Fault
 

@@ -5,6 +5,7 @@ import textwrap
 import traceback
 from typing import Any, NamedTuple
 
+from monarch._public import public
 from monarch.runtime.util import Author, author_of
 
 STOPPED = "stopped"  # on request; the only kind that is no failure
@@ -78,8 +79,17 @@ def format_traceback(error: BaseException) -> str:
     return clip("".join(traceback.format_exception(type(error), error, start)))
 
 
+@public("monarch.actor")
 class ActorError(Exception):
-    """An endpoint raised `exception`. The actor is still running."""
+    """The error that a caller gets when an endpoint raised an exception. The actor lives on.
+
+    Its text includes the traceback from the actor's side. Each argument is also an attribute.
+
+    Args:
+        exception: The exception that the endpoint raised, rebuilt in the caller's process.
+        message: A line that says which call failed.
+        remote_traceback: The traceback as text. By default it is taken from `exception`.
+    """
 
     def __init__(
         self,
@@ -98,8 +108,16 @@ class ActorError(Exception):
         return f"{self.message}\n{self.remote_traceback}".rstrip()
 
 
+@public("monarch.actor")
 class MeshFailure:
-    """One failed rank of a mesh, as its owner is told."""
+    """The news that one rank of a mesh has failed, as that mesh's owner receives it.
+
+    An actor gets it in `__supervise__`, and the script in `unhandled_fault_hook`.
+
+    Attributes:
+        mesh_name: The name that the mesh was spawned under, and a suffix that makes it unique.
+        crashed_ranks: A list that holds the one rank that failed.
+    """
 
     def __init__(
         self, mesh_name: str, rank: int, subject: str, cause: Cause, generation: object = None
@@ -111,6 +129,7 @@ class MeshFailure:
         self._cause = cause
 
     def report(self) -> str:
+        """Returns text that says which actor or proc failed and why, with any traceback."""
         if self._cause.kind == STOPPED:
             return f"The {self._subject} was stopped: {self._cause}"
         cause = textwrap.indent(str(self._cause), "  ")
@@ -123,8 +142,22 @@ class MeshFailure:
         )
 
 
+@public("monarch.actor")
 class SupervisionError(RuntimeError):
-    """The actor or proc addressed has failed or was stopped, so there will be no answer."""
+    """The error that a call gives when its actor or proc has failed or was stopped.
+
+    No answer will come, and the call may have run in part or in full. Each attribute is None where
+    it does not apply.
+
+    Attributes:
+        mesh_name: The mesh that was called.
+        endpoint: The name of the endpoint.
+        rank: The rank that ended.
+        host: The name of the host that it was on.
+        pid: The id of its process.
+        exit_code: The code with which that process, or `sys.exit` in the actor, exited.
+        signal: The number of the signal that killed the process.
+    """
 
     mesh_name: str | None = None
     endpoint: str | None = None
@@ -148,8 +181,13 @@ def supervision_error(action: str, failure: MeshFailure, endpoint: str | None) -
     return error
 
 
+@public("monarch.actor")
 class QueueFullError(RuntimeError):
-    """A receiver is too far behind, and this sender cannot wait for it. Nothing was sent."""
+    """The error that a send raises when its receiver's queue is full and it cannot wait for room.
+
+    Async code cannot wait, and nor can an actor that sends to itself. Nothing was sent, so wait for
+    earlier calls and try again, or raise the `max_queued_bytes` setting.
+    """
 
 
 class ProcHalted(BaseException):

@@ -49,9 +49,10 @@ def definitions(path):
                 kind = f" = {messages.KINDS[value]}" if value in messages.KINDS else ""
                 yield f"{name}({', '.join(value.__annotations__)}){kind}"
         elif name.isupper() and not name.startswith("_") and "_MAX" not in name:
-            if isinstance(value, int | str | bytes | struct.Struct):
-                shown = value.format if isinstance(value, struct.Struct) else value
-                yield f"{name} = {shown!r}"
+            if isinstance(value, struct.Struct):
+                yield f"{name} = {value.format!r}"
+            elif isinstance(value, int | str | bytes):
+                yield f"{name} = {value!r}"
 
 
 def bare_tuples():

@@ -1,6 +1,9 @@
 """The host agent: it starts, stops and reports on one host's procs, and relays casts to them.
 
-It runs no user code and unpickles nothing.
+The agent runs no user code and unpickles nothing, so it answers however busy or broken its procs
+are. That is why every verdict on a proc comes from here. It keeps each *launch*, the procs of one
+request, until the last has exited. If the reason for an exit is known beforehand, such as a stop or
+the owner's death, that reason is *foretold*, and is reported in place of the exit status.
 """
 
 from dataclasses import dataclass, field

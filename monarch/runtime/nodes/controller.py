@@ -20,10 +20,14 @@ class UnhandledFault(Exception):
 
 
 def unhandled_fault_hook(failure: MeshFailure) -> None:
-    """Gets the failures of meshes that the controller owns. Assign your own in its place.
+    """Decides what happens when a rank fails in a mesh that the script itself owns.
 
-    If the hook returns, the failure is dropped. If it raises, as this one does, the failure is
-    reported and the controller is interrupted.
+    Assign your own function to `monarch.actor.unhandled_fault_hook`. It runs on another thread. If
+    it returns, the failure is dropped. If it raises, as this default does, the failure is printed
+    and the main thread gets KeyboardInterrupt.
+
+    Args:
+        failure: Which rank failed, and why.
     """
     raise UnhandledFault(failure.report())
 

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class Event(NamedTuple):
+    """One thing that happened in a run: at `time`, in seconds, `who` did `kind` to `what`."""
+
     time: float
     kind: str  # docs/simulation.md lists them
     who: str

@@ -17,7 +17,7 @@ Record = tuple[int, str, str, str, int]  # an Event, with its time in nanosecond
 
 
 class Trace:
-    """Keeps the latest events, and a digest of them all."""
+    """The record of a simulated run, as `sim.trace` gives it: its latest events, and a digest."""
 
     def __init__(self) -> None:
         self._fresh: list[Record] = []  # the observer appends here, and calls `_seal` in time
@@ -30,6 +30,7 @@ class Trace:
 
     @property
     def events(self) -> list[Event]:
+        """The events in order of time. Only the last 100,000 are kept."""
         records = [record for batch in self._batches for record in unpack(batch)] + self._fresh
         return _as_events(records[-EVENTS_KEPT_MAX:] if self._batches.maxlen else records)
 
@@ -40,13 +41,21 @@ class Trace:
         return max(0, total - EVENTS_KEPT_MAX) if self._batches.maxlen else 0
 
     def digest(self) -> str:
-        """Equal for two runs if the same things happened at the same virtual times."""
+        """Returns a hash that two runs share if the same things happened at the same times."""
         whole = self._hash.copy()
         whole.update(self._pack(self._fresh))
         return whole.hexdigest()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """`.json` is for Perfetto, and `.html` is a timeline that needs nothing else."""
+        """Writes the trace to a file.
+
+        Args:
+            path: A name that ends in `.html`, for a timeline that any browser opens, or in `.json`,
+                for Perfetto.
+
+        Raises:
+            ValueError: The name has another ending.
+        """
         events = self.events
         unplaced = {e.who for e in events} - {e.who for e in events if e.kind == "spawn"}
         spawns = [record for actor, record in self._spawns.items() if actor in unplaced]

@@ -1,4 +1,13 @@
-"""The result of an operation, for any thread or event loop."""
+"""Futures: the result of an operation, for any thread or event loop.
+
+A Future is finished in two steps. The runtime *resolves* it, usually on the I/O thread, by storing
+a function and waking the waiters. The first waiter then *settles* it, by calling that function and
+keeping its value or error. So unpickling, which runs the user's code, happens on a user's thread,
+and not at all if nobody waits.
+
+A thread waits on its backend's doorbell, and a task on a future of its own loop. Neither takes the
+mailbox's lock: a waiter adds its waker first and looks again afterwards, so no wake-up is lost.
+"""
 
 import asyncio
 import contextvars
@@ -8,6 +17,7 @@ import warnings
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from typing import Any, Generic, NoReturn, TypeVar
 
+from monarch._public import public
 from monarch.runtime.errors import ProcHalted
 from monarch.runtime.proc import context
 from monarch.runtime.seam import Threads
@@ -27,10 +37,21 @@ def raising(error: BaseException) -> Callable[[], NoReturn]:
     return finish
 
 
+@public("monarch.actor")
 class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
-    """Wait with `get()` or `await`; asyncio also takes it wherever it takes a coroutine.
+    """A result that may not have arrived yet, such as the reply to a call.
 
-    `Future(impl=...)` wraps an async function, which runs once, at the first wait.
+    Wait for it with `get()` from any thread, or with `await` in any event loop, as often as you
+    like. asyncio also accepts it wherever it accepts a coroutine. Monarch's calls make Futures for
+    you. One that you make yourself runs its function once, at the first wait.
+
+    Args:
+        impl: An async function of no arguments that computes the result.
+        blocking_impl: A plain function that `get()` runs in place of `impl`.
+        requires_loop: Accepted for compatibility, and ignored.
+
+    Raises:
+        TypeError: `impl` cannot be called.
     """
 
     # The I/O thread only stores `_finish`. A waiter calls it, since unpickling runs user code.
@@ -54,7 +75,14 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
         self._lazy = _Lazy(impl, blocking_impl)
 
     def get(self, timeout: float | None = None) -> T_co:
-        """The value. After a TimeoutError the Future can be waited on again."""
+        """Blocks until the result is ready, and returns it or raises its error.
+
+        Args:
+            timeout: The most seconds to wait. None waits without limit.
+
+        Raises:
+            TimeoutError: The time ran out. Nothing is cancelled, and you can wait again.
+        """
         if self._finish is None:
             self._block(timeout)
         value: T_co
@@ -64,15 +92,28 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
         return value
 
     def result(self, timeout: float | None = None) -> T_co:
+        """Does what `get` does, with the same `timeout`, under the name that asyncio uses."""
         return self.get(timeout)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        """The error that `get` would raise, or None."""
+        """Blocks until the result is ready, and returns its error, or None if it has none.
+
+        Args:
+            timeout: The most seconds to wait. None waits without limit.
+
+        Raises:
+            TimeoutError: The time ran out.
+        """
         if self._finish is None:
             self._block(timeout)
         return self._settle()[1]
 
     def as_asyncio(self) -> "asyncio.Future[T_co]":
+        """Returns an asyncio future for the same result, on the running event loop.
+
+        Raises:
+            RuntimeError: No event loop is running on this thread.
+        """
         loop = _running_loop()
         if loop is None:
             raise RuntimeError("as_asyncio() needs a running event loop; without one, use get()")

@@ -1,4 +1,13 @@
-"""A proc's outgoing calls. Each ends with its replies or with news that a receiver has ended."""
+"""A proc's outgoing calls, from the send to the last reply.
+
+Each call that wants an answer is filed under a *port*, a number that its replies come back to. The
+`Call` is also the Future that the caller holds, and its subclass says how replies add up: the first
+one, all of them, or each as it comes.
+
+Every call ends, because each receiver either answers it or is *lost* to it. A receiver is lost when
+its actor sends `Ended`, when its proc is gone, or when we knew either before sending. Nothing here
+has a timeout, and nothing is retried.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, overload
 
+from monarch._public import public
 from monarch.runtime import messages
 from monarch.runtime.errors import SupervisionError
 from monarch.runtime.messages import LINK_QUEUE
@@ -70,8 +71,13 @@ class Claim(Future[T]):
         return self._finish is not None or self._queue.spent or bool(self._queue.items)
 
 
+@public("monarch.actor")
 class Port(Generic[T]):
-    """Messages from one sender arrive in order."""
+    """The sending end of a channel, which can be passed to any actor of the job.
+
+    `Channel.open()` gives one, and so does an endpoint with `explicit_response_port=True`. Messages
+    from one sender arrive in the order that they were sent.
+    """
 
     def __init__(
         self,
@@ -94,6 +100,17 @@ class Port(Generic[T]):
     def send(self, kind: str, obj: object, /) -> None: ...
 
     def send(self, *args: Any, **kwargs: Any) -> None:
+        """Sends a copy of a value to the receiver, and returns without waiting for it to be read.
+
+        Args:
+            *args: The value. `("result", value)` and `("exception", error)` also work.
+            **kwargs: The value may be given as `obj=`.
+
+        Raises:
+            RuntimeError: The port was opened with `once=True`, and has been used.
+            SupervisionError: The receiver's proc is known to have ended.
+            QueueFullError: The receiver is too far behind, and the caller is async code.
+        """
         match *args, *(kwargs.values() if kwargs.keys() <= {"obj"} else (None,) * 3):
             case (obj,) | ("result", obj):
                 proc = context.speaker(self._home).proc
@@ -104,7 +121,14 @@ class Port(Generic[T]):
                 raise TypeError('Port.send takes (obj), ("result", obj) or ("exception", error)')
 
     def exception(self, obj: Exception) -> None:
-        """Makes the receiver raise `obj`."""
+        """Sends an error in place of a value, so that the receiver's wait raises it.
+
+        Args:
+            obj: The exception to raise there.
+
+        Raises:
+            TypeError: `obj` is not an `Exception`.
+        """
         if not isinstance(obj, Exception):
             raise TypeError(f"Port.exception takes an Exception, not {type(obj).__name__}")
         self._send(messages.EXCEPTION, context.speaker(self._home).proc.serializer.dumps_error(obj))
@@ -143,8 +167,12 @@ def _receive_port(job: str, used: bool, *fields: Any) -> Port[Any]:
     return port
 
 
+@public("monarch.actor")
 class PortReceiver(Generic[T]):
-    """The receiving end of a channel. It cannot travel."""
+    """The receiving end of a channel, which `Channel.open()` gives with its `Port`.
+
+    It stays in the proc that opened it. Once it is garbage, messages to its port are discarded.
+    """
 
     def __init__(self, lease: "_Lease", ranked: bool = False) -> None:
         self._lease = lease
@@ -152,13 +180,17 @@ class PortReceiver(Generic[T]):
         self._ranked = ranked
 
     def recv(self) -> Future[T]:
-        """The next message. The Future takes one only when it is waited on."""
+        """Returns a Future of the next message, which takes one only when it is waited on.
+
+        Raises:
+            ValueError: The channel was opened with `once=True`, and its message was received.
+        """
         if self._queue.spent:
             raise ValueError(_SPENT)
         return Claim(self._queue, self._open)
 
     def ranked(self) -> "PortReceiver[tuple[int, T]]":
-        """The same messages, each with the rank of the actor that replied."""
+        """Returns a receiver of the same channel that gives each reply as `(rank, value)`."""
         return PortReceiver(self._lease, ranked=True)
 
     def _open(self, item: tuple[int | None, int, Payload]) -> Any:

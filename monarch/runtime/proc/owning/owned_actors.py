@@ -1,4 +1,9 @@
-"""An actor mesh as its owner keeps it: spawning, failures, replacement and stopping."""
+"""An actor mesh as its owner keeps it: spawning, failures, replacement and stopping.
+
+The owner records the end of each rank once, and keeps the spawn's payload so that it can start a
+failed rank again. A replacement has a new key, and a new proc if the old one died, so a message
+that was meant for the old actor can never reach it.
+"""
 
 import dataclasses
 

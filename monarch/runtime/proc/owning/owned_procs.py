@@ -1,4 +1,9 @@
-"""A proc mesh as its owner keeps it: launching, replacement and stopping."""
+"""A proc mesh as its owner keeps it: launching, replacement and stopping.
+
+The mesh is one launch on each of its hosts, and each replacement adds more. Stopping has two steps
+that share one budget: the actor meshes that this proc owns there are stopped, and then each agent
+stops its launch and kills what is left.
+"""
 
 import dataclasses
 from collections.abc import Sequence

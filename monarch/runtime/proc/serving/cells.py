@@ -1,4 +1,12 @@
-"""The actors of one proc, and the routing of messages that are addressed to them."""
+"""The actors of one proc, and the delivery of the messages that are addressed to them.
+
+A message names its actor by a key, which is in one of three states here. If that actor is running,
+its cell gets the message. If it has ended, the message bounces. If the key is unknown, the message
+waits for `message_delivery_timeout`, since a reference to a mesh can travel faster than its spawn.
+
+A failed actor is also kept until its owner stops or replaces it. While one is, the proc refuses new
+spawns, as its state may be what broke.
+"""
 
 from functools import partial
 from typing import TYPE_CHECKING

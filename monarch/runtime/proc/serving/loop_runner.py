@@ -1,4 +1,10 @@
-"""Runs an actor that has async code, on an event loop of its own."""
+"""Runs an actor that has async code, on an event loop of its own.
+
+The loop takes one *step* at a time, and each step starts one call, so calls start in their order of
+arrival. An async endpoint becomes a task. Unless it is concurrent or the mesh interleaves, the next
+call waits until that task is done. Sync methods run with the loop hidden from them, so they can
+block or run a loop of their own, as they could in a plain actor.
+"""
 
 import asyncio
 import contextvars

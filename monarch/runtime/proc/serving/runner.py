@@ -1,4 +1,9 @@
-"""Calls an actor's methods and hooks, one after another."""
+"""Calls an actor's methods and hooks, on that actor's thread.
+
+A runner takes calls from its cell's inbox, unpickles them, runs the method and gives the cell the
+reply. An exception goes back to the caller if there is one to tell, and otherwise fails the actor.
+`PlainRunner` does this in a plain loop, and `loop_runner.py` does it for actors with async code.
+"""
 
 import asyncio
 import inspect
