@@ -1,5 +1,6 @@
 """Actors, and the meshes of hosts and procs that they run on. See docs/actors.md."""
 
+from monarch.actor import _script_lookup as _script_lookup
 from monarch.actor._actor import Actor
 from monarch.actor._actor_mesh import ActorMesh
 from monarch.actor._backend_choice import ChannelTransport, enable_transport, shutdown_context

@@ -13,7 +13,7 @@ from monarch.actor._interface import Method, Propagator, check_arguments, withou
 from monarch.actor._value_mesh import ValueMesh
 from monarch.runtime.proc import Future, Instance, Proc, context
 from monarch.runtime.proc.calling import Call, CallOnAll, Fold, Port, Redirected, StreamedCall
-from monarch.runtime.proc.serving import NeedsGate
+from monarch.runtime.proc.pickling import NeedsGate
 from monarch.runtime.roster import Roster, Target
 from monarch.runtime.util import Payload
 from monarch.shape import Shape

@@ -245,6 +245,7 @@ def _spec_from_here(roster: ProcRoster, proc: Proc) -> LaunchSpec:
         sizes=roster.shape.ndslice.sizes,
         per_host=roster.per_host,
         controller=proc.controller,
+        launcher=proc.id,
         env=dict(os.environ),
         cwd=os.getcwd(),
         path=[entry for entry in sys.path if isinstance(entry, str)],

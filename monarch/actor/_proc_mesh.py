@@ -14,7 +14,7 @@ from monarch.actor._monitor import Monitor
 from monarch.runtime import ids
 from monarch.runtime.proc import Future, Mapped, Proc, all_done, context, resolved
 from monarch.runtime.proc.owning import OwnedActors, OwnedProcs
-from monarch.runtime.proc.serving import NeedsGate
+from monarch.runtime.proc.pickling import NeedsGate
 from monarch.runtime.roster import ProcRoster, Roster, Target, one_rank
 from monarch.runtime.util import Payload
 from monarch.shape import Shape, rank_table

@@ -28,7 +28,7 @@ from monarch.sim._errors import UnhandledFailure
 from monarch.sim._event_loop import SimLoop
 from monarch.sim._inspection import SimInspector
 from monarch.sim._network import SilenceWatch, SimConnection
-from monarch.sim._process_state import REAL, ProcessState
+from monarch.sim._process_state import REAL, ProcessState, Script
 from monarch.sim._scheduler import NS_PER_S, Node, Timer, nanoseconds
 
 if TYPE_CHECKING:
@@ -296,6 +296,7 @@ class SimHost(Launcher):
 
         def boot() -> None:
             runtime = node.runtime = launched.boot(node, proc, spec)
+            node.state.script = Script(["-c"], launched.main_module(runtime))
             if bootstrap:
                 node.start_thread("bootstrap", lambda: launched.run_bootstrap(runtime, bootstrap))
             else:

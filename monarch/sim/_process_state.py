@@ -1,8 +1,10 @@
 """State that a real process has to itself, swapped in while a simulated proc's code runs."""
 
 import os
+import sys
 from collections import UserDict
 from functools import cached_property
+from types import ModuleType
 from typing import Any, Protocol, TypeVar, cast
 
 from monarch.sim import _generators
@@ -33,7 +35,19 @@ class Overlay(Protocol):
 AnyOverlay = TypeVar("AnyOverlay", bound=Overlay)
 
 
+class Script:
+    """What a process sees as `sys.argv` and as `__main__`."""
+
+    __slots__ = ("argv", "main")
+
+    def __init__(self, argv: list[str], main: ModuleType) -> None:
+        self.argv = argv
+        self.main = main
+
+
 class ProcessState:
+    script = Script(sys.argv, sys.modules["__main__"])  # the real one, unless it has its own
+
     def __init__(self, seed: int, *environment: dict[str, str]) -> None:
         """The environment comes in layers. With none, it shares the real one."""
         self.seed = seed
@@ -75,6 +89,9 @@ def activate(state: ProcessState) -> ProcessState:
             else:
                 seed(state.seed)
         _environ._data = _environb._data = state.variables
+        if (outgoing := previous.script) is not (incoming := state.script):
+            outgoing.argv, outgoing.main = sys.argv, sys.modules["__main__"]
+            sys.argv, sys.modules["__main__"] = incoming.argv, incoming.main
         if previous.overlays or state.overlays:
             for overlay in (*previous.overlays.values(), *state.overlays.values()):
                 overlay.swap()

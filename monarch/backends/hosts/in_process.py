@@ -9,6 +9,7 @@ from monarch.backends.system import IoLoop
 from monarch.runtime import ids
 from monarch.runtime.errors import STOPPED, Cause, exit_cause
 from monarch.runtime.nodes import HostAgent, launched
+from monarch.runtime.proc.pickling import share_main_between_procs
 from monarch.runtime.seam import Backend, Launcher, LaunchSpec, ProcOptions
 from monarch.runtime.transport import Mailbox
 from monarch.runtime.util import Payload
@@ -58,6 +59,7 @@ class InProcessHost(Launcher):
 
         backend = self._new_backend(lambda code: self._exit_soon(proc, code))
         self._exits[proc] = exited
+        share_main_between_procs()
         runtime = launched.boot(backend, proc, spec)
         backend.start_thread("bootstrap", lambda: launched.run_bootstrap(runtime, bootstrap))
 

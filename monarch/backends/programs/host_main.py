@@ -27,7 +27,7 @@ from monarch.runtime.seam import Launcher, LaunchSpec, ProcOptions
 from monarch.runtime.transport import Mailbox
 from monarch.runtime.util import Buffer, Payload, new_packer, new_unpacker
 
-_WARM_MODULES = ("monarch.actor",)  # every proc will want these
+_WARM_MODULES = ("monarch.actor", "multiprocessing.reduction")  # every proc will want these
 
 
 class TemplateLauncher(Launcher):

@@ -127,6 +127,7 @@ def _run(request: ProcRequest, stacks: IO[bytes]) -> NoReturn:
         backend = ProcBackend(io, Credentials(*credentials), bind)
         submit_to_faults(backend, id)
         proc = launched.boot(backend, id, spec)
+        sys.modules["__main__"] = launched.main_module(proc)
     context.default_roots.append(proc.root)
     launched.run_bootstrap(proc, bootstrap)
     backend.run_main_thread()

@@ -115,7 +115,7 @@ class Controller(Instance):
 
 def start_controller(backend: Backend, host: str) -> Controller:
     id = ids.proc_id(host, "client", 0)
-    proc = Proc(backend, id, id, Controller)
+    proc = Proc(backend, id, id, id, Controller)
     answer_questions(proc)
     proc.mailbox.open()
     proc.become_ready()

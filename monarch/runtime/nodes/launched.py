@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+from types import ModuleType
 
 from monarch.runtime import ids
 from monarch.runtime.errors import (
@@ -17,7 +18,7 @@ from monarch.runtime.errors import (
 from monarch.runtime.messages import Dying
 from monarch.runtime.observe import answer_questions, record_if_asked
 from monarch.runtime.proc import Instance, Proc, context, unhandled
-from monarch.runtime.proc.pickling import INLINE_BYTES_MAX
+from monarch.runtime.proc.pickling import INLINE_BYTES_MAX, send_script_to_children
 from monarch.runtime.seam import Backend, LaunchSpec, ProcOptions
 from monarch.runtime.transport import LAST_WORDS_S
 from monarch.runtime.util import Payload
@@ -60,7 +61,9 @@ def own_variables(id: str, spec: LaunchSpec, options: ProcOptions) -> dict[str, 
 
 def boot(backend: Backend, id: str, spec: LaunchSpec) -> Proc:
     """Joins the job. The launcher calls `run_bootstrap` next, on the proc's first thread."""
-    proc = Proc(backend, id, spec["controller"], lambda proc: LaunchedRoot(proc, spec))
+    proc = Proc(
+        backend, id, spec["controller"], spec["launcher"], lambda proc: LaunchedRoot(proc, spec)
+    )
 
     def on_gone(id: str, cause: Cause) -> None:
         if id == proc.mailbox.host:
@@ -72,10 +75,18 @@ def boot(backend: Backend, id: str, spec: LaunchSpec) -> Proc:
 
     proc.mailbox.on_gone.append(on_gone)
     proc.mailbox.on_broken = on_broken
+    send_script_to_children()
     answer_questions(proc)
     record_if_asked(proc)
     proc.mailbox.open()
     return proc
+
+
+def main_module(proc: Proc) -> ModuleType:
+    """What the launcher must make that proc see as `__main__`, before it runs any user code."""
+    module = proc.serializer.scripts.main_module
+    assert module is not None
+    return module
 
 
 def run_bootstrap(proc: Proc, bootstrap: Payload) -> None:

@@ -32,7 +32,12 @@ class Proc:
     log_level: int | None = None  # from `logging_option`
 
     def __init__(
-        self, backend: Backend, id: str, controller: str, make_root: Callable[["Proc"], Instance]
+        self,
+        backend: Backend,
+        id: str,
+        controller: str,
+        launcher: str,
+        make_root: Callable[["Proc"], Instance],
     ) -> None:
         self.backend = backend
         self.settings = backend.settings
@@ -43,7 +48,7 @@ class Proc:
         self.port_numbers = itertools.count(1)
         self.mailbox = Mailbox(backend, id)
         backend.machine = backend.machine or self.mailbox.host
-        self.serializer = Serializer(self)
+        self.serializer = Serializer(self, launcher)
         self.tree = TreeOrigin(self.mailbox, lambda port: self.calls.is_awaited(port))
         self.router = Router(self.mailbox, self.tree, self.port_numbers)
         self.answers = Answers(self.mailbox)

@@ -24,6 +24,7 @@ class LaunchSpec(TypedDict):
     sizes: Sequence[int]
     per_host: int
     controller: str
+    launcher: str  # the proc that asked for them
     env: dict[str, str]
     cwd: str
     path: Sequence[str]

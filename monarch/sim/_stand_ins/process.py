@@ -40,17 +40,16 @@ def _look_up(proc: SimProc, name: str) -> str:
     return _real_lookup(name) if host is None else _ip_address(host)
 
 
-class _OwnScript:
+class _OwnImportPath:
     def __init__(self) -> None:
-        self._held = list(sys.argv), list(sys.path), sys.modules["__main__"]
+        self._held = list(sys.path)
 
     def swap(self) -> None:
-        incoming, self._held = self._held, (sys.argv, sys.path, sys.modules["__main__"])
-        sys.argv, sys.path, sys.modules["__main__"] = incoming
+        sys.path, self._held = self._held, sys.path
 
 
 def _run_as_main(proc: SimProc, argv: list[str]) -> None:
-    proc.world.overlay(_OwnScript)
+    proc.world.overlay(_OwnImportPath)
     _real_run_as_main(argv)
 
 

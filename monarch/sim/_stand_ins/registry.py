@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
-from monarch.runtime.proc.pickling import serialization
+from monarch.runtime.proc.pickling import displaced
 from monarch.runtime.util import Author, author_of
 from monarch.sim._carriers import here
 
@@ -74,7 +74,7 @@ def register(owner: Any, name: str, original: Any, function: Callable[..., Any])
         replacement = staticmethod(function) if isinstance(function, FunctionType) else function
         # Whichever of them a pickled function refers to, its copy gets what is in place there.
         for form in (original, function, replacement):
-            serialization.displaced.setdefault(id(form), (getattr, (owner, name)))
+            displaced.setdefault(id(form), (getattr, (owner, name)))
     STAND_INS.append(StandIn(owner, name, original, replacement))
     return STAND_INS[-1]
 

@@ -114,7 +114,7 @@ class Port(Generic[T]):
         match *args, *(kwargs.values() if kwargs.keys() <= {"obj"} else (None,) * 3):
             case (obj,) | ("result", obj):
                 proc = context.speaker(self._home).proc
-                self._send(messages.VALUE, proc.serializer.dumps(obj))
+                self._send(messages.VALUE, proc.serializer.dumps(obj, to=self._address[0]))
             case ("exception", error):
                 self.exception(error)
             case _:

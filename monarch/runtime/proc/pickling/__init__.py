@@ -1,6 +1,8 @@
 """Pickling: users' values to payloads and back.
 
-`serialization` is the way in. `classes` and `tensors` handle what pickle alone would get wrong.
+`serialization` is the way in, and `pickler` does the work. The rest handle what pickle alone would
+get wrong. For the user's script those are `script`, `definitions`, `sharing`, `source` and
+`children`, and for other values they are `wrappers`, `tensors` and `supplied`.
 
 Threads: a value is pickled on its sender's thread and unpickled on its receiver's. The I/O thread
 never unpickles one.
@@ -8,7 +10,23 @@ never unpickles one.
 Lock: it must not be held, since pickling runs the user's code.
 """
 
-from monarch.runtime.proc.pickling import serialization
+from monarch.runtime.proc.pickling import supplied
+from monarch.runtime.proc.pickling.children import send_script_to_children
+from monarch.runtime.proc.pickling.pickler import displaced
+from monarch.runtime.proc.pickling.script import MainModule, share_main_between_procs
 from monarch.runtime.proc.pickling.serialization import INLINE_BYTES_MAX, NONE, Serializer
+from monarch.runtime.proc.pickling.supplied import NeedsGate, Supplier, supplying
 
-__all__ = ["INLINE_BYTES_MAX", "NONE", "Serializer", "serialization"]
+__all__ = [
+    "INLINE_BYTES_MAX",
+    "NONE",
+    "MainModule",
+    "NeedsGate",
+    "Serializer",
+    "Supplier",
+    "displaced",
+    "send_script_to_children",
+    "share_main_between_procs",
+    "supplied",
+    "supplying",
+]

@@ -1,23 +1,18 @@
-"""User values to payloads and back.
+"""Pickling: users' values to payloads and back.
 
-A payload is a snapshot: changing a value after the send changes nothing. Large buffers travel
-beside the pickle.
+A payload is a snapshot, so changing a value after the send changes nothing. Plain data takes a
+short way through stock pickle, and all else goes through `pickler.py`. Large buffers travel beside
+the pickle, and are copied once.
 """
 
-import hashlib
-import io
-import marshal
 import pickle
 import sys
-import types
 from typing import TYPE_CHECKING, Any, Final
-
-import cloudpickle
 
 from monarch.runtime.errors import ActorError, clip, format_traceback, headline, safe_str
 from monarch.runtime.proc import context
-from monarch.runtime.proc.pickling.classes import ClassTable
-from monarch.runtime.proc.pickling.tensors import reduce_tensor
+from monarch.runtime.proc.pickling import pickler
+from monarch.runtime.proc.pickling.script import Scripts
 from monarch.runtime.transport import bulk
 from monarch.runtime.util import Buffer, Payload, allocate, size_of
 
@@ -26,30 +21,27 @@ if TYPE_CHECKING:
 
 INLINE_BYTES_MAX: Final = 64 << 10
 _ALWAYS_FITS_BYTES: Final = 1024  # the least that max_message_bytes can be
-_IN_BAND_BUFFER_BYTES_MAX: Final = 16 << 10
 _ATOMS: Final = frozenset({int, float, bool, str, type(None)})
 _NAMES_A_GLOBAL: Final = pickle.STACK_GLOBAL[0]
 
 NONE: Final = pickle.dumps(None, 5)
 _NO_ARGUMENTS: Final = pickle.dumps(((), {}), 5)
 
-# Reducers by id(), for objects that pickle could not find under their own names.
-displaced: dict[int, tuple[Any, ...]] = {}
-
 
 class Serializer:
-    def __init__(self, proc: "Proc") -> None:
+    def __init__(self, proc: "Proc", launcher: str) -> None:
         self._proc = proc
         self._settings = proc.settings
-        self.classes = ClassTable()
+        self.scripts = Scripts(proc.id, proc.controller, launcher)
 
-    def dumps(self, value: object) -> Payload:
+    def dumps(self, value: object, to: str = "") -> Payload:
+        """`to` is the proc that it is for. If that is known, less may need to be sent."""
         if value is None:
             return NONE
         if type(value) in _ATOMS:
             data = pickle.dumps(value, 5)
             return data if len(data) <= _ALWAYS_FITS_BYTES else self._payload(data, [])
-        return self._cloudpickle(_spare_a_copy(value))
+        return self._cloudpickle(_spare_a_copy(value), to)
 
     def dumps_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Payload:
         if not args and not kwargs:
@@ -80,21 +72,27 @@ class Serializer:
         finally:
             context.unpickling_var.reset(token)
 
-    def dumps_error(self, error: BaseException, message: str = "", place: str = "") -> Payload:
-        data = self.pack_error(error, message, self._settings.max_message_bytes // 4, place)
+    def dumps_error(
+        self, error: BaseException, message: str = "", place: str = "", to: str = ""
+    ) -> Payload:
+        data = self.pack_error(error, message, self._settings.max_message_bytes // 4, place, to)
         return data if len(data) <= INLINE_BYTES_MAX else [data]
 
     def pack_error(
-        self, error: BaseException, message: str, pickle_bytes_max: int, place: str = ""
+        self,
+        error: BaseException,
+        message: str,
+        pickle_bytes_max: int,
+        place: str = "",
+        to: str = "",
     ) -> bytes:
         """Never fails: an exception that cannot travel leaves its name, text and traceback."""
         forms: list[bytes] = []
         for form in (error, _Uninitialized(error)):
             try:
-                stream = io.BytesIO()
-                _Pickler(stream, self.classes, None).dump(form)
-                if stream.tell() <= pickle_bytes_max:
-                    forms.append(stream.getvalue())
+                data = pickler.dumps(form, self.scripts, to, in_band=True).data
+                if len(data) <= pickle_bytes_max:
+                    forms.append(data)
             except Exception:
                 continue
         facts = (type(error).__name__, clip(safe_str(error)), place + format_traceback(error))
@@ -114,23 +112,13 @@ class Serializer:
         error = rebuilt[0] if rebuilt else type(type_name, (Exception,), {})(text)
         return ActorError(error, message, traceback)
 
-    def _cloudpickle(self, value: object) -> Payload:
-        stream = io.BytesIO()
-        buffers: list[memoryview] = []
-
-        def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
-            view = buffer.raw()
-            if len(view) <= _IN_BAND_BUFFER_BYTES_MAX:
-                return True
-            buffers.append(view)
-            return False
-
+    def _cloudpickle(self, value: object, to: str = "") -> Payload:
         try:
-            _Pickler(stream, self.classes, keep_in_band).dump(value)
+            data, buffers = pickler.dumps(value, self.scripts, to)
         except Exception as error:
             error.add_note(f"while pickling a message ({headline(error)})")
             raise
-        return self._payload(stream.getvalue(), buffers)
+        return self._payload(data, [buffer.raw() for buffer in buffers])
 
     def _payload(self, data: bytes, buffers: list[memoryview]) -> Payload:
         limit = self._settings.max_message_bytes
@@ -180,44 +168,3 @@ def _rebuild_error(cls: type[BaseException], args: Any, state: Any) -> BaseExcep
     error.args = args
     vars(error).update(state)
     return error
-
-
-def _reduce_code(code: types.CodeType) -> tuple[Any, ...]:
-    """Some cloudpickles drop the file name, which tracebacks and coverage need."""
-    try:
-        # Version 2 is the last whose bytes do not depend on reference counts.
-        return marshal.loads, (marshal.dumps(code, 2),)
-    except ValueError:  # from Python 3.14 on, a constant may be a slice
-        return _rebuild_code, (marshal.dumps(code.replace(co_consts=()), 2), code.co_consts)
-
-
-def _rebuild_code(data: bytes, constants: tuple[Any, ...]) -> Any:
-    return marshal.loads(data).replace(co_consts=constants)
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, classes: ClassTable | None, buffer_callback: Any) -> None:
-        super().__init__(file, 5, buffer_callback)
-        self._classes = classes
-
-    def reducer_override(self, obj: Any) -> Any:
-        if displaced and id(obj) in displaced:
-            return displaced[id(obj)]
-        kind = type(obj)
-        if kind is types.CodeType:
-            return _reduce_code(obj)
-        if kind is getattr(sys.modules.get("torch"), "Tensor", None):
-            return reduce_tensor(obj)
-        if kind is getattr(sys.modules.get("numpy"), "ndarray", None) and not obj.flags.writeable:
-            return obj.copy(order="K").__reduce_ex__(5)  # the receiver's copy is its own to change
-        reduced = super().reducer_override(obj)
-        by_value = isinstance(obj, type) and isinstance(reduced, tuple) and len(reduced) == 6
-        if by_value and self._classes is not None:
-            return self._classes.reduce(obj, reduced, _fingerprint)
-        return reduced
-
-
-def _fingerprint(cls: type) -> bytes:
-    stream = io.BytesIO()
-    _Pickler(stream, None, None).dump(cls)
-    return hashlib.blake2b(stream.getbuffer(), digest_size=8).digest()

@@ -10,11 +10,10 @@ Lock: cells decide with it held. Runners never hold it, and the methods of a cel
 take it for themselves.
 """
 
-from monarch.runtime.proc.serving import gates
 from monarch.runtime.proc.serving.cell import Cell
 from monarch.runtime.proc.serving.cells import Cells
 from monarch.runtime.proc.serving.executor import Executor
-from monarch.runtime.proc.serving.gates import Gates, NeedsGate, gate_id, supplying
+from monarch.runtime.proc.serving.gates import Gates, gate_id
 from monarch.runtime.proc.serving.loop_runner import LoopRunner
 from monarch.runtime.proc.serving.runner import EndpointFunction, is_async
 
@@ -25,9 +24,6 @@ __all__ = [
     "Executor",
     "Gates",
     "LoopRunner",
-    "NeedsGate",
     "gate_id",
-    "gates",
     "is_async",
-    "supplying",
 ]

@@ -4,13 +4,11 @@ The call travels like any other, so it keeps its place among its sender's. It wa
 until whoever holds the values opens it, and that holder then waits until the call is over.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Final, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Final, NamedTuple, NoReturn
 
 from monarch.runtime.errors import REFUSED, Cause, SupervisionError
 from monarch.runtime.proc.future import Promise
+from monarch.runtime.proc.pickling import Supplier
 
 if TYPE_CHECKING:
     from monarch.runtime.proc.proc import Proc
@@ -18,31 +16,6 @@ if TYPE_CHECKING:
 NO_SUCH_ACTOR: Final = Cause(
     REFUSED, "no such actor was on its proc, nor came within message_delivery_timeout"
 )
-
-Supplier = Callable[[Any], Any]
-
-_supplier_var: ContextVar[Supplier | None] = ContextVar("monarch_supplier", default=None)
-
-
-class NeedsGate(TypeError):
-    """Raised on pickling a value that lives on the workers, and so cannot travel as bytes."""
-
-
-def supplied(key: object) -> Any:
-    """What such a value is unpickled with."""
-    supplier = _supplier_var.get()
-    if supplier is None:
-        raise RuntimeError("a Tensor is handed to the call that it was given to, and only once")
-    return supplier(key)
-
-
-@contextlib.contextmanager
-def supplying(supplier: Supplier | None) -> Iterator[None]:
-    token = _supplier_var.set(supplier)
-    try:
-        yield
-    finally:
-        _supplier_var.reset(token)
 
 
 class Outcome(NamedTuple):

@@ -35,8 +35,8 @@ from monarch.runtime.messages import (
 from monarch.runtime.proc import context
 from monarch.runtime.proc.calling import Port
 from monarch.runtime.proc.instance import unhandled
-from monarch.runtime.proc.pickling import NONE
-from monarch.runtime.proc.serving.gates import Gates, supplying
+from monarch.runtime.proc.pickling import NONE, supplying
+from monarch.runtime.proc.serving.gates import Gates
 from monarch.runtime.util import Payload, report
 
 if TYPE_CHECKING:
@@ -123,10 +123,11 @@ class Runner:
         return method(*args, **kwargs)
 
     def _returned(self, call: Envelope, value: object) -> None:
-        method, _, _, explicit_port, tag, gate, _ = call[DETAIL]
+        method, _, redirect, explicit_port, tag, gate, _ = call[DETAIL]
         is_kept = gate and self._cell.proc.feature(Gates).keeps_outcome(gate)
         wanted = call[PORT] != NO_REPLY and not explicit_port
-        payload = self._serializer.dumps(None if is_kept else value) if wanted else None
+        to = "" if redirect else call[ORIGIN]
+        payload = self._serializer.dumps(None if is_kept else value, to) if wanted else None
         if observer := self._backend.observer:
             observer.call_finished(self._cell.id, method, tag, False)
         self._cell.active.pop(id(call), None)
@@ -138,7 +139,7 @@ class Runner:
         if isinstance(error, _UNWINDING):
             raise error
         cell = self._cell
-        method, _, _, explicit_port, tag, gate, _ = call[DETAIL]
+        method, _, redirect, explicit_port, tag, gate, _ = call[DETAIL]
         if (on_raise := context.on_raise_var.get()) and on_raise[0] is call:
             context.on_raise_var.set(None)
             on_raise[1](error)
@@ -153,7 +154,8 @@ class Runner:
             cell.fail(error, f"{method}()")
         else:
             message = f"Actor call {cell.name}.{method} failed."
-            payload = self._serializer.dumps_error(error, message, f"On {cell}:\n")
+            to = "" if redirect else call[ORIGIN]
+            payload = self._serializer.dumps_error(error, message, f"On {cell}:\n", to)
             cell.reply(call, messages.RAISED, payload)
 
     def _supervised(self, failure: MeshFailure, handled: object) -> None:

@@ -1,0 +1,54 @@
+"""Classes and functions that travel by value, and yet keep their identity.
+
+A *definition* is a class that cannot be imported, or a function or wrapper that has a name at the
+top of the script. The proc that made one gives it an id. Every other proc builds one copy for that
+id, even where procs share an interpreter, and its maker never has it rebuilt. So `isinstance`, `is`
+and stock pickle work as they do for imported code.
+
+A copy keeps its state, such as class attributes or a cache, when the definition comes again. It is
+filled afresh only if the original itself has changed since.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+
+class Entry(NamedTuple):
+    id: str
+    is_original: bool
+    version: bytes | None = None  # of a copy: the original's fingerprint when it was filled
+
+
+class Definitions:
+    def __init__(self, proc: str) -> None:
+        self._ids = (f"{proc}/{number}" for number in itertools.count())
+        self._entries: WeakKeyDictionary[Any, Entry] = WeakKeyDictionary()
+        self._by_id: WeakValueDictionary[str, Any] = WeakValueDictionary()
+
+    def __contains__(self, definition: object) -> bool:
+        return definition in self._entries
+
+    def entry(self, definition: object) -> Entry:
+        """One that is not yet known was made here."""
+        entry = self._entries.get(definition)
+        if entry is None:
+            entry = self._entries.setdefault(definition, Entry(next(self._ids), is_original=True))
+            self._by_id[entry.id] = definition
+        return entry
+
+    def find(self, id: str, make: Callable[[], Any]) -> Any:
+        definition = self._by_id.get(id)
+        if definition is None:
+            definition = self._by_id.setdefault(id, make())
+            self._entries.setdefault(definition, Entry(id, is_original=False))
+        return definition
+
+    def refresh(self, definition: object, sent: Entry, fill: Callable[[], object]) -> None:
+        """Calls `fill` for a copy that is still empty, or whose original has changed."""
+        ours = self._entries[definition]
+        is_stale = sent.is_original and sent.version != ours.version
+        if not ours.is_original and (ours.version is None or is_stale):
+            fill()
+            self._entries[definition] = ours._replace(version=sent.version)

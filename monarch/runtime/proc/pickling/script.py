@@ -1,0 +1,161 @@
+"""The user's script, which is one module in each proc although only the controller runs it.
+
+Its functions and classes travel by value, each with the globals that it uses. In the receiver they
+all share one `Namespace`, which is that proc's `__main__`. A global arrives with a *version*, the
+fingerprint of its value, and these rules decide whether it is stored:
+
+- A name that the proc does not have yet is taken from whoever sends it.
+- A name that it has is replaced only if the sender's value has changed since it last sent one, and
+  only if the sender is the script's *home*, which runs it, or the proc that launched this one. So
+  what a proc did to a global lasts until the script gives it a new value, and peers never disturb
+  each other.
+- Nothing is ever stored at home.
+
+Another `__main__`, such as a script that an actor runs, gets a namespace of its own in the same
+way.
+"""
+
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, Final
+
+from monarch.runtime.proc import context
+from monarch.runtime.proc.pickling.definitions import Definitions
+
+MAIN: Final = "__main__"
+_TRAVELLING_ATTRIBUTES: Final = ("__file__", "__package__")
+
+
+class Namespace:
+    """One script's globals in one proc. It is pickled as a reference to the receiver's own."""
+
+    def __init__(self, id: str, home: str, names: dict[str, Any], suppliers: tuple[str, ...]):
+        """`suppliers` are the procs that may replace a name. At home there are none."""
+        self.id = id
+        self.home = home
+        self.names = names
+        self._suppliers = suppliers
+        self._versions: dict[str, dict[str, bytes]] = {}  # by name, then sender
+        self._stored: dict[str, int] = {}  # the id() of the value that each name was given
+
+    @property
+    def is_home(self) -> bool:
+        return not self._suppliers
+
+    def receive(self, name: str, sender: str, version: bytes, value: object) -> None:
+        if self._is_news(name, sender, version):
+            self.names[name], self._stored[name] = value, id(value)
+            self._versions.setdefault(name, {})[sender] = version
+        elif sender in self._suppliers:
+            self._versions.setdefault(name, {})[sender] = version
+
+    def keeps(self, name: str, sender: str, version: bytes) -> bool:
+        """Whether the name holds an object that came earlier, and will go on holding it."""
+        is_as_stored = name in self.names and id(self.names[name]) == self._stored.get(name)
+        return is_as_stored and not self._is_news(name, sender, version)
+
+    def describe_module(self, attributes: dict[str, Any]) -> None:
+        if not self.is_home:
+            self.names.update(attributes)
+            # multiprocessing would run `__file__` again in its children, unless the name ends so.
+            package = attributes.get("__package__")
+            self.names["__spec__"] = ModuleSpec(f"{package}.{MAIN}" if package else MAIN, None)
+
+    def _is_news(self, name: str, sender: str, version: bytes) -> bool:
+        versions = self._versions.get(name, {})
+        if sender not in self._suppliers:
+            return not (self.is_home or versions or name in self.names)
+        if sender in versions:
+            return versions[sender] != version
+        return version not in versions.values()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        attributes = {key: self.names[key] for key in _TRAVELLING_ATTRIBUTES if key in self.names}
+        return _find_namespace, (self.id, self.home, attributes)
+
+
+def _find_namespace(id: str, home: str, attributes: dict[str, Any]) -> Namespace:
+    namespace = receiving().find(id, home)
+    namespace.describe_module(attributes)
+    return namespace
+
+
+class MainModule(ModuleType):
+    """What a launched proc has for `__main__`."""
+
+    # Gets a class or function that no message has brought yet, such as one that a checkpoint names.
+    ask_controller: Callable[[str], object] = staticmethod(lambda name: None)
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("__") or (found := self.ask_controller(name)) is None:
+            raise AttributeError(f"module {MAIN!r} has no attribute {name!r}")
+        return found
+
+
+class Scripts:
+    """All that one proc holds of code that travels by value."""
+
+    def __init__(self, proc: str, controller: str, launcher: str) -> None:
+        self.proc = proc
+        self.controller = controller
+        self.definitions = Definitions(proc)
+        self.main_module: MainModule | None = None  # the controller has the real one
+        self._launcher = launcher
+        self._by_id: dict[str, Namespace] = {}
+        self._by_names: dict[int, Namespace] = {}  # by the id() of their globals, which they keep
+        if proc != controller:
+            self.main_module = MainModule(MAIN)
+            self._add(MAIN, controller, vars(self.main_module)).describe_module({})
+
+    def main_names(self) -> dict[str, Any]:
+        return vars(self.main_module or sys.modules[MAIN])
+
+    def namespace_of(self, names: dict[str, Any]) -> Namespace:
+        """Globals that are not yet known belong to a script that runs here."""
+        if namespace := self._by_names.get(id(names)):
+            return namespace
+        is_main = names is self.main_names()
+        return self._add(
+            MAIN if is_main else f"{self.proc}/{len(self._by_names)}", self.proc, names
+        )
+
+    def find(self, id: str, home: str) -> Namespace:
+        if namespace := self._by_id.get(id):
+            return namespace
+        if id == MAIN:
+            return self.namespace_of(self.main_names())
+        return self._add(id, home, {"__name__": MAIN})
+
+    def _add(self, script: str, home: str, names: dict[str, Any]) -> Namespace:
+        suppliers = () if home == self.proc else (home, self._launcher)
+        namespace = Namespace(script, home, names, suppliers)
+        self._by_id[script] = self._by_names[id(names)] = namespace
+        return namespace
+
+
+# Of a process that is no proc, such as a DataLoader's worker.
+outside_procs: list[Scripts] = []
+
+
+def receiving() -> Scripts:
+    """Those of the proc that is unpickling."""
+    if (proc := context.unpickling_var.get()) is not None:
+        return proc.serializer.scripts
+    instance = context.running()
+    return outside_procs[0] if instance is None else instance.proc.serializer.scripts
+
+
+def share_main_between_procs() -> None:
+    """For procs that are threads: makes `__main__` look to each like its own."""
+    module = sys.modules[MAIN]
+
+    class PerProc(type(module)):  # type: ignore[misc]
+        def __getattribute__(self, name: str) -> Any:
+            instance = context.running()
+            own = instance and instance.proc.serializer.scripts.main_module
+            return super().__getattribute__(name) if own in (None, self) else getattr(own, name)
+
+    if type(module).__name__ != PerProc.__name__:
+        module.__class__ = PerProc
