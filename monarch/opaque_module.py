@@ -8,9 +8,9 @@ from torch.utils._pytree import tree_map_only
 
 from monarch.opaque_object import OpaqueObject
 from monarch.tensor_engine._opaque import OpaqueRef
+from monarch.tensor_engine._rank.tensors import storage_id
 from monarch.tensor_engine._remote import Remote
 from monarch.tensor_engine._trees import flatten, in_order
-from monarch.tensor_engine._worker.tensors import storage_id
 
 __all__ = ["OpaqueModule"]
 
@@ -68,7 +68,7 @@ def _backward(graph: OpaqueRef, grads: Sequence[Any]) -> list[Any]:
     ]
 
 
-class _OnWorkers(torch.autograd.Function):  # type: ignore[misc]
+class _RemoteModule(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, run: Callable[[], Any], needed: list[bool], *sources: Any) -> Any:
         outputs, ctx.graph = run()
@@ -140,6 +140,6 @@ class OpaqueModule:
             results.append(result)
             return in_order(result, (torch.Tensor,)), graph
 
-        outputs = _OnWorkers.apply(run, needed, *sources)
+        outputs = _RemoteModule.apply(run, needed, *sources)
         made = dict(zip(map(id, in_order(results[0], (torch.Tensor,))), outputs, strict=True))
         return tree_map_only(torch.Tensor, lambda it: made[id(it)], results[0])

@@ -17,10 +17,10 @@ import torch
 from torch.profiler import ProfilerAction
 
 from monarch.opaque_object import OpaqueObject
-from monarch.tensor_engine._link import block_on
+from monarch.tensor_engine._client import block_on
+from monarch.tensor_engine._rank.stream import StreamRunner, running_stream
 from monarch.tensor_engine._remote import Remote
 from monarch.tensor_engine._state import state
-from monarch.tensor_engine._worker.stream import StreamRunner, running_stream
 
 __all__ = ["Schedule", "profile", "record_function"]
 
@@ -55,24 +55,24 @@ class profile:
         if schedule is not None and (schedule.active < 1 or min(schedule) < 0):
             raise ValueError(f"{schedule} needs an active step, and no negative count")
         inspect.signature(torch.profiler.profile).bind(**options)
-        self._session: Any = None
+        self._running: Any = None
         self._arguments = (os.fspath(on_trace_ready), schedule, options)
 
     def __enter__(self) -> Self:
-        self._session = OpaqueObject(_Session, *self._arguments)
+        self._running = OpaqueObject(_RankProfile, *self._arguments)
         return self
 
     def step(self) -> None:
-        if self._session is None:
+        if self._running is None:
             raise RuntimeError("a profile takes steps only inside its `with` block")
-        with self._session.stream.activate():
-            self._session.call_method("step", "inspect")
+        with self._running.stream.activate():
+            self._running.call_method("step", "inspect")
 
     def __exit__(self, *_: object) -> None:
         """Waits until `trace_<rank>.json` is written."""
-        session, self._session = self._session, None
-        with session.mesh.activate(), session.stream.activate():
-            block_on(Remote(_stop, "inspect", "profile").call(session))
+        running, self._running = self._running, None
+        with running.mesh.activate(), running.stream.activate():
+            block_on(Remote(_stop, "inspect", "profile").call(running))
 
 
 @contextlib.contextmanager
@@ -93,10 +93,10 @@ def record_function(name: str, args: str | None = None) -> Iterator[None]:
 # The rest runs on the workers.
 
 
-class _Session:
+class _RankProfile:
     def __init__(self, folder: str, schedule: Schedule | None, options: dict[str, Any]) -> None:
         self._stream = stream = running_stream()
-        self._path = Path(folder, f"trace_{stream.worker.rank}.json")
+        self._path = Path(folder, f"trace_{stream.actor.rank}.json")
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._action = schedule and torch.profiler.schedule(**schedule._asdict())
         self._steps = 0
@@ -114,7 +114,7 @@ class _Session:
                 _torch_profiler_taken.release()
                 raise
         else:
-            stream.worker.on_results.append(self._on_results)
+            stream.actor.on_results.append(self._on_results)
             stream.profile = self
 
     def step(self) -> None:
@@ -129,14 +129,14 @@ class _Session:
             finally:
                 _torch_profiler_taken.release()
         else:
-            self._stream.worker.on_results.remove(self._on_results)
+            self._stream.actor.on_results.remove(self._on_results)
             self._stream.profile = None
         self._path.write_text(json.dumps(self._trace | {"traceEvents": self._events}))
 
     def add(self, name: str, start_s: float) -> None:
         self._last_s = end_s = self._stream.device.now()
         if self._action is None or self._action(self._steps) in _RECORDING:
-            place = {"pid": self._stream.worker.rank, "tid": self._stream.name}
+            place = {"pid": self._stream.actor.rank, "tid": self._stream.name}
             times = {"ts": start_s * 1e6, "dur": (end_s - start_s) * 1e6}
             self._events.append({"name": name, "ph": "X", **place, **times})
 
@@ -158,9 +158,9 @@ class _Label:
 
     def end(self) -> None:
         self._torch.__exit__(None, None, None)
-        if session := running_stream().profile:
-            session.add(self._name, self._start_s)
+        if running := running_stream().profile:
+            running.add(self._name, self._start_s)
 
 
-def _stop(session: Any) -> None:
-    session.value.stop()
+def _stop(running: Any) -> None:
+    running.value.stop()

@@ -58,7 +58,7 @@ class GradientGenerator:
             raise TypeError(f"context_restorer must be callable, not {context_restorer!r}")
 
         self._restorer: Any = context_restorer
-        self._engine = _nodes.Engine()
+        self._engine = _nodes.AutogradEngine()
         self._failure: str | None = None
         # In some versions of torch, only tensors keep the node of a custom function alive.
         self._graph_owners = list(roots)
@@ -67,7 +67,7 @@ class GradientGenerator:
         self._stages: deque[tuple[Edge, deque[tuple[_Task, list[int]]]]] = deque()
 
         graph = Graph(roots, with_respect_to)
-        self._plan(graph)
+        self._divide_into_stages(graph)
         padded = grad_roots + [None] * (len(roots) - len(grad_roots))
         for index, (root, edge, grad) in enumerate(zip(roots, graph.roots, padded, strict=True)):
             with torch.no_grad(), self._context_of(edge.vertex):
@@ -94,7 +94,7 @@ class GradientGenerator:
         self._done_reading(target)
         return gradient
 
-    def _plan(self, graph: Graph) -> None:
+    def _divide_into_stages(self, graph: Graph) -> None:
         stage_of = graph.stages()
         self._stages.extend((target, deque()) for target in graph.targets)
         self._readers.update(graph.targets)

@@ -28,7 +28,7 @@ class _Call(torch.autograd.Function):  # type: ignore[misc]
         return None, None
 
 
-class Engine:
+class AutogradEngine:
     """Runs our code inside a backward pass of torch's, over a graph of one dummy node.
 
     A built-in node asks the running pass which of its outputs are wanted, and skips the others.

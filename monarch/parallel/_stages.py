@@ -9,7 +9,7 @@ import torch
 from monarch.opaque_module import OpaqueModule
 from monarch.opaque_object import OpaqueObject
 from monarch.parallel._placement import ref_of
-from monarch.tensor_engine._link import block_on
+from monarch.tensor_engine._client import block_on
 from monarch.tensor_engine._opaque import OpaqueRef
 from monarch.tensor_engine._propagation import declare_written
 from monarch.tensor_engine._remote import Remote, sendable

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from monarch.tensor_engine._worker.ledger import Block, Event
+from monarch.tensor_engine._rank.ledger import Block, MemoryEvent
 
 
 class Op(NamedTuple):
@@ -18,7 +18,7 @@ class Op(NamedTuple):
 class Memory(NamedTuple):
     peak_bytes: int
     live: list[Block]
-    events: list[Event]
+    events: list[MemoryEvent]
 
 
 def controller_events(step: int, seconds: float) -> list[dict[str, Any]]:

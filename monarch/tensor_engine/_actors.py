@@ -11,11 +11,11 @@ from monarch.runtime.proc.serving import gate_id
 from monarch.runtime.roster import ProcRoster, Target
 from monarch.runtime.util import Payload
 from monarch.tensor_engine import _fetch, _propagation
-from monarch.tensor_engine._cargo import Cargo
+from monarch.tensor_engine._arguments import Arguments
+from monarch.tensor_engine._client import RankClient
 from monarch.tensor_engine._commands import GATE
 from monarch.tensor_engine._dispatch import issue
 from monarch.tensor_engine._engine import Engine
-from monarch.tensor_engine._link import Link
 from monarch.tensor_engine._mesh import DeviceMesh
 from monarch.tensor_engine._propagation import Prediction
 from monarch.tensor_engine._recording import refuse_fetch
@@ -36,11 +36,11 @@ class _Engines:
             for its_key, engine in self._engines.items()
             # A lost one stays, to say why, until its own mesh is asked for no more.
             if not engine.exited
-            and (its_key == key or engine.link.loss is None)
-            and not engine.link.is_over
+            and (its_key == key or engine.client.loss is None)
+            and not engine.client.is_over
         }
         if key not in self._engines:
-            self._engines[key] = Engine(partial(Link, owner, procs))
+            self._engines[key] = Engine(partial(RankClient, owner, procs))
         return self._engines[key]
 
 
@@ -73,50 +73,55 @@ def hand_over(
     _propagation.check_mode(propagate)
     if rref and not callable(propagate) and propagate != "inspect":
         raise NotImplementedError(f'rref on {name} needs propagate=a_function or "inspect"')
-    cargo, roster = Cargo(name, pickle), target.roster
-    if cargo.handles:
-        mesh = cargo.handles[0].storage.lane.mesh
+    arguments, roster = Arguments(name, pickle), target.roster
+    if arguments.handles:
+        mesh = arguments.handles[0].storage.site.mesh
     else:
         mesh = DeviceMesh(sender.proc.feature(_Engines).on(sender, roster.procs), target.shape)
     engine = mesh._engine
     ranks = DeviceMesh(engine, target.shape)
     if (
         engine.is_mock
-        or engine.link.procs.launch != roster.procs.launch
+        or engine.client.procs.launch != roster.procs.launch
         or not mesh._includes(ranks)
     ):
         raise ValueError(f"{name} was given Tensors on {mesh}, which is not where its actors are")
     if rref and len(ranks) != len(mesh):
         raise ValueError(f"rref on {name} needs an actor on every rank of its Tensors' {mesh}")
-    lane = mesh._lane(state.stream)
-    cargo.check(lane, ranks)
+    site = mesh._site(state.stream)
+    arguments.check(site, ranks)
     prediction = Prediction()
     if callable(propagate):
-        tensors = [value for value in cargo.values if isinstance(value, Tensor)]
-        prediction = _propagation.by_propagator(propagate, lane, cargo, tensors, {})
-        cargo.check(lane, ranks, prediction.mutated)
+        tensors = [value for value in arguments.values if isinstance(value, Tensor)]
+        prediction = _propagation.by_propagator(propagate, site, arguments, tensors, {})
+        arguments.check(site, ranks, prediction.mutated)
     elif propagate != "inspect":
-        cargo.may_be_written()
+        arguments.may_be_written()
     if not rref:
         prediction = Prediction(None, prediction.mutated)
-    outputs, result = prediction.realize(lane, cargo)
-    gate = gate_id(engine.link.key, next(engine.numbers))
+    outputs, result = prediction.realize(site, arguments)
+    gate = gate_id(engine.client.key, next(engine.numbers))
     details = (
-        cargo.task(prediction.outputs, prediction.mutated),
+        arguments.task(prediction.outputs, prediction.mutated),
         rref,
         gate,
         roster.key,
         roster.rekeyed,
     )
     engine.require_running()
-    guard = None if rref or not is_answered else _fetch.input_guard(lane, cargo)
+    guard = None if rref or not is_answered else _fetch.input_guard(site, arguments)
     bounced = None
     try:
-        send(cargo.payload, gate)
+        send(arguments.payload, gate)
     except SupervisionError as error:
         bounced = error  # the living ones have it, and wait at the gate
     issue(
-        ranks._lane(lane.stream), GATE, cargo.handles, outputs, prediction.written(cargo), *details
+        ranks._site(site.stream),
+        GATE,
+        arguments.handles,
+        outputs,
+        prediction.written(arguments),
+        *details,
     )
     engine.flush()
     if bounced is not None:

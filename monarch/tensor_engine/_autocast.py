@@ -6,7 +6,7 @@ from typing import Any, Final
 import torch
 from torch.utils._pytree import tree_map_only
 
-from monarch.tensor_engine._handles import OnWorkers
+from monarch.tensor_engine._handles import RemoteValue
 
 _LOW_PRECISION: Final = """
     __matmul__ __rmatmul__ matmul mm mv bmm addmm addmv addr addbmm baddbmm linear einsum prelu
@@ -35,4 +35,4 @@ def cast(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         eligible = layout.cuda and layout.dtype.is_floating_point and layout.dtype != torch.float64
         return tensor.to(dtype) if eligible else tensor
 
-    return tree_map_only(OnWorkers, one, (args, kwargs))
+    return tree_map_only(RemoteValue, one, (args, kwargs))

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from monarch.tensor_engine import _misuse, _stacks, _tensor
 from monarch.tensor_engine._commands import FREE, GIVE, TAKE, Command
-from monarch.tensor_engine._handles import Handle, OnWorkers, Storage, is_collecting
+from monarch.tensor_engine._handles import Handle, RemoteValue, Storage, is_collecting
 from monarch.tensor_engine._state import state
 from monarch.tensor_engine._stream import Stream
 
@@ -20,8 +20,8 @@ class Loan:
         self.ended = False
         self.abandoned = False
         self._lent = lent
-        self._lender = lent.storage.lane
-        self._borrower = self._lender.mesh._lane(stream)
+        self._lender = lent.storage.site
+        self._borrower = self._lender.mesh._site(stream)
         self.engine = self._lender.engine
         self._taken = False
         self.handle = Handle(self._borrower, lent.layout)
@@ -82,9 +82,9 @@ class Loan:
     def _sink(self) -> Any:
         return self.recording or self.engine
 
-    def _issue(self, lane: Any, kind: int, reads: list[Handle], queue: int, makes: Any) -> None:
+    def _issue(self, site: Any, kind: int, reads: list[Handle], queue: int, makes: Any) -> None:
         command: Command = (kind, next(self.engine.numbers), [reads[0].ref, queue], [])
-        self._sink.issue(lane, command, reads, makes, ())
+        self._sink.issue(site, command, reads, makes, ())
 
 
 class Borrow:
@@ -129,18 +129,18 @@ def lend(tensor: Any, stream: Stream, mutable: bool) -> tuple[Any, Borrow]:
     return _tensor.wrap(loan.handle), Borrow(loan)
 
 
-def drop(value: OnWorkers) -> None:
+def drop(value: RemoteValue) -> None:
     storage = value._handle.storage
     if storage.origin is not None:
         storage.origin.end()
     elif storage.dropped is None:
         for loan in storage.loans:
             loan.end()
-        if not storage.lane.engine.exited:
-            _free(storage, state.recording or storage.lane.engine)
+        if not storage.site.engine.exited:
+            _free(storage, state.recording or storage.site.engine)
         storage.dropped = _stacks.capture()
         storage.review()
 
 
 def _free(storage: Storage, sink: Any) -> None:
-    sink.submit(storage.lane, (FREE, 0, (storage.ref, *(storage.views or ()))))
+    sink.submit(storage.site, (FREE, 0, (storage.ref, *(storage.views or ()))))

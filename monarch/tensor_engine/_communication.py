@@ -31,9 +31,9 @@ def reduce_one(
     dims = tensor.mesh._dims(dims) or tensor.mesh.names
     if len(dims) > 1 and (scatter or reduction == "stack"):
         raise ValueError(f"stack and scatter work along one dimension, not along {dims}")
-    lane = tensor.mesh._lane(state.stream)
+    site = tensor.mesh._site(state.stream)
     values = [tensor] if out is None else [tensor, out]
-    _misuse.check("reduce", values, lane, mutated=[1], differentiable=False)
+    _misuse.check("reduce", values, site, mutated=[1], differentiable=False)
     given: Any = tensor._handle.layout
     size, shape = tensor.mesh.size(dims), given.shape
     if scatter and shape[:1] != (size,):
@@ -48,17 +48,17 @@ def reduce_one(
     elif scatter:
         shape = shape[1:]
     made = dense(shape, given.dtype, given.cuda)
-    details = (lane.mesh._shape, dims, reduction, bool(scatter), given, made)
+    details = (site.mesh._shape, dims, reduction, bool(scatter), given, made)
     if out is None:
-        handle = Handle(lane, made)
-        issue(lane, REDUCE, [tensor._handle], [handle], (), *details)
+        handle = Handle(site, made)
+        issue(site, REDUCE, [tensor._handle], [handle], (), *details)
         return wrap(handle)
     handle = out._handle
     its: Any = handle.layout
     if (its.shape, its.dtype, its.cuda) != (shape, given.dtype, given.cuda):
         raise ValueError(f"out is {its}, and this reduction gives {made}")
     handle.storage.constant = False
-    issue(lane, REDUCE, [tensor._handle, handle], (), [handle], *details)
+    issue(site, REDUCE, [tensor._handle, handle], (), [handle], *details)
     torch.autograd.graph.increment_version(out)
     alias: Tensor = out.detach()
     return alias
@@ -86,14 +86,14 @@ class MeshSliceTensor:
                     f"cannot copy from {source} to {target}, which has no dimension {dim!r} of"
                     f" size {size}. Rename the dimension, or choose ranks with slice_mesh."
                 )
-        _misuse.check("to_mesh", [tensor], tensor.mesh._lane(state.stream), differentiable=False)
-        sending, receiving = source._lane(state.stream), target._lane(stream or state.stream)
+        _misuse.check("to_mesh", [tensor], tensor.mesh._site(state.stream), differentiable=False)
+        sending, receiving = source._site(state.stream), target._site(stream or state.stream)
         given: Any = tensor._handle.layout
         copy = Handle(receiving, dense(given.shape, given.dtype, given.cuda))
         route = Route(source._shape, target._shape, f"{sending.name}>{receiving.name}")
         inputs, engine = [tensor._handle], source._engine
         if sending.stream is receiving.stream:
-            everyone = DeviceMesh(engine, engine.link.procs.shape)._lane(sending.stream)
+            everyone = DeviceMesh(engine, engine.client.procs.shape)._site(sending.stream)
             issue(everyone, TRANSFER, inputs, [copy], (), route, copy.layout, True, True)
         else:
             issue(sending, TRANSFER, inputs, [copy], (), route, copy.layout, True, False)

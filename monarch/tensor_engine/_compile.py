@@ -24,7 +24,7 @@ from monarch.tensor_engine._commands import (
 )
 from monarch.tensor_engine._dispatch import make_handles
 from monarch.tensor_engine._engine import entry
-from monarch.tensor_engine._handles import Handle, Lane, OnWorkers, Storage
+from monarch.tensor_engine._handles import Handle, RemoteValue, Site, Storage
 from monarch.tensor_engine._propagation import wrap_any
 from monarch.tensor_engine._recording import Recording
 from monarch.tensor_engine._state import state
@@ -34,7 +34,7 @@ _VARIANTS_KEPT_MAX: Final = 256
 
 
 def _is_placed(leaf: object) -> bool:
-    return isinstance(leaf, OnWorkers | torch.Tensor)
+    return isinstance(leaf, RemoteValue | torch.Tensor)
 
 
 class _Replayable(Recording):
@@ -48,7 +48,7 @@ class _Replayable(Recording):
         super().__init__()
         self._name = name
         with self.in_force():
-            formals = [Handle(it.storage.lane, it.layout, it.storage) for it in given]
+            formals = [Handle(it.storage.site, it.layout, it.storage) for it in given]
             results, self._rebuild = flatten(call([*map(wrap_any, formals)]), _is_placed)
             _misuse.check(name, results, None, differentiable=False)
             if any(it.generation or it.storage.dropped is not None for it in formals):
@@ -58,15 +58,15 @@ class _Replayable(Recording):
         outputs = [result._handle for result in results]
         self.capture(outputs)
         self._formals = [handle.ref for handle in formals]
-        self._results = [(handle.storage.lane, handle.ref) for handle in outputs]
+        self._results = [(handle.storage.site, handle.ref) for handle in outputs]
         self._generations = [handle.generation for handle in self.captured.values()]
         self._aliasing = self._aliasing_of(given)
         storages = [handle.storage for handle in self._inputs(given)]
         self._mutated = [index for index, it in enumerate(storages) if it in self.written]
         self._outputs = [_predict(handle, storages) for handle in outputs]
-        self._leftovers: dict[Lane, list[int]] = {}
+        self._leftovers: dict[Site, list[int]] = {}
         for handle in self.survivors():
-            self._leftovers.setdefault(handle.storage.lane, []).append(handle.ref)
+            self._leftovers.setdefault(handle.storage.site, []).append(handle.ref)
         # Those that the function itself drops are its own, and do not stand in a replay's way.
         self.groups = {group: None for group in self.groups if not group.dropped}
         self.empty_bin()
@@ -100,8 +100,8 @@ class _Replayable(Recording):
             return self._rebuild([wrap_any(self.captured[ref]) for _, ref in self._results])
         fresh: dict[int, Storage] = {}
         outputs = [
-            make_handles(lane, [predicted], inputs, fresh)[0]
-            for (lane, _), predicted in zip(self._results, self._outputs, strict=True)
+            make_handles(site, [predicted], inputs, fresh)[0]
+            for (site, _), predicted in zip(self._results, self._outputs, strict=True)
         ]
         mutated = [inputs[index] for index in self._mutated]
         for handle in mutated:
@@ -112,12 +112,12 @@ class _Replayable(Recording):
                 self._id = seq
                 engine.submit(None, (RECORDING, 0, (), (), seq, self._runs()))
             for handle, formal in zip(given, self._formals, strict=True):
-                engine.submit(handle.storage.lane, (ALIAS, 0, [handle.ref], [formal]))
+                engine.submit(handle.storage.site, (ALIAS, 0, [handle.ref], [formal]))
             engine.submit(None, (REPLAY, seq, (), (), self._id), (seq, self._stacks, reads, writes))
-            for (lane, ref), handle in zip(self._results, outputs, strict=True):
-                engine.submit(lane, (ALIAS, 0, [ref], [handle.ref]))
-            for lane, refs in self._leftovers.items():
-                engine.submit(lane, (FREE, 0, refs))
+            for (site, ref), handle in zip(self._results, outputs, strict=True):
+                engine.submit(site, (ALIAS, 0, [ref], [handle.ref]))
+            for site, refs in self._leftovers.items():
+                engine.submit(site, (FREE, 0, refs))
             for crossing in dict.fromkeys(self.crossings):
                 engine.cross(*crossing)
         engine.count(len(self.steps) // 4)
@@ -137,8 +137,8 @@ class _Replayable(Recording):
 
     def _runs(self) -> list[Run]:
         return [
-            (lane.name, lane.ranks, [command for _, command, _ in steps])
-            for lane, steps in itertools.groupby(self.steps, key=lambda step: step[0])
+            (site.name, site.ranks, [command for _, command, _ in steps])
+            for site, steps in itertools.groupby(self.steps, key=lambda step: step[0])
         ]
 
     def _essence(self) -> Iterator[tuple[object, _stacks.Stack]]:
@@ -148,10 +148,10 @@ class _Replayable(Recording):
         def renumbered(refs: Sequence[int]) -> list[int]:
             return [-r if r in self.captured else numbers.setdefault(r, len(numbers)) for r in refs]
 
-        for lane, command, its_entry in self.steps:
+        for site, command, its_entry in self.steps:
             if command[KIND] != FREE:
                 refs = renumbered(command[INPUTS]), renumbered(command[OUTPUTS])
-                step = (lane, command[KIND], refs, command[OUTPUTS + 1 :])
+                step = (site, command[KIND], refs, command[OUTPUTS + 1 :])
                 yield step, its_entry[1] if its_entry else []
         returned = self._rebuild(renumbered([ref for _, ref in self._results]))
         yield [*map(_identity, tree_leaves(returned))], []
@@ -199,7 +199,7 @@ def compile(fn: Callable[..., Any] | None = None, verify: bool = True) -> Any:
         _misuse.check(name, values, None, differentiable=False)
         given = [value._handle for value in values]
         forms = [
-            (it._handle.layout, it._handle.storage.lane) if _is_placed(it) else _identity(it)
+            (it._handle.layout, it._handle.storage.site) if _is_placed(it) else _identity(it)
             for it in leaves
         ]
         key = _Variant(structure, (state.mesh, state.stream, torch.is_grad_enabled(), *forms))

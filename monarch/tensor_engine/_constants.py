@@ -8,10 +8,10 @@ from typing import Any
 
 from torch.utils._pytree import tree_map_only
 
-from monarch.tensor_engine._handles import Handle, OnWorkers
+from monarch.tensor_engine._handles import Handle, RemoteValue
 from monarch.tensor_engine._kernel import Kernel, flat_results
 from monarch.tensor_engine._layout import CPU
-from monarch.tensor_engine._plans import TINY_ELEMENTS_MAX, value_unknown
+from monarch.tensor_engine._predictions import TINY_ELEMENTS_MAX, value_unknown
 from monarch.tensor_engine._state import locally, state
 
 
@@ -39,7 +39,7 @@ def fold(
         handle.value, handle.storage.constant = results[position], True
 
 
-def value_of(what: object, tensor: OnWorkers) -> Any:
+def value_of(what: object, tensor: RemoteValue) -> Any:
     if _is_known(tensor._handle):
         return tensor._handle.value
     error = value_unknown(what)
@@ -52,7 +52,7 @@ def value_of(what: object, tensor: OnWorkers) -> Any:
 
 
 def evaluate(op: Any, tensors: Sequence[Any], args: Any, kwargs: Any) -> Any:
-    args, kwargs = tree_map_only(OnWorkers, lambda t: value_of(op, t), (args, kwargs))
+    args, kwargs = tree_map_only(RemoteValue, lambda t: value_of(op, t), (args, kwargs))
     with locally():
         return op(*args, **kwargs)
 

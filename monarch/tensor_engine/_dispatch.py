@@ -1,4 +1,4 @@
-"""The way of one aten op: find its plan, check its arguments, name its results, and issue it."""
+"""The way of one aten op: predict it, check its arguments, name its results, and issue it."""
 
 import warnings
 from collections.abc import Sequence
@@ -11,13 +11,13 @@ from monarch.runtime.proc import context
 from monarch.runtime.util import view_of
 from monarch.tensor_engine import _constants, _misuse, _tensor
 from monarch.tensor_engine._commands import ALIAS, DATA, OP, Predicted
-from monarch.tensor_engine._handles import Handle, Lane, OnWorkers, Storage
+from monarch.tensor_engine._handles import Handle, RemoteValue, Site, Storage
 from monarch.tensor_engine._kernel import Slot
 from monarch.tensor_engine._layout import dense
-from monarch.tensor_engine._plans import Plan, Traits, aten, traits_of
+from monarch.tensor_engine._predictions import OpPrediction, Traits, aten, traits_of
 from monarch.tensor_engine._state import active_at, locally, state
 
-_PLANS_MAX: Final = 16384
+_PREDICTIONS_MAX: Final = 16384
 _PLAIN: Final = frozenset({int, bool, str, type(None), torch.dtype, torch.device, torch.layout})
 _DETACH: Final = aten.detach.default
 _FROM_DATA: Final = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
@@ -30,7 +30,7 @@ _in_inference_mode = torch.is_inference_mode_enabled
 _default_dtype = torch.get_default_dtype
 
 _traits: dict[int, tuple[Traits, Any]] = {}  # by id, as an op's own hash is slow; holds the op
-_plans: dict[tuple[Any, ...], Plan] = {}
+_predictions: dict[tuple[Any, ...], OpPrediction] = {}
 
 
 class DispatchMode(TorchDispatchMode):  # type: ignore[misc]
@@ -51,7 +51,7 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if _in_inference_mode() and op.is_view and not args[0].is_inference():
         with torch.inference_mode(False):  # a view shares its base's version counter
             return dispatch(op, args, kwargs)
-    if op is _DETACH and isinstance(args[0], OnWorkers):
+    if op is _DETACH and isinstance(args[0], RemoteValue):
         return _tensor.wrap(args[0]._handle)
     traits, _ = _traits.get(id(op)) or _traits.setdefault(id(op), (traits_of(op), op))
     key: list[Any] = [id(op), _default_dtype()]
@@ -62,9 +62,9 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         key += kwargs
         all_remote &= _scan(kwargs.values(), traits, key, tensors, scalars)
     if all_remote and tensors:
-        lane = tensors[0]._handle.storage.lane
-        if lane.stream is not state.stream:
-            lane = lane.mesh._lane(state.stream)
+        site = tensors[0]._handle.storage.site
+        if site.stream is not state.stream:
+            site = site.mesh._site(state.stream)
     else:
         mesh = _mesh_for_new_tensors()
         if _stays_local(op, traits, tensors, mesh):
@@ -74,14 +74,14 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if tensors:
             _misuse.check(op, tensors, None)
         assert mesh is not None
-        lane = mesh._lane(state.stream)
-    plan = _plans.get(tuple(key))
-    if plan is None:
-        _misuse.check(op, tensors, lane)
+        site = mesh._site(state.stream)
+    prediction = _predictions.get(tuple(key))
+    if prediction is None:
+        _misuse.check(op, tensors, site)
         if torch.Tag.data_dependent_output in op.tags:
             return _constants.evaluate(op, tensors, args, kwargs)
-        plan = _make_plan(op, traits, args, kwargs, tuple(key), tensors, scalars)
-    return _issue(op, plan, lane, tensors, scalars)
+        prediction = _predict(op, traits, args, kwargs, tuple(key), tensors, scalars)
+    return _issue(op, prediction, site, tensors, scalars)
 
 
 def _scan(
@@ -122,7 +122,7 @@ def _mesh_for_new_tensors() -> Any:
 
 
 def _stays_local(op: Any, traits: Traits, tensors: list[Any], mesh: object) -> bool:
-    if any(isinstance(tensor, OnWorkers) for tensor in tensors):
+    if any(isinstance(tensor, RemoteValue) for tensor in tensors):
         return False
     if mesh is None or not traits.makes_tensors or context.unpickling_var.get() is not None:
         return True
@@ -130,7 +130,7 @@ def _stays_local(op: Any, traits: Traits, tensors: list[Any], mesh: object) -> b
         return op is _DETACH or bool(tensors and all(tensor.is_meta for tensor in tensors))
 
 
-def _make_plan(
+def _predict(
     op: Any,
     traits: Traits,
     args: Sequence[Any],
@@ -138,14 +138,14 @@ def _make_plan(
     key: tuple[Any, ...],
     tensors: list[Any],
     scalars: list[Any],
-) -> Plan:
+) -> OpPrediction:
     counts = {"tensors": 0, "scalars": 0}
 
     def template(value: Any) -> Any:
         if type(value) in (list, tuple):
             return [template(part) for part in value]
-        if isinstance(value, OnWorkers) or type(value) in traits.slotted:
-            of = "tensors" if isinstance(value, OnWorkers) else "scalars"
+        if isinstance(value, RemoteValue) or type(value) in traits.slotted:
+            of = "tensors" if isinstance(value, RemoteValue) else "scalars"
             counts[of] += 1
             return Slot(of, counts[of] - 1)
         if type(value) not in _PLAIN and type(value) is not torch.memory_format:
@@ -156,66 +156,70 @@ def _make_plan(
         return value
 
     templates = template(args), {name: template(value) for name, value in kwargs.items()}
-    if len(_plans) >= _PLANS_MAX:
-        _plans.clear()
+    if len(_predictions) >= _PREDICTIONS_MAX:
+        _predictions.clear()
     with locally():
-        plan = _plans[key] = Plan(op, *templates, [t._handle.layout for t in tensors], scalars)
-    return plan
+        prediction = _predictions[key] = OpPrediction(
+            op, *templates, [t._handle.layout for t in tensors], scalars
+        )
+    return prediction
 
 
-def _issue(op: Any, plan: Plan, lane: Lane, tensors: list[Any], scalars: list[Any]) -> Any:
-    kernel = plan.kernel
+def _issue(
+    op: Any, prediction: OpPrediction, site: Site, tensors: list[Any], scalars: list[Any]
+) -> Any:
+    kernel = prediction.kernel
     inputs, refs, is_doubtful = [], [], False
     for tensor in tensors:  # one loop, as each comprehension would cost a call
         handle = tensor._handle
         inputs.append(handle)
         refs.append(handle.ref)
-        if handle.storage.lane is not lane or handle.storage.restricted:
+        if handle.storage.site is not site or handle.storage.restricted:
             is_doubtful = True
     if is_doubtful:
-        _misuse.check(op, tensors, lane, kernel.mutated)
+        _misuse.check(op, tensors, site, kernel.mutated)
     if kernel.is_random and torch._C._current_graph_task_id() != -1:
         warnings.warn(_RANDOM_IN_BACKWARD, stacklevel=2)
-    if plan.only_output is not None:
-        layout, source = plan.only_output
-        output = Handle(lane, layout, None if source < 0 else inputs[source].storage)
+    if prediction.only_output is not None:
+        layout, source = prediction.only_output
+        output = Handle(site, layout, None if source < 0 else inputs[source].storage)
         outputs = [output]
-        if plan.foldable:
+        if prediction.foldable:
             _constants.fold(kernel, scalars, inputs, outputs)
-        command = (OP, next(lane.engine.numbers), refs, [output.ref], kernel, scalars)
-        (state.recording or lane.engine).issue(lane, command, inputs, outputs, ())
+        command = (OP, next(site.engine.numbers), refs, [output.ref], kernel, scalars)
+        (state.recording or site.engine).issue(site, command, inputs, outputs, ())
         return _tensor.wrap(output)
-    if plan.is_query:
-        return plan.result
-    for index, now in plan.reshaped:
+    if prediction.is_query:
+        return prediction.result
+    for index, now in prediction.reshaped:
         inputs[index] = _reshape(tensors[index], now, inputs)
-    outputs = make_handles(lane, kernel.outputs, inputs)
+    outputs = make_handles(site, kernel.outputs, inputs)
     mutated = [inputs[index] for index in kernel.mutated]
-    if plan.foldable:
+    if prediction.foldable:
         _constants.fold(kernel, scalars, inputs, outputs)
     else:
         for handle in mutated:
             handle.storage.constant = False
-    issue(lane, OP, inputs, outputs, mutated, kernel, scalars)
-    return plan.fill(tensors, [*map(_tensor.wrap, outputs)])
+    issue(site, OP, inputs, outputs, mutated, kernel, scalars)
+    return prediction.fill(tensors, [*map(_tensor.wrap, outputs)])
 
 
 def issue(
-    lane: Lane,
+    site: Site,
     kind: int,
     inputs: Sequence[Handle],
     outputs: Sequence[Handle],
     mutated: Sequence[Handle],
     *details: object,
 ) -> None:
-    engine = lane.engine
+    engine = site.engine
     refs = [handle.ref for handle in inputs], [handle.ref for handle in outputs]
     command = (kind, next(engine.numbers), *refs, *details)
-    (state.recording or engine).issue(lane, command, inputs, outputs, mutated)
+    (state.recording or engine).issue(site, command, inputs, outputs, mutated)
 
 
 def make_handles(
-    lane: Lane,
+    site: Site,
     predictions: Sequence[Predicted],
     inputs: Sequence[Handle],
     fresh: dict[int, Storage] | None = None,
@@ -223,7 +227,7 @@ def make_handles(
     handles = []
     fresh = {} if fresh is None else fresh
     for layout, source, number in predictions:
-        handle = Handle(lane, layout, inputs[source].storage if source >= 0 else fresh.get(number))
+        handle = Handle(site, layout, inputs[source].storage if source >= 0 else fresh.get(number))
         fresh[number] = handle.storage
         handles.append(handle)
     return handles
@@ -233,8 +237,8 @@ def _reshape(tensor: Any, now: Predicted, inputs: Sequence[Handle]) -> Handle:
     """Gives the Tensor a ref of its own for the op to change, as others may share its old one."""
     old, layout = tensor._handle, now.layout
     assert layout is not None
-    (new,) = make_handles(old.storage.lane, [now], inputs)
-    issue(old.storage.lane, ALIAS, [old], [new], ())
+    (new,) = make_handles(old.storage.site, [now], inputs)
+    issue(old.storage.site, ALIAS, [old], [new], ())
     with locally():
         memory = tensor.untyped_storage()
         with torch._C._PreserveDispatchKeyGuard():
@@ -254,12 +258,12 @@ def from_data(local: Any, cuda: bool) -> Any:
     """The same data on every rank."""
     mesh = state.placing or state.mesh
     assert mesh is not None
-    lane = mesh._lane(state.stream)
+    site = mesh._site(state.stream)
     with locally():
         local = local.detach().contiguous()
-        handle = Handle(lane, dense(local.shape, local.dtype, cuda))
+        handle = Handle(site, dense(local.shape, local.dtype, cuda))
         data = bytes(view_of(local.data_ptr(), local.nbytes, local)) if local.nbytes else b""
         _constants.remember(handle, local)
-    lane.engine.weigh(len(data))
-    issue(lane, DATA, (), [handle], (), handle.layout, data)
+    site.engine.weigh(len(data))
+    issue(site, DATA, (), [handle], (), handle.layout, data)
     return _tensor.wrap(handle)

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Final, TypeVar
 
 from monarch.runtime.proc import Future
 from monarch.tensor_engine import _stacks
+from monarch.tensor_engine._client import Batch, RankClient, Replies, Reply, block_on
 from monarch.tensor_engine._commands import ACK, FENCE, MARK, SEQ, Command, Run
-from monarch.tensor_engine._handles import Bin, Handle, Lane, is_collecting
+from monarch.tensor_engine._handles import Bin, Handle, Site, is_collecting
 from monarch.tensor_engine._history import Entry, Fate, History
-from monarch.tensor_engine._link import Batch, Link, Replies, Reply, block_on
 from monarch.tensor_engine._state import state
 
 if TYPE_CHECKING:
@@ -50,11 +50,11 @@ class _LiveBin(Bin):
         self.collected = Bin()
         self._flush_soon = flush_soon
 
-    def add(self, lane: Lane | None, command: Command) -> None:
+    def add(self, site: Site | None, command: Command) -> None:
         if is_collecting():
-            self.collected.append((lane, command))
+            self.collected.append((site, command))
         else:
-            self.append((lane, command))
+            self.append((site, command))
             self._flush_soon()
 
 
@@ -62,7 +62,7 @@ class Engine:
     is_mock = False
     has_user_groups = False
 
-    def __init__(self, connect: Callable[["Engine"], Link]) -> None:
+    def __init__(self, connect: Callable[["Engine"], RankClient]) -> None:
         self.numbers = itertools.count(1)  # refs, seqs and ids
         self.bin = _LiveBin(self.flush_soon)
         self.history = History()
@@ -70,13 +70,13 @@ class Engine:
         self.exited = False
         self.before_exit: Callable[[], None] = lambda: None
         self.after_exit: Callable[[], None] = lambda: None
-        self._lanes: dict[tuple[object, Stream], Lane] = {}
+        self._sites: dict[tuple[object, Stream], Site] = {}
         self._streams: dict[Stream, str] = {}
         # For each stream, the marks on others that a failure may have come from.
         self._upstream: dict[str, dict[str, int]] = {}
-        self._collected: dict[Lane | None, list[Command]] = {}
+        self._collected: dict[Site | None, list[Command]] = {}
         self._runs: list[Run] = []
-        self._lane: Lane | None = None  # of the last run
+        self._site: Site | None = None  # of the last run
         self._batches = itertools.count(1)
         self._in_doubt: Batch | None = None
         self._unsent_ops = 0
@@ -85,46 +85,46 @@ class Engine:
         self._retired = 0
         self._flush_due = False
         self._retiring = threading.Lock()
-        self.link = connect(self)
-        self.lock = self.link.lock
+        self.client = connect(self)
+        self.lock = self.client.lock
 
-    def lane(self, mesh: "DeviceMesh", stream: "Stream") -> Lane:
+    def site(self, mesh: "DeviceMesh", stream: "Stream") -> Site:
         key = (mesh._key, stream)
         with self.lock:
-            if key not in self._lanes:
+            if key not in self._sites:
                 name = stream.name
                 if stream not in self._streams and name in self._streams.values():
                     name = f"{name}#{len(self._streams)}"
-                ranks = None if len(mesh) == len(self.link.procs.shape) else mesh._shape
-                self._lanes[key] = Lane(mesh, stream, self._streams.setdefault(stream, name), ranks)
-            return self._lanes[key]
+                ranks = None if len(mesh) == len(self.client.procs.shape) else mesh._shape
+                self._sites[key] = Site(mesh, stream, self._streams.setdefault(stream, name), ranks)
+            return self._sites[key]
 
     def issue(
         self,
-        lane: Lane,
+        site: Site,
         command: Command,
         inputs: Sequence[Handle],
         outputs: Sequence[Handle],
         mutated: Sequence[Handle],
     ) -> None:
-        self.submit(lane, command, entry(command[SEQ], inputs, outputs, mutated))
+        self.submit(site, command, entry(command[SEQ], inputs, outputs, mutated))
         if self._unsent_ops >= BATCH_OPS:
             self.keep_pace()
 
-    def submit(self, lane: Lane | None, command: Command, its_entry: Entry | None = None) -> None:
-        """With no lane, it is for each worker itself."""
+    def submit(self, site: Site | None, command: Command, its_entry: Entry | None = None) -> None:
+        """With no site, it is for each worker itself."""
         if self.exited:
             self.require_running()
         with self.lock:
             bin = self.bin
             while bin:
-                its_lane, free = bin.popleft()
-                self._put(its_lane, free)
+                its_site, free = bin.popleft()
+                self._put(its_site, free)
             if bin.collected or self._collected:
-                self._free_collected(lane)
+                self._free_collected(site)
             if its_entry is not None:
                 self.history.newest.append(its_entry)
-            self._put(lane, command)
+            self._put(site, command)
             self._unsent_ops += 1
         if not self._flush_due:
             self.flush_soon()
@@ -132,8 +132,8 @@ class Engine:
     def require_running(self) -> None:
         if self.exited:
             raise RuntimeError("this mesh's tensor engine has exited")
-        if self.link.loss is not None:
-            self.link.raise_loss()
+        if self.client.loss is not None:
+            self.client.raise_loss()
 
     def weigh(self, size_bytes: int) -> None:
         self.count(size_bytes // _BYTES_PER_OP)
@@ -141,7 +141,7 @@ class Engine:
     def count(self, ops: int) -> None:
         self._unsent_ops += ops
 
-    def cross(self, source: Lane, target: Lane) -> None:
+    def cross(self, source: Site, target: Site) -> None:
         """Data went from one stream to another, so a fence on the second answers for the first."""
         if source.name != target.name:
             with self.lock:
@@ -154,33 +154,33 @@ class Engine:
                 upstream.pop(target.name, None)
 
     def fence(
-        self, lane: Lane, ref: int | None, fails_fast: bool = False, inputs: Sequence[Handle] = ()
+        self, site: Site, ref: int | None, fails_fast: bool = False, inputs: Sequence[Handle] = ()
     ) -> Replies:
         """Every rank replies once it has come this far, with the value of `ref` if it has one."""
         with self.lock:
-            return self._send(self.link.ask, self._fence_run(lane, ref, fails_fast, inputs))
+            return self._send(self.client.ask, self._fence_run(site, ref, fails_fast, inputs))
 
-    def fence_each(self, lane: Lane, ref: int) -> Sequence[Future[Reply]]:
-        """Only the lane's own ranks reply, each to a Future of its own, in order of arrival."""
+    def fence_each(self, site: Site, ref: int) -> Sequence[Future[Reply]]:
+        """Only the site's own ranks reply, each to a Future of its own, in order of arrival."""
         with self.lock:
             self.flush()
-            batch = ([self._fence_run(lane, ref, False, ())], self._retired, 0)
-            return self.link.ask(batch, lane.mesh._shape, arrivals=True).arrivals
+            batch = ([self._fence_run(site, ref, False, ())], self._retired, 0)
+            return self.client.ask(batch, site.mesh._shape, arrivals=True).arrivals
 
     def _fence_run(
-        self, lane: Lane, ref: int | None, fails_fast: bool, inputs: Sequence[Handle]
+        self, site: Site, ref: int | None, fails_fast: bool, inputs: Sequence[Handle]
     ) -> Run:
-        marks = dict(self._upstream.get(lane.name, {}))
+        marks = dict(self._upstream.get(site.name, {}))
         refs = [handle.ref for handle in inputs] if self.has_user_groups else []
-        holders = inputs[0].storage.lane.mesh._shape if refs else None
+        holders = inputs[0].storage.site.mesh._shape if refs else None
         command = (FENCE, next(self.numbers), refs, (ref,), marks, fails_fast, holders)
-        return lane.name, None, [command]
+        return site.name, None, [command]
 
     def flush_soon(self, delay_s: float = _FLUSH_DELAY_S) -> None:
         if not self._flush_due:
             self._flush_due = True
             try:
-                self.link.call_later(delay_s, self._flush_on_time)
+                self.client.call_later(delay_s, self._flush_on_time)
             except BaseException:
                 self._flush_due = False
                 raise
@@ -188,7 +188,7 @@ class Engine:
     def flush(self) -> None:
         with self.lock:
             if self._runs or self.bin or self._in_doubt:
-                self._send(self.link.tell)
+                self._send(self.client.tell)
 
     def keep_pace(self) -> None:
         """Sends the batch, and waits if the workers are too far behind."""
@@ -204,10 +204,10 @@ class Engine:
     def close_window(self) -> Future[Any]:
         with self.lock:
             self._free_collected(None)
-            for lane in list(self._collected):  # an ACK wakes every stream anyway
-                self._free_collected(lane)
+            for site in list(self._collected):  # an ACK wakes every stream anyway
+                self._free_collected(site)
             number = self._retired + len(self._acks) + 1
-            ack = self._send(self.link.ask, (None, None, [(ACK, number, (), ())]))
+            ack = self._send(self.client.ask, (None, None, [(ACK, number, (), ())]))
             self._acks.append(ack)
             self._window_ops = 0
             self.history.close_window()
@@ -232,7 +232,7 @@ class Engine:
             self._drain()
         finally:
             self.exited = True
-            block_on(self.link.stop())
+            block_on(self.client.stop())
             self.after_exit()
         self.raise_unseen()
 
@@ -240,12 +240,12 @@ class Engine:
         ack = self.close_window()
         if self.has_user_groups:
             try:
-                block_on(ack, self.link.stop_timeout_s)
+                block_on(ack, self.client.stop_timeout_s)
             except TimeoutError:
                 # A function that raised before its collective leaves the other ranks in it.
                 with self.lock:
                     idle: Run = (_IDLE_STREAM, None, [(FENCE, 0, (), (None,), {}, False, None)])
-                    replies = self.link.ask(([idle], self._retired, 0))
+                    replies = self.client.ask(([idle], self._retired, 0))
                 reports = [it for its, _ in block_on(replies).values() for it in its]
                 if any(report.had_groups for report in reports):
                     self.history.learn(reports)
@@ -260,7 +260,7 @@ class Engine:
         unseen = [failure for failure in self.history.unseen if not failure.seen]
         self.history.unseen = []
         if unseen:
-            raise unseen[0].exception(self.link.serializer)
+            raise unseen[0].exception(self.client.serializer)
 
     def _flush_on_time(self) -> None:
         self._flush_due = False
@@ -268,35 +268,35 @@ class Engine:
             self.flush_soon(_BUSY_FLUSH_DELAY_S)  # more is likely to follow
         self.flush()
 
-    def _put(self, lane: Lane | None, command: Command) -> None:
-        if lane is None:
+    def _put(self, site: Site | None, command: Command) -> None:
+        if site is None:
             self._put_everywhere(None, command)
-        elif lane is self._lane:
+        elif site is self._site:
             self._runs[-1][2].append(command)
         else:
-            self._runs.append((lane.name, lane.ranks, [command]))
-            self._lane = lane
+            self._runs.append((site.name, site.ranks, [command]))
+            self._site = site
 
     def _put_everywhere(self, stream: str | None, command: Command) -> None:
-        self._lane = None
+        self._site = None
         self._runs.append((stream, None, [command]))
 
-    def _free_collected(self, lane: Lane | None) -> None:
-        """Only on a lane that is about to have work."""
+    def _free_collected(self, site: Site | None) -> None:
+        """Only on a site that is about to have work."""
         while self.bin.collected:
-            its_lane, command = self.bin.collected.popleft()
-            self._collected.setdefault(its_lane, []).append(command)
-        for command in self._collected.pop(lane, ()):
-            self._put(lane, command)
+            its_site, command = self.bin.collected.popleft()
+            self._collected.setdefault(its_site, []).append(command)
+        for command in self._collected.pop(site, ()):
+            self._put(site, command)
 
     def _send(self, send: Callable[[Batch], T], *last: Run) -> T:
         """After Ctrl-C nobody knows which ranks have a batch, so it goes again, by its number."""
         if self._in_doubt is not None:
-            self.link.tell(self._in_doubt)
+            self.client.tell(self._in_doubt)
         while self.bin:
             self._put(*self.bin.popleft())
         runs, number = self._runs, next(self._batches)
-        self._in_doubt, self._runs, self._lane = (runs, self._retired, number), [], None
+        self._in_doubt, self._runs, self._site = (runs, self._retired, number), [], None
         self._window_ops += self._unsent_ops
         self._unsent_ops = 0
         result = send(([*runs, *last], self._retired, number))

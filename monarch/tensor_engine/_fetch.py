@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 from monarch.actor._endpoint import ValueStream
 from monarch.runtime.proc import future as runtime
 from monarch.tensor_engine import _stacks
-from monarch.tensor_engine._cargo import Cargo
+from monarch.tensor_engine._arguments import Arguments
+from monarch.tensor_engine._client import Reply, block_on, wait_for
 from monarch.tensor_engine._commands import ALIAS, CALL, PROBE, RETURN, detached
 from monarch.tensor_engine._engine import Engine, entry
-from monarch.tensor_engine._handles import Handle, Lane
+from monarch.tensor_engine._handles import Handle, Site
 from monarch.tensor_engine._history import Failure, Fate
-from monarch.tensor_engine._link import Reply, block_on, wait_for
 from monarch.tensor_engine._mesh import DeviceMesh
 
 T = TypeVar("T")
@@ -25,16 +25,18 @@ class Future(runtime.Mapped[T]):
         self._ready()
 
 
-def _call(lane: Lane, cargo: Cargo, mutated: Sequence[int], purpose: int) -> tuple[int, Fate]:
+def _call(
+    site: Site, arguments: Arguments, mutated: Sequence[int], purpose: int
+) -> tuple[int, Fate]:
     """Goes straight to the engine. Returns its seq, which is its result's ref too."""
-    engine, fate = lane.engine, Fate()
+    engine, fate = site.engine, Fate()
     seq = next(engine.numbers)
-    inputs = cargo.handles
-    task, refs = cargo.task(mutated=mutated), [handle.ref for handle in inputs]
+    inputs = arguments.handles
+    task, refs = arguments.task(mutated=mutated), [handle.ref for handle in inputs]
     read = () if purpose == PROBE else inputs
     _, stack, reads, writes = entry(seq, read, (), [inputs[index] for index in mutated])
-    command = (CALL, seq, refs, [seq], task, purpose, detached(cargo.payload))
-    engine.submit(lane, command, (seq, stack, reads, [*writes, fate]))
+    command = (CALL, seq, refs, [seq], task, purpose, detached(arguments.payload))
+    engine.submit(site, command, (seq, stack, reads, [*writes, fate]))
     return seq, fate
 
 
@@ -44,38 +46,40 @@ def _raise_any(engine: Engine, replies: Sequence[Reply], fate: Fate) -> None:
             engine.history.learn(reports)
         failure = engine.history.failure_of(fate)
     if failure is not None:
-        raise failure.exception(engine.link.serializer)
+        raise failure.exception(engine.client.serializer)
 
 
 def gather(
-    lane: Lane,
-    cargo: Cargo,
+    site: Site,
+    arguments: Arguments,
     mutated: Sequence[int],
     build: Callable[[list[Any]], T],
     fails_fast: bool = False,
     purpose: int = RETURN,
 ) -> Future[T]:
-    """Calls on the lane's ranks, and gives `build` their results."""
-    engine = lane.engine
-    ref, fate = _call(lane, cargo, mutated, purpose)
+    """Calls on the site's ranks, and gives `build` their results."""
+    engine = site.engine
+    ref, fate = _call(site, arguments, mutated, purpose)
 
     def finish(source: runtime.Future[dict[int, Reply]]) -> T:
         replies = source.get()
         _raise_any(engine, list(replies.values()), fate)
-        return build([replies[rank][1][0] for rank in lane.mesh._shape.ndslice])
+        return build([replies[rank][1][0] for rank in site.mesh._shape.ndslice])
 
-    future = Future(engine.fence(lane, ref, fails_fast, cargo.handles), finish)
+    future = Future(engine.fence(site, ref, fails_fast, arguments.handles), finish)
     engine.keep_pace()
     return future
 
 
-def input_guard(lane: Lane, cargo: Cargo) -> Callable[[runtime.Future[T]], runtime.Future[T]]:
+def input_guard(
+    site: Site, arguments: Arguments
+) -> Callable[[runtime.Future[T]], runtime.Future[T]]:
     """Makes a Future fail if any input has. Only the controller knows of other ranks' failures."""
-    if not cargo.handles:
+    if not arguments.handles:
         return lambda future: future
-    engine, inputs = lane.engine, Handle(lane, None)
-    engine.issue(lane, (ALIAS, next(engine.numbers), (), ()), cargo.handles, [inputs], ())
-    fence, fate = engine.fence(lane, None, inputs=cargo.handles), inputs.storage
+    engine, inputs = site.engine, Handle(site, None)
+    engine.issue(site, (ALIAS, next(engine.numbers), (), ()), arguments.handles, [inputs], ())
+    fence, fate = engine.fence(site, None, inputs=arguments.handles), inputs.storage
 
     def guard(future: runtime.Future[T]) -> runtime.Future[T]:
         def finish(_: object) -> T:
@@ -92,10 +96,10 @@ def input_guard(lane: Lane, cargo: Cargo) -> Callable[[runtime.Future[T]], runti
     return guard
 
 
-def stream(lane: Lane, cargo: Cargo, mutated: Sequence[int]) -> ValueStream[Any]:
-    engine, stack = lane.engine, _stacks.capture()
-    guard: Any = input_guard(lane, cargo)
-    seq, fate = _call(lane, cargo, mutated, RETURN)
+def stream(site: Site, arguments: Arguments, mutated: Sequence[int]) -> ValueStream[Any]:
+    engine, stack = site.engine, _stacks.capture()
+    guard: Any = input_guard(site, arguments)
+    seq, fate = _call(site, arguments, mutated, RETURN)
 
     def finish(arrival: runtime.Future[Reply]) -> Any:
         reports, values = arrival.get()
@@ -107,15 +111,15 @@ def stream(lane: Lane, cargo: Cargo, mutated: Sequence[int]) -> ValueStream[Any]
                         known.seen = True
                 failure = Failure(report)
                 failure.stack = stack
-                raise failure.exception(engine.link.serializer)
+                raise failure.exception(engine.client.serializer)
         return values[0]
 
-    return ValueStream([guard(Future(it, finish)) for it in engine.fence_each(lane, seq)])
+    return ValueStream([guard(Future(it, finish)) for it in engine.fence_each(site, seq)])
 
 
-def probe(lane: Lane, cargo: Cargo) -> Any:
-    first = lane.mesh.slice(**dict.fromkeys(lane.mesh.names, 0))
-    return block_on(gather(first._lane(lane.stream), cargo, (), only, purpose=PROBE))
+def probe(site: Site, arguments: Arguments) -> Any:
+    first = site.mesh.slice(**dict.fromkeys(site.mesh.names, 0))
+    return block_on(gather(first._site(site.stream), arguments, (), only, purpose=PROBE))
 
 
 def only(values: list[Any]) -> Any:

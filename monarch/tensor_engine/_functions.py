@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 
 from monarch.tensor_engine import _autocast, _dispatch, _stacks, _state
-from monarch.tensor_engine._handles import OnWorkers
+from monarch.tensor_engine._handles import RemoteValue
 from monarch.tensor_engine._layout import CPU, CUDA_STAND_IN
 from monarch.tensor_engine._state import locally, state
 
@@ -64,7 +64,7 @@ def intercept(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
 
 
 def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    first = args[0] if args and isinstance(args[0], OnWorkers) else first_remote(args, kwargs)
+    first = args[0] if args and isinstance(args[0], RemoteValue) else first_remote(args, kwargs)
     if kwargs.get("device") is not None or (first is None and function in _FACTORIES):
         device = device_asked(kwargs)
         if first is None and device.type == "meta":
@@ -72,7 +72,7 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
                 return function(*args, **kwargs)
         kwargs = {**kwargs, "device": in_cpp(device)}
     outer, outer_stack = state.placing, state.stack
-    state.placing = outer if first is None else first._handle.storage.lane.mesh
+    state.placing = outer if first is None else first._handle.storage.site.mesh
     state.stack = _stacks.capture(3)
     pushed = state.mesh is None
     if pushed:
@@ -91,9 +91,9 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             _C._pop_torch_dispatch_stack(None)
 
 
-def first_remote(args: Sequence[Any], kwargs: dict[str, Any]) -> OnWorkers | None:
+def first_remote(args: Sequence[Any], kwargs: dict[str, Any]) -> RemoteValue | None:
     for value in (*args, *kwargs.values()):
-        if isinstance(value, OnWorkers):
+        if isinstance(value, RemoteValue):
             return value
         if type(value) in (list, tuple) and (found := first_remote(value, {})) is not None:
             return found

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from monarch.tensor_engine._stream import Stream
 
 
-class Lane:
+class Site:
     """A stream on a mesh. There is one of each, so they compare by identity."""
 
     def __init__(
@@ -44,8 +44,8 @@ class Storage(Fate):
     constant = False  # its handles' `value`s are up to date
     views: dict[int, None] | None = None  # live refs besides the first
 
-    def __init__(self, lane: Lane, ref: int) -> None:
-        self.lane = lane
+    def __init__(self, site: Site, ref: int) -> None:
+        self.site = site
         self.ref = ref
 
     def end_abandoned_loans(self) -> None:
@@ -57,11 +57,11 @@ class Storage(Fate):
         self.restricted = bool(self.dropped is not None or self.loans or self.origin)
 
 
-class Bin(deque[tuple[Lane | None, Command]]):
+class Bin(deque[tuple[Site | None, Command]]):
     """Commands that free something. They may be added from any thread, at any moment."""
 
-    def add(self, lane: Lane | None, command: Command) -> None:
-        self.append((lane, command))
+    def add(self, site: Site | None, command: Command) -> None:
+        self.append((site, command))
 
 
 NOWHERE = Bin(maxlen=0)
@@ -74,12 +74,12 @@ class Handle:
     value: Any = None  # the controller's own copy, of a tiny constant
     generation = 0  # counts the Tensors that have left it for another
 
-    def __init__(self, lane: Lane, layout: Layout | None, storage: Storage | None = None) -> None:
-        engine = lane.engine
+    def __init__(self, site: Site, layout: Layout | None, storage: Storage | None = None) -> None:
+        engine = site.engine
         self.ref = ref = next(engine.numbers)
         self.layout = layout
         if storage is None:
-            self.storage = Storage(lane, ref)
+            self.storage = Storage(site, ref)
             self.fates: tuple[Fate, ...] = (self.storage,)
         else:
             self.storage = storage
@@ -96,7 +96,7 @@ class Handle:
         storage = self.storage
         if storage.views:
             storage.views.pop(self.ref, None)
-        self.bin.add(storage.lane, (FREE, 0, (self.ref,)))
+        self.bin.add(storage.site, (FREE, 0, (self.ref,)))
 
 
 # The collector's latest phase comes last. A callback in Python would swallow Ctrl-C.
@@ -108,18 +108,18 @@ def is_collecting() -> bool:
     return [*_phases][-1] == "start"
 
 
-class OnWorkers:
+class RemoteValue:
     """A Tensor or an opaque value."""
 
     _handle: Handle
 
     @property
     def mesh(self) -> "DeviceMesh":
-        return self._handle.storage.lane.mesh
+        return self._handle.storage.site.mesh
 
     @property
     def stream(self) -> "Stream":
-        return self._handle.storage.lane.stream
+        return self._handle.storage.site.stream
 
     @property
     def dropped(self) -> bool:
@@ -136,10 +136,10 @@ class OnWorkers:
 
 
 def carry(value: object) -> Any:
-    """The cargo of the call that is being pickled."""
-    if state.cargo is None:
+    """The arguments of the call that is being pickled."""
+    if state.arguments is None:
         raise gates.NeedsGate(
             f"a {type(value).__name__} lives on the workers, and can be given only to a remote"
             " function or an actor there. For a copy of its data, use fetch_shard or inspect."
         )
-    return state.cargo
+    return state.arguments

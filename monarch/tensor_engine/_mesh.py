@@ -12,7 +12,7 @@ from monarch.tensor_engine import _tensor
 from monarch.tensor_engine._commands import DROP_GROUP, RANK, GroupSpec
 from monarch.tensor_engine._dispatch import issue
 from monarch.tensor_engine._engine import Engine
-from monarch.tensor_engine._handles import Handle, Lane, carry
+from monarch.tensor_engine._handles import Handle, Site, carry
 from monarch.tensor_engine._layout import dense
 from monarch.tensor_engine._state import Activation, state
 from monarch.tensor_engine._stream import Stream
@@ -29,7 +29,7 @@ class DeviceMesh(MeshTrait):
         ranks = shape.ndslice
         steps = [step * (size > 1) for size, step in zip(ranks.sizes, ranks.strides, strict=True)]
         self._key = (shape.extent, ranks.offset, *steps)
-        self._lanes: dict[Stream, Lane] = {}
+        self._sites: dict[Stream, Site] = {}
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -48,9 +48,9 @@ class DeviceMesh(MeshTrait):
         active = get_active_mesh()
         if not self._includes(active):
             raise ValueError(f"the active mesh, {active}, has ranks that are not in {self}")
-        lane = active._lane(state.stream)
-        handle = Handle(lane, dense((), torch.int64, cuda=False))
-        issue(lane, RANK, (), [handle], (), self._shape, dims)
+        site = active._site(state.stream)
+        handle = Handle(site, dense((), torch.int64, cuda=False))
+        issue(site, RANK, (), [handle], (), self._shape, dims)
         return _tensor.wrap(handle)
 
     @property
@@ -89,9 +89,9 @@ class DeviceMesh(MeshTrait):
     def _new_with_shape(self, shape: Shape) -> Self:
         return type(self)(self._engine, shape)
 
-    def _lane(self, stream: Stream) -> Lane:
-        lane = self._lanes.get(stream)
-        return lane or self._lanes.setdefault(stream, self._engine.lane(self, stream))
+    def _site(self, stream: Stream) -> Site:
+        site = self._sites.get(stream)
+        return site or self._sites.setdefault(stream, self._engine.site(self, stream))
 
     def _includes(self, other: "DeviceMesh") -> bool:
         return self._engine is other._engine and includes(self._shape, other._shape)

@@ -6,20 +6,20 @@ from typing import Any
 import torch
 
 from monarch.tensor_engine import _stacks
-from monarch.tensor_engine._handles import Lane, OnWorkers, Storage
+from monarch.tensor_engine._handles import RemoteValue, Site, Storage
 from monarch.tensor_engine._state import state
 
 
 def check(
     what: object,
     values: Sequence[Any],
-    lane: Lane | None,
+    site: Site | None,
     mutated: Container[int] = (),
     differentiable: bool = True,
 ) -> None:
     """`values` are the call's tensors, local ones too, and `mutated` has positions among them."""
     problems = [
-        _problems(value, lane, index in mutated, differentiable)
+        _problems(value, site, index in mutated, differentiable)
         for index, value in enumerate(values)
     ]
     if any(problems):
@@ -36,13 +36,13 @@ def check(
 
 
 def _show(value: Any) -> str:
-    if isinstance(value, OnWorkers):
+    if isinstance(value, RemoteValue):
         return f"<{value._handle.layout or 'opaque'}>"
     return f"<local {list(value.shape)}>" if isinstance(value, torch.Tensor) else repr(value)
 
 
-def _problems(value: Any, lane: Lane | None, writes: bool, differentiable: bool) -> dict[str, str]:
-    if not isinstance(value, OnWorkers):
+def _problems(value: Any, site: Site | None, writes: bool, differentiable: bool) -> dict[str, str]:
+    if not isinstance(value, RemoteValue):
         return {
             "LOCAL_TENSOR": "an ordinary tensor cannot be part of a remote op. Make it while the"
             " mesh is active, send a copy there with torch.tensor(it), or work on it under"
@@ -52,18 +52,18 @@ def _problems(value: Any, lane: Lane | None, writes: bool, differentiable: bool)
     if storage.restricted:
         storage.end_abandoned_loans()
     problems = access_problems(storage, writes)
-    if lane is not None and storage.lane.engine is not lane.engine:
+    if site is not None and storage.site.engine is not site.engine:
         problems["WRONG_MESH"] = (
             "the arguments belong to different tensor engines: of two proc meshes, or from before"
             " and after a failure or exit(). Carry the data over with inspect and torch.tensor."
         )
-    elif lane is not None and storage.lane.mesh != lane.mesh:
+    elif site is not None and storage.site.mesh != site.mesh:
         problems["WRONG_MESH"] = (
-            f"it is on {storage.lane.mesh}, and the op runs on {lane.mesh}. Copy it with to_mesh."
+            f"it is on {storage.site.mesh}, and the op runs on {site.mesh}. Copy it with to_mesh."
         )
-    if lane is not None and storage.lane.stream is not lane.stream:
+    if site is not None and storage.site.stream is not site.stream:
         problems["WRONG_STREAM"] = (
-            f"it is on {storage.lane.stream}, and the op runs on {lane.stream}."
+            f"it is on {storage.site.stream}, and the op runs on {site.stream}."
             " Activate its stream, or borrow it."
         )
     if not differentiable and torch.is_grad_enabled() and getattr(value, "requires_grad", False):

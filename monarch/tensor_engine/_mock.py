@@ -14,7 +14,7 @@ from monarch.tensor_engine._engine import Engine
 from monarch.tensor_engine._mesh import DeviceMesh
 
 
-class _NoWorkers:
+class _NoRanks:
     stop_timeout_s = None
     loss = None
 
@@ -42,7 +42,7 @@ class _NoWorkers:
 def mock_mesh(hosts: int, gpus: int) -> DeviceMesh:
     """Its dimensions are `host` and `gpu`. Fetched Tensors are zeros, and functions give None."""
     shape = Shape.from_sizes({"host": hosts, "gpu": gpus})
-    link: Any = _NoWorkers(shape)
-    engine = Engine(lambda _: link)
+    client: Any = _NoRanks(shape)
+    engine = Engine(lambda _: client)
     engine.is_mock = True
     return DeviceMesh(engine, shape)

@@ -3,17 +3,17 @@
 from typing import Any
 
 from monarch.runtime.proc import context
-from monarch.tensor_engine._handles import Handle, OnWorkers
+from monarch.tensor_engine._handles import Handle, RemoteValue
 from monarch.tensor_engine._state import state
 
 
-class OpaqueRef(OnWorkers):
+class OpaqueRef(RemoteValue):
     """Make it in a remote function and return it; make an empty one in that one's propagator."""
 
     def __init__(self, value: object = None) -> None:
         running = context.instance_var.get()
         if state.recording is not None and state.recording.is_dry and state.mesh is not None:
-            self._handle = Handle(state.mesh._lane(state.stream), None)
+            self._handle = Handle(state.mesh._site(state.stream), None)
         elif running is not None and running.creator is not None:
             self._value = value
         else:
@@ -21,12 +21,12 @@ class OpaqueRef(OnWorkers):
 
     @property
     def value(self) -> Any:
-        self._require_worker()
+        self._require_rank()
         return self._value
 
     @value.setter
     def value(self, value: object) -> None:
-        self._require_worker()
+        self._require_rank()
         self._value = value
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
@@ -34,7 +34,7 @@ class OpaqueRef(OnWorkers):
             raise TypeError("an OpaqueRef stays on its worker; send its .value instead")
         return super().__reduce_ex__(protocol)
 
-    def _require_worker(self) -> None:
+    def _require_rank(self) -> None:
         if "_handle" in vars(self):
             raise RuntimeError("an OpaqueRef's value is on the workers; use a remote function")
 

@@ -8,10 +8,10 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from monarch.tensor_engine import _fetch, _tensor
-from monarch.tensor_engine._cargo import Cargo
+from monarch.tensor_engine._arguments import Arguments
 from monarch.tensor_engine._commands import Predicted
 from monarch.tensor_engine._dispatch import make_handles
-from monarch.tensor_engine._handles import Handle, Lane, OnWorkers, Storage
+from monarch.tensor_engine._handles import Handle, RemoteValue, Site, Storage
 from monarch.tensor_engine._layout import layout_of
 from monarch.tensor_engine._opaque import wrap_opaque
 from monarch.tensor_engine._recording import DryRun
@@ -24,32 +24,32 @@ MODES: Final = (None, "cached", "inspect", "mocked")
 
 class Prediction(NamedTuple):
     result: Any = None  # a tree with Described leaves
-    mutated: Sequence[int] = ()  # among the cargo's values
+    mutated: Sequence[int] = ()  # among the arguments' values
 
     @property
     def outputs(self) -> list[Predicted]:
         return [leaf.predicted for leaf in in_order(self.result, (Described,))]
 
-    def realize(self, lane: Lane, cargo: Cargo) -> tuple[list[Handle], Any]:
+    def realize(self, site: Site, arguments: Arguments) -> tuple[list[Handle], Any]:
         """Handles for the outputs, and the result made of them."""
         leaves = in_order(self.result, (Described,))
-        handles = make_handles(lane, [leaf.predicted for leaf in leaves], cargo.handles)
+        handles = make_handles(site, [leaf.predicted for leaf in leaves], arguments.handles)
         made = dict(zip(leaves, handles, strict=True))
         return handles, tree_map_only(Described, lambda leaf: wrap_any(made[leaf]), self.result)
 
-    def written(self, cargo: Cargo) -> list[Handle]:
+    def written(self, arguments: Arguments) -> list[Handle]:
         for index in self.mutated:
-            cargo.handles[index].storage.constant = False
-            if isinstance(value := cargo.values[index], torch.Tensor):
+            arguments.handles[index].storage.constant = False
+            if isinstance(value := arguments.values[index], torch.Tensor):
                 torch.autograd.graph.increment_version(value)
-        return [cargo.handles[index] for index in self.mutated]
+        return [arguments.handles[index] for index in self.mutated]
 
 
 def wrap_any(handle: Handle) -> Any:
     return wrap_opaque(handle) if handle.layout is None else _tensor.wrap(handle)
 
 
-def declare_written(value: OnWorkers) -> None:
+def declare_written(value: RemoteValue) -> None:
     """In a propagator: if the call fails, so does this."""
     assert state.recording is not None
     state.recording.written[value._handle.storage] = None
@@ -61,15 +61,15 @@ def check_mode(propagate: object) -> None:
 
 
 def by_propagator(
-    propagator: Callable[..., Any], lane: Lane, cargo: Cargo, args: Any, kwargs: Any
+    propagator: Callable[..., Any], site: Site, arguments: Arguments, args: Any, kwargs: Any
 ) -> Prediction:
     """Runs it on aliases of the real Tensors, with nothing sent."""
     run = DryRun()
-    storages = [handle.storage for handle in cargo.handles]
+    storages = [handle.storage for handle in arguments.handles]
     fresh: dict[Storage | int, int] = {}
 
     def predict(value: Any) -> Predicted:
-        if not isinstance(value, OnWorkers):
+        if not isinstance(value, RemoteValue):
             layout = layout_of(value, cuda=not value.is_cpu)
             return Predicted(layout, -1, fresh.setdefault(id(value), len(fresh)))
         handle = value._handle
@@ -79,34 +79,34 @@ def by_propagator(
 
     args, kwargs = tree_map_only(_tensor.Tensor, lambda t: _tensor.wrap(t._handle), (args, kwargs))
     try:
-        with run.in_force(), Activation("mesh", lane.mesh):
-            result = describe(propagator(*args, **kwargs), (OnWorkers, torch.Tensor), predict)
+        with run.in_force(), Activation("mesh", site.mesh):
+            result = describe(propagator(*args, **kwargs), (RemoteValue, torch.Tensor), predict)
     except Exception as error:
-        error.add_note(f"in the propagator of {cargo.name}, on the controller")
+        error.add_note(f"in the propagator of {arguments.name}, on the controller")
         raise
     run.disown()
     return Prediction(result, [n for n, storage in enumerate(storages) if storage in run.written])
 
 
-def by_trial(lane: Lane, cargo: Cargo) -> Prediction:
+def by_trial(site: Site, arguments: Arguments) -> Prediction:
     """Runs it once on one rank, for each form of its arguments."""
     digest = hashlib.blake2b(digest_size=16)
-    for part in [cargo.payload] if isinstance(cargo.payload, bytes) else cargo.payload:
+    for part in [arguments.payload] if isinstance(arguments.payload, bytes) else arguments.payload:
         digest.update(part)
-    storages = [handle.storage for handle in cargo.handles]
+    storages = [handle.storage for handle in arguments.handles]
     key = (
         digest.digest(),
-        lane.mesh._shape,
-        *(handle.layout or handle.ref for handle in cargo.handles),
+        site.mesh._shape,
+        *(handle.layout or handle.ref for handle in arguments.handles),
         *map(storages.index, storages),
-        *(getattr(value, "requires_grad", False) for value in cargo.values),
-        *(group.size() for group in cargo.groups),
+        *(getattr(value, "requires_grad", False) for value in arguments.values),
+        *(group.size() for group in arguments.groups),
     )
-    known = lane.engine.predictions
+    known = site.engine.predictions
     if key not in known:
         if len(known) >= _PREDICTIONS_KEPT_MAX:
             del known[next(iter(known))]
-        known[key] = Prediction(_fetch.probe(lane, cargo))
-    cargo.may_be_written()
+        known[key] = Prediction(_fetch.probe(site, arguments))
+    arguments.may_be_written()
     prediction: Prediction = known[key]
     return prediction

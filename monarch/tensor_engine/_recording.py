@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from monarch.tensor_engine import _stacks
 from monarch.tensor_engine._commands import SEQ, Command
 from monarch.tensor_engine._engine import Engine, entry
-from monarch.tensor_engine._handles import NOWHERE, Bin, Handle, Lane, Storage
+from monarch.tensor_engine._handles import NOWHERE, Bin, Handle, Site, Storage
 from monarch.tensor_engine._history import Entry
 from monarch.tensor_engine._state import state
 
@@ -25,8 +25,8 @@ class Recording:
 
     def __init__(self) -> None:
         self.engine: Engine | None = None
-        self.steps: list[tuple[Lane, Command, Entry | None]] = []
-        self.crossings: list[tuple[Lane, Lane]] = []
+        self.steps: list[tuple[Site, Command, Entry | None]] = []
+        self.crossings: list[tuple[Site, Site]] = []
         self.loans: list[Loan] = []
         self.captured: dict[int, Handle] = {}  # what it uses from outside, by ref
         self.written: dict[Storage, None] = {}
@@ -35,7 +35,7 @@ class Recording:
         self._bin = Bin()
 
     def adopt(self, handle: Handle) -> Bin:
-        self._bind(handle.storage.lane.engine)
+        self._bind(handle.storage.site.engine)
         self.made[handle.ref] = weakref.ref(handle)
         return self._bin
 
@@ -47,32 +47,32 @@ class Recording:
 
     def issue(
         self,
-        lane: Lane,
+        site: Site,
         command: Command,
         inputs: Sequence[Handle],
         outputs: Sequence[Handle],
         mutated: Sequence[Handle],
     ) -> None:
-        self.submit(lane, command, entry(command[SEQ], inputs, outputs, mutated))
+        self.submit(site, command, entry(command[SEQ], inputs, outputs, mutated))
         self.capture(inputs)
         self.written.update((handle.storage, None) for handle in mutated)
 
     def capture(self, handles: Sequence[Handle]) -> None:
         self.captured.update((it.ref, it) for it in handles if it.ref not in self.made)
 
-    def submit(self, lane: Lane, command: Command, its_entry: Entry | None = None) -> None:
-        self._bind(lane.engine)
+    def submit(self, site: Site, command: Command, its_entry: Entry | None = None) -> None:
+        self._bind(site.engine)
         self.empty_bin()
-        self.steps.append((lane, command, its_entry))
+        self.steps.append((site, command, its_entry))
 
-    def cross(self, source: Lane, target: Lane) -> None:
+    def cross(self, source: Site, target: Site) -> None:
         self.crossings.append((source, target))
 
     def empty_bin(self) -> None:
         while self._bin:
-            lane, command = self._bin.popleft()
-            assert lane is not None
-            self.steps.append((lane, command, None))
+            site, command = self._bin.popleft()
+            assert site is not None
+            self.steps.append((site, command, None))
 
     def survivors(self) -> list[Handle]:
         return [handle for ref in self.made.values() if (handle := ref()) is not None]
@@ -85,7 +85,7 @@ class Recording:
         stack = _stacks.capture()
         for handle in self.survivors():
             (handle.storage.views or {}).pop(handle.ref, None)
-            handle.bin, handle.storage = NOWHERE, Storage(handle.storage.lane, handle.ref)
+            handle.bin, handle.storage = NOWHERE, Storage(handle.storage.site, handle.ref)
             handle.storage.dropped = stack
             handle.storage.review()
         for storage in self.written:

@@ -17,12 +17,12 @@ from monarch.runtime.seam import Threads
 from monarch.runtime.util import size_of
 from monarch.shape import Shape
 from monarch.tensor_engine import _fetch, _misuse, _propagation
-from monarch.tensor_engine._cargo import Cargo
+from monarch.tensor_engine._arguments import Arguments
+from monarch.tensor_engine._client import block_on
 from monarch.tensor_engine._commands import CALL, FETCH, KEEP, detached
 from monarch.tensor_engine._dispatch import issue
 from monarch.tensor_engine._fetch import Future
-from monarch.tensor_engine._handles import Lane, OnWorkers
-from monarch.tensor_engine._link import block_on
+from monarch.tensor_engine._handles import RemoteValue, Site
 from monarch.tensor_engine._mesh import DeviceMesh, no_mesh
 from monarch.tensor_engine._propagation import Prediction
 from monarch.tensor_engine._recording import refuse_fetch
@@ -106,16 +106,16 @@ class Remote:
         return self.rref(*args, **kwargs)
 
     def rref(self, /, *args: Any, **kwargs: Any) -> Any:
-        lane, cargo = self._load(args, kwargs)
-        cargo.check(lane, lane.mesh)
-        prediction = self._predict_mutation(lane, cargo, args, kwargs)
+        site, arguments = self._load(args, kwargs)
+        arguments.check(site, site.mesh)
+        prediction = self._predict_mutation(site, arguments, args, kwargs)
         if self._propagate in (None, "cached"):
-            if lane.engine.is_mock:
+            if site.engine.is_mock:
                 function = _resolve(it) if isinstance(it := self._function, str) else it
-                prediction = _propagation.by_propagator(function, lane, cargo, args, kwargs)
+                prediction = _propagation.by_propagator(function, site, arguments, args, kwargs)
             else:
-                prediction = _propagation.by_trial(lane, cargo)
-        return _issue_call(lane, cargo, prediction)
+                prediction = _propagation.by_trial(site, arguments)
+        return _issue_call(site, arguments, prediction)
 
     def call(self, /, *args: Any, **kwargs: Any) -> Future[ValueMesh[Any]]:
         """The result of each rank of the active mesh."""
@@ -133,7 +133,7 @@ class Remote:
         ranks = self._active()
 
         def one(mesh: DeviceMesh) -> DeviceMesh:
-            rank = ranks._engine.link.random.choice(ranks._shape.ranks())
+            rank = ranks._engine.client.random.choice(ranks._shape.ranks())
             return ranks.slice(**ranks._shape.coordinates(rank)) if mesh._includes(ranks) else ranks
 
         return self._gather(one, args, kwargs, _fetch.only)
@@ -141,13 +141,13 @@ class Remote:
     def stream(self, /, *args: Any, **kwargs: Any) -> ValueStream[Any]:
         refuse_fetch("stream")
         ranks = self._active()
-        lane, cargo, prediction = self._narrow(lambda _: ranks, args, kwargs)
-        return _fetch.stream(lane, cargo, prediction.mutated)
+        site, arguments, prediction = self._narrow(lambda _: ranks, args, kwargs)
+        return _fetch.stream(site, arguments, prediction.mutated)
 
     def broadcast(self, /, *args: Any, **kwargs: Any) -> None:
         ranks = self._active()
-        lane, cargo, prediction = self._narrow(lambda _: ranks, args, kwargs)
-        _issue_call(lane, cargo, Prediction(None, prediction.mutated))
+        site, arguments, prediction = self._narrow(lambda _: ranks, args, kwargs)
+        _issue_call(site, arguments, Prediction(None, prediction.mutated))
 
     def call_on_shard_and_fetch(
         self, /, *args: Any, shard: Mapping[str, int] | None = None, **kwargs: Any
@@ -167,44 +167,46 @@ class Remote:
             raise ValueError(f"an adverb of {self._name} runs on the active mesh, and none is")
         return state.mesh
 
-    def _load(self, args: Any, kwargs: Any) -> tuple[Lane, Cargo]:
+    def _load(self, args: Any, kwargs: Any) -> tuple[Site, Arguments]:
         placed = [
-            it for it in tree_leaves((args, kwargs)) if isinstance(it, OnWorkers | torch.Tensor)
+            it for it in tree_leaves((args, kwargs)) if isinstance(it, RemoteValue | torch.Tensor)
         ]
-        first = next((it for it in placed if isinstance(it, OnWorkers)), None)
-        mesh = state.mesh if first is None else first._handle.storage.lane.mesh
+        first = next((it for it in placed if isinstance(it, RemoteValue)), None)
+        mesh = state.mesh if first is None else first._handle.storage.site.mesh
         if mesh is None:
             raise TypeError(f"{self._name} has nowhere to run: no active mesh, and no Tensor")
-        lane = mesh._lane(state.stream)
-        _misuse.check(self._name, placed, lane)
-        dumps = lane.engine.link.serializer.dumps
-        return lane, Cargo(self._name, lambda: dumps((sendable(self._function), args, kwargs)))
+        site = mesh._site(state.stream)
+        _misuse.check(self._name, placed, site)
+        dumps = site.engine.client.serializer.dumps
+        return site, Arguments(self._name, lambda: dumps((sendable(self._function), args, kwargs)))
 
-    def _predict_mutation(self, lane: Lane, cargo: Cargo, args: Any, kwargs: Any) -> Prediction:
+    def _predict_mutation(
+        self, site: Site, arguments: Arguments, args: Any, kwargs: Any
+    ) -> Prediction:
         if self._propagate == "mocked":
             raise NotImplementedError(f'{self._name} has propagate="mocked", which is not offered')
         if not callable(self._propagate):
             return Prediction()
-        prediction = _propagation.by_propagator(self._propagate, lane, cargo, args, kwargs)
-        cargo.check(lane, lane.mesh, prediction.mutated)
+        prediction = _propagation.by_propagator(self._propagate, site, arguments, args, kwargs)
+        arguments.check(site, site.mesh, prediction.mutated)
         return prediction
 
     def _narrow(
         self, choose: Callable[[DeviceMesh], DeviceMesh], args: Any, kwargs: Any
-    ) -> tuple[Lane, Cargo, Prediction]:
-        lane, cargo = self._load(args, kwargs)
-        ranks = choose(lane.mesh)
-        if not lane.mesh._includes(ranks):
+    ) -> tuple[Site, Arguments, Prediction]:
+        site, arguments = self._load(args, kwargs)
+        ranks = choose(site.mesh)
+        if not site.mesh._includes(ranks):
             raise ValueError(
                 f"the active mesh, {ranks}, is neither the mesh of {self._name}'s Tensors,"
-                f" {lane.mesh}, nor a slice of it"
+                f" {site.mesh}, nor a slice of it"
             )
-        cargo.check(lane, ranks)
-        prediction = self._predict_mutation(lane, cargo, args, kwargs)
-        prediction.written(cargo)
+        arguments.check(site, ranks)
+        prediction = self._predict_mutation(site, arguments, args, kwargs)
+        prediction.written(arguments)
         if self._propagate in (None, "cached"):
-            cargo.may_be_written()
-        return ranks._lane(lane.stream), cargo, prediction
+            arguments.may_be_written()
+        return ranks._site(site.stream), arguments, prediction
 
     def _gather(
         self,
@@ -215,19 +217,19 @@ class Remote:
         fails_fast: bool = False,
     ) -> Future[Any]:
         refuse_fetch("fetching")
-        lane, cargo, prediction = self._narrow(choose, args, kwargs)
-        if not lane.engine.is_mock:
-            return _fetch.gather(lane, cargo, prediction.mutated, build, fails_fast)
+        site, arguments, prediction = self._narrow(choose, args, kwargs)
+        if not site.engine.is_mock:
+            return _fetch.gather(site, arguments, prediction.mutated, build, fails_fast)
         value = _zeros(args[0]) if self._function is _identity else None
-        return Future(resolved(Threads(), None), lambda _: build([value] * len(lane.mesh)))
+        return Future(resolved(Threads(), None), lambda _: build([value] * len(site.mesh)))
 
 
-def _issue_call(lane: Lane, cargo: Cargo, prediction: Prediction) -> Any:
-    outputs, result = prediction.realize(lane, cargo)
-    task = cargo.task(prediction.outputs, prediction.mutated)
-    lane.engine.weigh(size_of(cargo.payload))
-    written = prediction.written(cargo)
-    issue(lane, CALL, cargo.handles, outputs, written, task, KEEP, detached(cargo.payload))
+def _issue_call(site: Site, arguments: Arguments, prediction: Prediction) -> Any:
+    outputs, result = prediction.realize(site, arguments)
+    task = arguments.task(prediction.outputs, prediction.mutated)
+    site.engine.weigh(size_of(arguments.payload))
+    written = prediction.written(arguments)
+    issue(site, CALL, arguments.handles, outputs, written, task, KEEP, detached(arguments.payload))
     return result
 
 

@@ -10,7 +10,7 @@ import torch
 from torch.autograd import forward_ad
 
 from monarch.tensor_engine import _dispatch, _stacks
-from monarch.tensor_engine._plans import aten
+from monarch.tensor_engine._predictions import aten
 from monarch.tensor_engine._state import state
 
 _C: Final = torch._C

@@ -18,9 +18,9 @@ from monarch.tensor_engine._functions import (
     handles,
     in_cpp,
 )
-from monarch.tensor_engine._handles import OnWorkers
+from monarch.tensor_engine._handles import RemoteValue
 from monarch.tensor_engine._layout import CPU, CUDA_STAND_IN
-from monarch.tensor_engine._plans import value_unknown
+from monarch.tensor_engine._predictions import value_unknown
 from monarch.tensor_engine._state import Activation, locally, state
 
 _Base: Final = torch.Tensor
@@ -58,7 +58,7 @@ def _profiler_mark(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
 def _answer_for_cuda(function: Any, answer: object) -> None:
     @handles(function)
     def handler(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if not isinstance(args[0], OnWorkers):
+        if not isinstance(args[0], RemoteValue):
             return function(*args, **kwargs)
         if args[0]._handle.layout.cuda:  # type: ignore[union-attr]
             return answer
@@ -74,7 +74,7 @@ for _function, _answer in zip(
 
 @handles(_Base.__dlpack__, _Base.share_memory_, *_getters("__cuda_array_interface__"))
 def _export(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if isinstance(args[0], OnWorkers):
+    if isinstance(args[0], RemoteValue):
         raise value_unknown("Sharing memory")
     with locally():
         return function(*args, **kwargs)
@@ -86,7 +86,7 @@ def _empty_like(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
     like = args[0] if args else None
     if (
         isinstance(like, _Base)
-        and not isinstance(like, OnWorkers)
+        and not isinstance(like, RemoteValue)
         and kwargs.get("device") is not None
     ):
         with locally():
@@ -99,7 +99,7 @@ def _empty_like(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
 @handles(_Base.type)
 def _type(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     result = call(function, args, kwargs)
-    is_name = isinstance(result, str) and isinstance(args[0], OnWorkers)
+    is_name = isinstance(result, str) and isinstance(args[0], RemoteValue)
     return result.replace(".meta.", ".cuda.") if is_name else result
 
 
@@ -121,11 +121,11 @@ def _from_python(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     """Torch would drop the data on its way to the meta device."""
     options = dict(kwargs)
     mesh = state.mesh
-    if function == _Base.new_tensor and isinstance(args[0], OnWorkers):
+    if function == _Base.new_tensor and isinstance(args[0], RemoteValue):
         like, function, args = args[0]._handle, torch.tensor, args[1:]
         options["dtype"] = options.get("dtype") or like.layout.dtype  # type: ignore[union-attr]
         options.setdefault("device", CUDA if like.layout.cuda else CPU)  # type: ignore[union-attr]
-        mesh = like.storage.lane.mesh
+        mesh = like.storage.site.mesh
     device = device_asked(options)
     if args and isinstance(args[0], list | tuple) and first_remote(args[0], {}) is not None:
         raise value_unknown("A tensor made from a list of Tensors (try torch.stack)")
@@ -162,7 +162,7 @@ def _index(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             local = local if local.numel() else local.long()
         return _upload(local, tensor.mesh, cuda=False)
 
-    if isinstance(tensor, OnWorkers):
+    if isinstance(tensor, RemoteValue):
         index = tuple(map(convert, index)) if isinstance(index, tuple) else convert(index)
     return call(function, (tensor, index, *rest), kwargs)
 
@@ -173,7 +173,7 @@ def _index(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 )
 def _read(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     tensor = args[0]
-    if isinstance(tensor, OnWorkers):
+    if isinstance(tensor, RemoteValue):
         _misuse.check(function.__name__, [tensor], None)
         with locally():
             tensor = _constants.value_of(f"{function.__name__}()", tensor).clone()
@@ -184,17 +184,17 @@ def _read(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 @handles(torch._has_compatible_shallow_copy_type)
 def _can_take_data(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """So that `Module.cuda()` keeps its parameters, tied ones too."""
-    remote = [isinstance(tensor, OnWorkers) for tensor in args]
+    remote = [isinstance(tensor, RemoteValue) for tensor in args]
     return all(remote) if any(remote) else function(*args, **kwargs)
 
 
 @handles(_Base.data.__set__)
 def _set_data(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     tensor, data = args
-    if not isinstance(tensor, OnWorkers) and not isinstance(data, OnWorkers):
+    if not isinstance(tensor, RemoteValue) and not isinstance(data, RemoteValue):
         function(tensor, data)
         return
-    _misuse.check("Tensor.data.__set__", [t for t in args if not isinstance(t, OnWorkers)], None)
+    _misuse.check("Tensor.data.__set__", [t for t in args if not isinstance(t, RemoteValue)], None)
     device = data._handle.layout.device
     with _C.DisableTorchFunctionSubclass():
         if tensor._handle.layout.device == device:

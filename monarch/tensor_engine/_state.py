@@ -22,7 +22,7 @@ class _State(threading.local):
     placing: "DeviceMesh | None" = None  # inside a torch function: the mesh of its first Tensor
     recording: "Recording | None" = None
     stack: Any = None  # inside a torch function: where it was called, for all of its ops
-    cargo: Any = None
+    arguments: Any = None
     misuse: TypeError | None = None  # the latest, since torch's operators swallow it
 
     def __init__(self) -> None:

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from monarch.tensor_engine._handles import Handle, OnWorkers
+from monarch.tensor_engine._handles import Handle, RemoteValue
 from monarch.tensor_engine._stream import Stream
 
 _make_wrapper = torch.Tensor._make_wrapper_subclass
 
 
-class Tensor(OnWorkers, torch.Tensor):  # type: ignore[misc]
+class Tensor(RemoteValue, torch.Tensor):  # type: ignore[misc]
     """Its shape and dtype are known here; its data is on the workers."""
 
     def __new__(cls, *args: object, **kwargs: object) -> "Tensor":

@@ -6,7 +6,7 @@ import torch
 import monarch
 from monarch import Stream, coalescing
 from monarch.actor import proc_mesh
-from monarch.tensor_engine._link import Link
+from monarch.tensor_engine._client import RankClient
 
 from .support import ALL, fail_on, failure_of, like_first, ranks, refused, value, values
 
@@ -14,7 +14,7 @@ side = Stream("side")
 
 
 def counting_batches():
-    return mock.patch.object(Link, "_send", autospec=True, side_effect=Link._send)
+    return mock.patch.object(RankClient, "_send", autospec=True, side_effect=RankClient._send)
 
 
 def counted(function, **options):

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import monarch
 from monarch.actor import proc_mesh
-from monarch.tensor_engine._link import Link
+from monarch.tensor_engine._client import RankClient
 
 from .support import fail_on, failure_of, local, ranks, refused, value
 
@@ -175,7 +175,9 @@ def test_another_dispatch_mode_sees_everything(mesh):
 
 def test_a_busy_script_sends_fewer_batches_and_an_idle_one_waits_no_longer(simulation):
     def batches(gap_s, ops):
-        with mock.patch.object(Link, "_send", autospec=True, side_effect=Link._send) as send:
+        with mock.patch.object(
+            RankClient, "_send", autospec=True, side_effect=RankClient._send
+        ) as send:
             for _ in range(ops):
                 x.add_(1)
                 simulation.sleep(gap_s)

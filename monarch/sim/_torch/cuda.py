@@ -19,7 +19,7 @@ from monarch.sim._torch import labels
 from monarch.sim._torch.cuda_mode import CudaMode
 
 if TYPE_CHECKING:
-    from monarch.sim._torch.cuda_streams import Stream
+    from monarch.sim._torch.cuda_streams import CudaStream
     from monarch.sim._torch.meeting import Member
 
 T = TypeVar("T", bound=torch.Tensor)
@@ -58,7 +58,7 @@ class Gpus:
         self.has_chosen = False
         self.ledger = labels.Ledger()
         self.generator = CudaGenerator(proc.world.choices.number(f"cuda {proc.name}"))
-        self.default_stream: Stream | None = None
+        self.default_stream: CudaStream | None = None
         self.nccl_members: dict[Member, None] = {}
         self.mode = CudaMode(self)
         self._shown_to: set[object] = set()  # carriers, and None for the controller's own thread

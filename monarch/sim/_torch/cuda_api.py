@@ -188,13 +188,13 @@ def install() -> None:
                 replace(module, name, _action(act))
     replace(torch._C, "_get_accelerator", _query(_accelerator))
     replace_class(torch.cuda, "device", _action(_on_device))
-    replace_class(torch.cuda, "Stream", _action(cuda_streams.Stream), cuda_streams.Stream)
-    replace_class(torch.cuda, "Event", _action(cuda_streams.Event), cuda_streams.Event)
+    replace_class(torch.cuda, "Stream", _action(cuda_streams.CudaStream), cuda_streams.CudaStream)
+    replace_class(torch.cuda, "Event", _action(cuda_streams.CudaEvent), cuda_streams.CudaEvent)
     if hasattr(torch.accelerator, "device_index"):
         replace_class(torch.accelerator, "device_index", _action(_on_device))
     # In a CUDA build with no driver, it leaves torch a pointer into the calling thread's memory.
     replace(torch._C, "_ensureCUDADeviceGuardSet", _nothing)
-    replace(_functions, "_get_stream", _action(cuda_streams.Stream))
+    replace(_functions, "_get_stream", _action(cuda_streams.CudaStream))
     replace(torch.cuda.nccl, "version", _action(lambda gpus: (2, 27, 0)))
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         replace(torch.cuda.nvtx, name, _nothing)

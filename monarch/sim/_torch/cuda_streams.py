@@ -9,10 +9,10 @@ import torch
 
 from monarch.sim._torch.cuda import Gpus
 
-_current: ContextVar["Stream | None"] = ContextVar("monarch_cuda_stream", default=None)
+_current: ContextVar["CudaStream | None"] = ContextVar("monarch_cuda_stream", default=None)
 
 
-class Stream:
+class CudaStream:
     stream_id = 0  # they are all one queue
     device_type = 1  # CUDA's number
 
@@ -23,14 +23,14 @@ class Stream:
         self.priority = priority
         self._entered = contextlib.ExitStack()
 
-    def wait_event(self, event: "Event") -> None:
+    def wait_event(self, event: "CudaEvent") -> None:
         pass
 
-    def wait_stream(self, stream: "Stream") -> None:
+    def wait_stream(self, stream: "CudaStream") -> None:
         pass
 
-    def record_event(self, event: "Event | None" = None) -> "Event":
-        event = event or Event(self.gpus)
+    def record_event(self, event: "CudaEvent | None" = None) -> "CudaEvent":
+        event = event or CudaEvent(self.gpus)
         event.record(self)
         return event
 
@@ -40,7 +40,7 @@ class Stream:
     def synchronize(self) -> None:
         pass
 
-    def __enter__(self) -> "Stream":
+    def __enter__(self) -> "CudaStream":
         self._entered.enter_context(on_stream(self.gpus, self))
         return self
 
@@ -48,16 +48,16 @@ class Stream:
         self._entered.close()
 
 
-class Event:
+class CudaEvent:
     def __init__(self, gpus: Gpus, enable_timing: bool = False, *_: Any, **__: Any) -> None:
         self._gpus = gpus
         self._enable_timing = enable_timing
         self._recorded_s: float | None = None
 
-    def record(self, stream: Stream | None = None) -> None:
+    def record(self, stream: CudaStream | None = None) -> None:
         self._recorded_s = self._gpus.proc.now()
 
-    def wait(self, stream: Stream | None = None) -> None:
+    def wait(self, stream: CudaStream | None = None) -> None:
         pass
 
     def query(self) -> bool:
@@ -66,7 +66,7 @@ class Event:
     def synchronize(self) -> None:
         pass
 
-    def elapsed_time(self, end_event: "Event") -> float:
+    def elapsed_time(self, end_event: "CudaEvent") -> float:
         """In virtual milliseconds."""
         if not (self._enable_timing and end_event._enable_timing):
             raise ValueError("Both events must be created with argument 'enable_timing=True'.")
@@ -75,23 +75,23 @@ class Event:
         return (end_event._recorded_s - self._recorded_s) * 1e3
 
 
-def current_stream(gpus: Gpus, device: Any = None) -> Stream:
+def current_stream(gpus: Gpus, device: Any = None) -> CudaStream:
     stream = _current.get()
     return stream if stream is not None and stream.gpus is gpus else default_stream(gpus)
 
 
-def default_stream(gpus: Gpus, device: Any = None) -> Stream:
+def default_stream(gpus: Gpus, device: Any = None) -> CudaStream:
     if gpus.default_stream is None:
-        gpus.default_stream = Stream(gpus)
+        gpus.default_stream = CudaStream(gpus)
     return gpus.default_stream
 
 
-def set_stream(gpus: Gpus, stream: Stream | None) -> None:
+def set_stream(gpus: Gpus, stream: CudaStream | None) -> None:
     _current.set(stream or _current.get())
 
 
 @contextlib.contextmanager
-def on_stream(gpus: Gpus, stream: Stream | None) -> Iterator[None]:
+def on_stream(gpus: Gpus, stream: CudaStream | None) -> Iterator[None]:
     previous = _current.get()
     set_stream(gpus, stream)
     try:

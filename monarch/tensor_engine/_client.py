@@ -15,7 +15,7 @@ from monarch.runtime.util import Payload, report, without_loop
 from monarch.shape import Shape
 from monarch.tensor_engine._commands import Report, Run
 from monarch.tensor_engine._errors import DeviceException
-from monarch.tensor_engine._worker.actor import TensorWorker
+from monarch.tensor_engine._rank.actor import RankActor
 
 if TYPE_CHECKING:
     from monarch.tensor_engine._engine import Engine
@@ -44,10 +44,10 @@ def wait_for(future: Future[Any], timeout: float | None) -> None:
 class Replies(Call[dict[int, Reply]]):
     """By rank. A reply that is marked as an exception ends the wait for the rest."""
 
-    def __init__(self, link: "Link", target: Target) -> None:
-        super().__init__(link.proc, target, _METHOD)
+    def __init__(self, client: "RankClient", target: Target) -> None:
+        super().__init__(client.proc, target, _METHOD)
         self.arrivals: list[Promise[Reply]] = []  # filled in order, if anyone adds them
-        self._link = link
+        self._client = client
         self._payloads: dict[int, Payload] = {}
 
     @property
@@ -70,30 +70,30 @@ class Replies(Call[dict[int, Reply]]):
         return True
 
     def lose(self, position: int, cause: Cause) -> bool:
-        self._link.lost(self.target, position, cause)
+        self._client.lost(self.target, position, cause)
         self.fail()
         return True
 
     def fail(self) -> None:
         for future in (self, *self.arrivals):
-            future._resolve(self._link.raise_loss)
+            future._resolve(self._client.raise_loss)
 
 
-class _Workers(OwnedActors):
-    link: "Link"
+class _OwnedRankActors(OwnedActors):
+    client: "RankClient"
 
     def _tell_owner(self, rank: int, failure: MeshFailure, escalate: bool, seen: bool) -> None:
         """DeviceException tells it instead."""
-        if hasattr(self, "link"):
-            self.link.lost(self.link.everyone, self.roster.point(rank).rank, self.ended[rank])
+        if hasattr(self, "client"):
+            self.client.lost(self.client.everyone, self.roster.point(rank).rank, self.ended[rank])
 
     def _stop(self, reason: str, budget_s: float) -> None:
         """What was issued gets half of the time to run."""
         stop = partial(super()._stop, reason, budget_s / 2)
-        self.link.drain(self.mailbox.once_within(budget_s / 2, stop))
+        self.client.drain(self.mailbox.once_within(budget_s / 2, stop))
 
 
-class Link:
+class RankClient:
     def __init__(self, owner: Instance, procs: ProcRoster, engine: "Engine") -> None:
         self.proc = proc = owner.proc
         self.lock: Any = proc.mailbox.lock
@@ -104,18 +104,16 @@ class Link:
         self.loss: tuple[BaseException, str] | None = None
         self._owner = owner
         self._engine = engine
-        self._roster = Roster(
-            procs, procs.shape, _NAME, self.key, "TensorWorker", owner.as_creator()
-        )
+        self._roster = Roster(procs, procs.shape, _NAME, self.key, "RankActor", owner.as_creator())
         self.everyone = Target(self._roster, procs.shape)
-        payload = self.serializer.dumps((TensorWorker, (), {}))
+        payload = self.serializer.dumps((RankActor, (), {}))
         with self.lock:
-            self._workers = _Workers(owner, self._roster, False, False, payload)
-            self._workers.link = self
+            self._actors = _OwnedRankActors(owner, self._roster, False, False, payload)
+            self._actors.client = self
 
     @property
     def is_over(self) -> bool:
-        return self.loss is None and self._workers.stopping is not None
+        return self.loss is None and self._actors.stopping is not None
 
     @property
     def stop_timeout_s(self) -> float:
@@ -126,7 +124,7 @@ class Link:
 
     def tell(self, batch: Batch) -> None:
         """Hold the lock."""
-        if self.loss is None and self._workers.stopping is None:
+        if self.loss is None and self._actors.stopping is None:
             try:
                 self._send(self.everyone, batch, None)
             except RuntimeError:
@@ -160,7 +158,7 @@ class Link:
 
     def stop(self) -> Future[None]:
         with self.lock:
-            return self._workers.stop("its engine has ended", self.stop_timeout_s)
+            return self._actors.stop("its engine has ended", self.stop_timeout_s)
 
     def drain(self, then: Callable[[], None]) -> None:
         if self.loss is not None or self._engine.exited:

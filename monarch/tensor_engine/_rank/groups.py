@@ -16,7 +16,7 @@ from monarch.shape import Shape
 from monarch.tensor_engine._commands import GroupSpec
 
 if TYPE_CHECKING:
-    from monarch.tensor_engine._worker.stream import StreamRunner
+    from monarch.tensor_engine._rank.stream import StreamRunner
 
 _rank_var: ContextVar[int] = ContextVar("monarch_default_group_rank", default=0)
 
@@ -39,7 +39,7 @@ class _DefaultGroup(dist.ProcessGroup):  # type: ignore[misc]
 class Groups:
     def __init__(self, stream: "StreamRunner") -> None:
         self._stream = stream
-        self._worker = stream.worker
+        self._actor = stream.actor
         self._own: dict[tuple[str, tuple[int, ...], bool], Any] = {}
         self._users: dict[int, Any] = {}
 
@@ -51,20 +51,20 @@ class Groups:
 
     def for_user(self, spec: GroupSpec) -> Any:
         if spec.id not in self._users:
-            members = members_along(spec.shape, spec.dims, self._worker.rank)
+            members = members_along(spec.shape, spec.dims, self._actor.rank)
             group = self._join(f"{self._stream.name} group {spec.id}", members, None)
             self._users[spec.id] = _register(group, members)
         return self._users[spec.id]
 
     def inert(self, spec: GroupSpec) -> Any:
         """Of the true size. Its collectives do nothing."""
-        members = members_along(spec.shape, spec.dims, self._worker.rank)
+        members = members_along(spec.shape, spec.dims, self._actor.rank)
         backend = getattr(FakeProcessGroup, "_create_internal", FakeProcessGroup)(0, len(members))
         backends = dict.fromkeys(
             ("cpu", "cuda", "meta"), (dist.ProcessGroup.BackendType.CUSTOM, backend)
         )
         group = process_group_of(dist.HashStore(), 0, len(members), backends)
-        return _register(group, (self._worker.rank, *(-1 - n for n in range(1, len(members)))))
+        return _register(group, (self._actor.rank, *(-1 - n for n in range(1, len(members)))))
 
     def drop(self, id: int) -> None:
         forget(self._users.pop(id, None))
@@ -82,11 +82,11 @@ class Groups:
     @contextlib.contextmanager
     def with_default(self) -> Iterator[None]:
         """Lends torch a default group, unless the proc has one of its own."""
-        world, lock = distributed_c10d._world, self._worker.proc.mailbox.lock
-        _rank_var.set(self._worker.rank)
+        world, lock = distributed_c10d._world, self._actor.proc.mailbox.lock
+        _rank_var.set(self._actor.rank)
         with lock:
             if world.default_pg is None:
-                shape = self._worker.cell.roster.shape
+                shape = self._actor.cell.roster.shape
                 world.default_pg = _register(_DefaultGroup(0, len(shape)), shape.ranks())
             default = world.default_pg
             if is_ours := isinstance(default, _DefaultGroup):
@@ -102,10 +102,10 @@ class Groups:
                         forget(default)
 
     def _join(self, purpose: str, members: tuple[int, ...], cuda: bool | None) -> Any:
-        worker = self._worker
-        name = f"{worker.cell.key}: {purpose}, ranks {list(members)}"
-        rank = members.index(worker.rank)
-        return self._stream.device.group(name, rank, len(members), cuda, worker.store_address)
+        actor = self._actor
+        name = f"{actor.cell.key}: {purpose}, ranks {list(members)}"
+        rank = members.index(actor.rank)
+        return self._stream.device.group(name, rank, len(members), cuda, actor.store_address)
 
 
 def _register(group: Any, members: Sequence[int]) -> Any:

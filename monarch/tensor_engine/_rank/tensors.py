@@ -1,4 +1,4 @@
-"""Making a worker's tensors match what the controller was told to expect."""
+"""Making a rank's tensors match what the controller was told to expect."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -15,11 +15,11 @@ from monarch.runtime.proc import Promise, context
 from monarch.runtime.util import author_of
 from monarch.tensor_engine import _commands as kinds
 from monarch.tensor_engine._commands import FREE, INPUTS, OP, OUTPUTS, SEQ, Command, Report
-from monarch.tensor_engine._worker import calls, collectives, tensors
-from monarch.tensor_engine._worker.groups import Groups
+from monarch.tensor_engine._rank import calls, collectives, tensors
+from monarch.tensor_engine._rank.groups import Groups
 
 if TYPE_CHECKING:
-    from monarch.tensor_engine._worker.actor import TensorWorker
+    from monarch.tensor_engine._rank.actor import RankActor
 
 _ERROR_BYTES_MAX: Final = 1 << 20
 _without_modes: Final = torch._C.DisableTorchFunction  # such as one that a remote function left on
@@ -34,9 +34,9 @@ class _Stopped(BaseException):
 
 
 class StreamRunner:
-    def __init__(self, worker: "TensorWorker", name: str) -> None:
-        backend = worker.proc.backend
-        self.worker = worker
+    def __init__(self, actor: "RankActor", name: str) -> None:
+        backend = actor.proc.backend
+        self.actor = actor
         self.name = name
         self.values: dict[int, Any] = {}
         self.mark = 0
@@ -47,7 +47,7 @@ class StreamRunner:
         self._observer = backend.observer
         self._work: deque[list[Command]] = deque()
         self._replaying = 0
-        backend.start_thread(f"stream {name}[{worker.rank}]", self._main)
+        backend.start_thread(f"stream {name}[{actor.rank}]", self._main)
 
     def push(self, commands: list[Command]) -> None:
         self._work.append(commands)
@@ -64,7 +64,7 @@ class StreamRunner:
 
     def keep(self, name: str, refs: Sequence[int], results: Sequence[Any]) -> None:
         self.values.update(zip(refs, results, strict=True))
-        for listener in self.worker.on_results:
+        for listener in self.actor.on_results:
             listener(self, name, results)
 
     def fail(self, command: Command, error: BaseException | None, mutated: Sequence[int]) -> None:
@@ -76,29 +76,27 @@ class StreamRunner:
         for index in mutated:
             self._spoil(command[INPUTS][index])
         if error is not None:
-            worker, seq = self.worker, command[SEQ]
-            packed = worker.proc.serializer.pack_error(error, "", _ERROR_BYTES_MAX)
+            actor, seq = self.actor, command[SEQ]
+            packed = actor.proc.serializer.pack_error(error, "", _ERROR_BYTES_MAX)
             frames = [
                 (frame.filename, frame.lineno, frame.name, frame.line)
                 for frame in traceback.extract_tb(error.__traceback__)
                 if not author_of(frame.filename).is_monarch and frame.filename != "<string>"
             ]
             had_groups = command[0] in (kinds.CALL, kinds.GATE) and bool(command[4].groups)
-            facts = (worker.rank, worker.cell.id, packed, frames, had_groups)
-            worker.note(Report(self._replaying or seq, seq, *facts))
+            facts = (actor.rank, actor.cell.id, packed, frames, had_groups)
+            actor.note(Report(self._replaying or seq, seq, *facts))
 
     def give(self, queue: int, value: object) -> None:
         self.device.settle()
-        with self.worker.proc.mailbox.lock:
-            self.worker.queues.setdefault(queue, deque()).append(
-                (value, self.device.record_event())
-            )
-        self.worker.wake_streams()
+        with self.actor.proc.mailbox.lock:
+            self.actor.queues.setdefault(queue, deque()).append((value, self.device.record_event()))
+        self.actor.wake_streams()
 
     def take(self, queue: int, what: str) -> Any:
-        queues = self.worker.queues
+        queues = self.actor.queues
         self._wait_until(lambda: queue in queues, what)
-        with self.worker.proc.mailbox.lock:
+        with self.actor.proc.mailbox.lock:
             value, event = queues[queue].popleft()
             if not queues[queue]:
                 del queues[queue]
@@ -106,13 +104,13 @@ class StreamRunner:
         return value
 
     def _main(self) -> None:
-        worker = self.worker
-        context.instance_var.set(worker.cell)
+        actor = self.actor
+        context.instance_var.set(actor.cell)
         relayed_var.set(True)
         _running_var.set(self)
         try:
-            local_rank = ids.rank_of(worker.proc.id) % worker.cell.roster.procs.per_host
-            self.device = worker.proc.backend.devices.queue(self.name, local_rank)
+            local_rank = ids.rank_of(actor.proc.id) % actor.cell.roster.procs.per_host
+            self.device = actor.proc.backend.devices.queue(self.name, local_rank)
             while True:
                 self._wait_until(lambda: bool(self._work), None)
                 self._run(self._work.popleft())
@@ -121,14 +119,14 @@ class StreamRunner:
             self.values.clear()
             self.groups.close()
         except Exception as error:
-            worker.cell.fail(error, f"stream {self.name}")
-        with worker.proc.mailbox.lock:
+            actor.cell.fail(error, f"stream {self.name}")
+        with actor.proc.mailbox.lock:
             self.ended.resolve()
 
     def _wait_until(self, ready: Callable[[], bool], reason: str | None) -> None:
         if reason is not None or not ready():
             self.device.settle()
-        while not self.worker.stopped:
+        while not self.actor.stopped:
             if ready():
                 return
             self.bell.wait(None, reason)
@@ -143,7 +141,7 @@ class StreamRunner:
             elif kind == FREE:
                 for ref in command[2]:
                     values.pop(ref, None)
-            elif self.worker.stopped:
+            elif self.actor.stopped:
                 raise _Stopped
             else:
                 _HANDLERS[kind](self, command)
@@ -169,7 +167,7 @@ class StreamRunner:
                         )
                 else:
                     result = kernel.run(operands, scalars, device.cuda)
-                    if kernel.positions is None and not self.worker.on_results:
+                    if kernel.positions is None and not self.actor.on_results:
                         layout = kernel.outputs[0][0]
                         if result.stride() == layout.strides and result.dtype is layout.dtype:
                             values[outputs[0]] = result
@@ -201,7 +199,7 @@ class StreamRunner:
 
     def _rank(self, command: Command) -> None:
         *_, shape, dims = command
-        coordinates, position = shape.coordinates(self.worker.rank), 0
+        coordinates, position = shape.coordinates(self.actor.rank), 0
         for dim in dims:
             position = position * shape.extent[dim] + coordinates[dim]
         self.keep("rank", command[OUTPUTS], [torch.tensor(position, device="cpu")])
@@ -220,30 +218,30 @@ class StreamRunner:
 
     def _mark(self, command: Command) -> None:
         self.mark = command[SEQ]
-        self.worker.wake_streams()
+        self.actor.wake_streams()
 
     def _fence(self, command: Command) -> None:
         _, _, inputs, (ref,), marks, fails_fast, holders, port = command
-        worker = self.worker
-        marked = [(worker.stream(name), mark) for name, mark in marks.items()]
+        actor = self.actor
+        marked = [(actor.stream(name), mark) for name, mark in marks.items()]
         self._wait_until(lambda: all(it.mark >= mark for it, mark in marked), "other streams")
         self.device.finish()
-        is_holder = holders is not None and worker.rank in holders.ndslice
+        is_holder = holders is not None and actor.rank in holders.ndslice
         lacks_input = is_holder and any(it not in self.values for it in inputs)
 
         def is_decisive(report: Report) -> bool:
             return (fails_fast and report.seq == ref) or (lacks_input and report.had_groups)
 
         try:
-            worker.reply(port, self.values.pop(ref, []), is_decisive)
+            actor.reply(port, self.values.pop(ref, []), is_decisive)
         except Exception as error:  # the result cannot be pickled
             self.fail((kinds.FENCE, ref, (), ()), error, ())
-            worker.reply(port, [], is_decisive)
+            actor.reply(port, [], is_decisive)
 
     def _ack(self, command: Command) -> None:
         self.device.settle()
         self.device.finish()
-        self.worker.acknowledge(command[-1])
+        self.actor.acknowledge(command[-1])
 
     def _begin_replay(self, command: Command) -> None:
         self._replaying = command[SEQ]

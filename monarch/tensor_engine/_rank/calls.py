@@ -14,12 +14,12 @@ from monarch.shape import Shape
 from monarch.tensor_engine._commands import FETCH, KEEP, PROBE, Command, Predicted, Task
 from monarch.tensor_engine._layout import layout_of
 from monarch.tensor_engine._opaque import OpaqueRef
+from monarch.tensor_engine._rank import groups as process_groups
+from monarch.tensor_engine._rank import tensors
 from monarch.tensor_engine._trees import describe, in_order
-from monarch.tensor_engine._worker import groups as process_groups
-from monarch.tensor_engine._worker import tensors
 
 if TYPE_CHECKING:
-    from monarch.tensor_engine._worker.stream import StreamRunner
+    from monarch.tensor_engine._rank.stream import StreamRunner
 
 _KEPT = (torch.Tensor, OpaqueRef)
 
@@ -110,8 +110,8 @@ def _keep_peers_company(stream: "StreamRunner", command: Command, values: list[A
 def _run(stream: "StreamRunner", values: list[Any], groups: list[Any], payload: Any) -> Any:
     if not isinstance(payload, bytes):  # a replay needs it again, unchanged
         payload = [part if isinstance(part, bytes) else bytearray(part) for part in payload]
-    with supplying(partial(_supply, stream.worker.rank, values, groups)):
-        function, args, kwargs = stream.worker.proc.serializer.loads(payload)
+    with supplying(partial(_supply, stream.actor.rank, values, groups)):
+        function, args, kwargs = stream.actor.proc.serializer.loads(payload)
     try:
         with stream.groups.with_default() if groups else contextlib.nullcontext():
             return function(*args, **kwargs)
@@ -195,18 +195,18 @@ def _refuse(key: object) -> NoReturn:
 
 def gate(stream: "StreamRunner", command: Command) -> None:
     _, seq, inputs, outputs, task, keeps_outcome, id, key, rekeyed = command
-    worker = stream.worker
+    actor = stream.actor
     values = [stream.values.get(ref) for ref in inputs]
     healthy = all(value is not None for value in values)
     with stream.device.meeting(task.name, seq):
         supplier: Any = _refuse
         if healthy:
             groups = [stream.groups.for_user(spec) for spec in task.groups]
-            supplier = partial(_supply, worker.rank, _present(stream, task, values), groups)
+            supplier = partial(_supply, actor.rank, _present(stream, task, values), groups)
         # The actor has a CUDA stream of its own.
         stream.device.synchronize()
-        gates = worker.proc.feature(Gates)
-        result, error = gates.open(id, rekeyed.get(worker.rank, key), supplier, keeps_outcome).get()
+        gates = actor.proc.feature(Gates)
+        result, error = gates.open(id, rekeyed.get(actor.rank, key), supplier, keeps_outcome).get()
         stream.device.synchronize()
     try:
         if healthy and error is None:

@@ -45,7 +45,7 @@ def value_unknown(what: object) -> RuntimeError:
     )
 
 
-class Plan:
+class OpPrediction:
     def __init__(
         self,
         op: Any,

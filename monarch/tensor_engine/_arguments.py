@@ -5,25 +5,25 @@ from collections.abc import Callable, Sequence
 from monarch.runtime.util import Payload
 from monarch.tensor_engine import _misuse
 from monarch.tensor_engine._commands import Predicted, Task
-from monarch.tensor_engine._handles import Handle, Lane, OnWorkers
+from monarch.tensor_engine._handles import Handle, RemoteValue, Site
 from monarch.tensor_engine._mesh import DeviceMesh, RemoteProcessGroup
 from monarch.tensor_engine._state import locally, state
 
 
-class Cargo:
+class Arguments:
     def __init__(self, name: str, pickle: Callable[[], Payload]) -> None:
         self.name = name
-        self.values: list[OnWorkers] = []
+        self.values: list[RemoteValue] = []
         self.groups: list[RemoteProcessGroup] = []
-        outer, state.cargo = state.cargo, self
+        outer, state.arguments = state.arguments, self
         try:
             with locally():
                 self.payload = pickle()
         finally:
-            state.cargo = outer
+            state.arguments = outer
         self.handles: list[Handle] = [value._handle for value in self.values]
 
-    def add(self, value: OnWorkers) -> int:
+    def add(self, value: RemoteValue) -> int:
         self.values.append(value)
         return len(self.values) - 1
 
@@ -31,9 +31,9 @@ class Cargo:
         self.groups.append(group)
         return (len(self.groups) - 1,)
 
-    def check(self, lane: Lane, ranks: DeviceMesh, mutated: Sequence[int] = ()) -> None:
-        """The values belong on `lane`, and the code runs on `ranks`."""
-        _misuse.check(self.name, self.values, lane, mutated)
+    def check(self, site: Site, ranks: DeviceMesh, mutated: Sequence[int] = ()) -> None:
+        """The values belong on `site`, and the code runs on `ranks`."""
+        _misuse.check(self.name, self.values, site, mutated)
         for group in self.groups:
             group._require_undropped(self.name)
             if not group.device_mesh._includes(ranks):

@@ -25,8 +25,8 @@ from monarch.tensor_engine._commands import (
     Report,
     Run,
 )
-from monarch.tensor_engine._worker.ledger import Ledger
-from monarch.tensor_engine._worker.stream import StreamRunner
+from monarch.tensor_engine._rank.ledger import Ledger
+from monarch.tensor_engine._rank.stream import StreamRunner
 
 if TYPE_CHECKING:
     from monarch.runtime.proc.serving import Cell
@@ -41,7 +41,7 @@ class Countdown:
         self.number = number
 
 
-class TensorWorker(Actor):
+class RankActor(Actor):
     def __init__(self) -> None:
         self.cell = cast("Cell", context.instance_var.get())
         self.proc = self.cell.proc
@@ -163,4 +163,4 @@ class TensorWorker(Actor):
                 work.setdefault(name, []).append(command)
 
 
-_INTERFACE: Final = describe(TensorWorker)
+_INTERFACE: Final = describe(RankActor)

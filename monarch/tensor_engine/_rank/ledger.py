@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Final, NamedTuple
 import torch
 
 if TYPE_CHECKING:
-    from monarch.tensor_engine._worker.stream import StreamRunner
+    from monarch.tensor_engine._rank.stream import StreamRunner
 
 _EVENTS_KEPT_MAX: Final = 200_000
 _ATTRIBUTE: Final = "_monarch_ledger"
@@ -22,7 +22,7 @@ class Block(NamedTuple):
     op: str
 
 
-class Event(NamedTuple):
+class MemoryEvent(NamedTuple):
     time_s: float
     is_free: bool
     block: Block
@@ -44,14 +44,14 @@ class Ledger:
         """`meta_only` counts just the cuda tensors of a simulation whose tensors are fake."""
         self.held_bytes = self.peak_bytes = 0
         self.blocks: dict[Block, None] = {}
-        self.events: deque[Event] = deque(maxlen=_EVENTS_KEPT_MAX)
+        self.events: deque[MemoryEvent] = deque(maxlen=_EVENTS_KEPT_MAX)
         self._meta_only = meta_only
         self._capacity_bytes = capacity_bytes
         self._next_address = 1 << 20
         self._streams: dict[str, int] = {}
-        for runner in list(stream.worker.streams.values()):
+        for runner in list(stream.actor.streams.values()):
             self.add(runner, "made earlier", list(runner.values.values()))
-        stream.worker.on_results.append(self.add)
+        stream.actor.on_results.append(self.add)
 
     def add(self, stream: "StreamRunner", op: str, results: Sequence[Any]) -> None:
         with torch._C.DisableTorchFunction():
@@ -69,7 +69,7 @@ class Ledger:
             self.blocks[block] = None
         self.held_bytes += -block.size_bytes if is_free else block.size_bytes
         self.peak_bytes = max(self.peak_bytes, self.held_bytes)
-        self.events.append(Event(stream.device.now(), is_free, block, self.held_bytes))
+        self.events.append(MemoryEvent(stream.device.now(), is_free, block, self.held_bytes))
 
     def _allocate(self, stream: "StreamRunner", op: str, size_bytes: int) -> Block:
         if self.held_bytes + size_bytes > self._capacity_bytes:
@@ -85,7 +85,7 @@ class Ledger:
         return block
 
 
-def snapshot(live: Sequence[Block], events: Sequence[Event]) -> dict[str, Any]:
+def snapshot(live: Sequence[Block], events: Sequence[MemoryEvent]) -> dict[str, Any]:
     """In the form of `torch.cuda.memory._snapshot`, with each op's name for its stack."""
 
     def frames(block: Block) -> list[dict[str, Any]]:
@@ -104,7 +104,7 @@ def snapshot(live: Sequence[Block], events: Sequence[Event]) -> dict[str, Any]:
             "blocks": [inside | dict.fromkeys(("size", "requested_size"), block.size_bytes)],
         } | dict.fromkeys(sizes, block.size_bytes)
 
-    def entries(event: Event) -> list[dict[str, Any]]:
+    def entries(event: MemoryEvent) -> list[dict[str, Any]]:
         block = event.block
         facts = {"addr": block.address, "size": block.size_bytes, "stream": block.stream}
         facts |= {"time_us": round(event.time_s * 1e6)}

@@ -19,11 +19,11 @@ from monarch.runtime.errors import headline
 from monarch.shape import Shape
 from monarch.tensor_engine._commands import INPUTS, OUTPUTS, SEQ, Command
 from monarch.tensor_engine._layout import Layout
-from monarch.tensor_engine._worker.groups import members_along
-from monarch.tensor_engine._worker.tensors import device_for
+from monarch.tensor_engine._rank.groups import members_along
+from monarch.tensor_engine._rank.tensors import device_for
 
 if TYPE_CHECKING:
-    from monarch.tensor_engine._worker.stream import StreamRunner
+    from monarch.tensor_engine._rank.stream import StreamRunner
 
 # What both NCCL and gloo reduce by themselves. The rest is gathered, and reduced by each rank.
 _NATIVE_OPS: Final = {"sum": "SUM", "avg": "SUM", "product": "PRODUCT", "min": "MIN", "max": "MAX"}
@@ -65,7 +65,7 @@ def reduce(stream: "StreamRunner", command: Command) -> None:
     name = f"reduce {reduction} over {', '.join(dims)}"
     healthy = _begin(stream, command, "reduce", operands, mutated)
     try:
-        members = members_along(shape, dims, stream.worker.rank)
+        members = members_along(shape, dims, stream.actor.rank)
         with _for_peers(members):
             source = _flat_copy(stream, operands[0] if healthy else None, given)
         if len(members) > 1 and source.numel():
@@ -114,7 +114,7 @@ def _reduce(group: Any, size: int, flat: Any, reduction: str, scatter: bool) -> 
 def transfer(stream: "StreamRunner", command: Command) -> None:
     """All ranks take the senders in one order, so that no two wait for each other."""
     *_, route, layout, sends, receives = command
-    rank, (ref,) = stream.worker.rank, command[OUTPUTS]
+    rank, (ref,) = stream.actor.rank, command[OUTPUTS]
     for source, targets in _fan_outs(route.source, route.target).get(rank, ()):
         members = (source, *(target for target in targets if target != source))
         is_sender, is_receiver = sends and source == rank, receives and rank in targets
