@@ -12,14 +12,14 @@ _BINDINGS = "monarch._rust_bindings.monarch_hyperactor"
 
 _ENGINE = "monarch.tensor_engine"
 _ERRORS = {f"{_ENGINE}._errors": "DeviceException RemoteException"}
-_FETCH = {f"{_ENGINE}._remote": "fetch_shard inspect show"}
-_FUTURE = {f"{_ENGINE}._fetch": "Future"}
-_MESH = {f"{_ENGINE}._mesh": "DeviceMesh RemoteProcessGroup get_active_mesh no_mesh"}
-_OPAQUE_REF = {f"{_ENGINE}._opaque": "OpaqueRef"}
-_STREAM = {f"{_ENGINE}._stream": "Stream get_active_stream"}
-_TENSOR = {f"{_ENGINE}._tensor": "Tensor"}
-_COMMUNICATION = {f"{_ENGINE}._communication": "reduce reduce_ slice_mesh to_mesh"}
-_SPAWN = {f"{_ENGINE}._actors": "spawn_tensor_engine"}
+_FETCH = {f"{_ENGINE}._calls.remote": "fetch_shard inspect show"}
+_FUTURE = {f"{_ENGINE}._calls.fetch": "Future"}
+_MESH = {f"{_ENGINE}._objects.mesh": "DeviceMesh RemoteProcessGroup get_active_mesh no_mesh"}
+_OPAQUE_REF = {f"{_ENGINE}._objects.opaque": "OpaqueRef"}
+_STREAM = {f"{_ENGINE}._objects.stream": "Stream get_active_stream"}
+_TENSOR = {f"{_ENGINE}._objects.tensor": "Tensor"}
+_COMMUNICATION = {f"{_ENGINE}._objects.over_trees": "reduce reduce_ slice_mesh to_mesh"}
+_SPAWN = {f"{_ENGINE}._objects.spawning": "spawn_tensor_engine"}
 
 # Import path: {real module: names}
 ALIASES: dict[str, dict[str, str]] = {
@@ -31,9 +31,9 @@ ALIASES: dict[str, dict[str, str]] = {
         "monarch.shape": "Extent NDSlice Shape",
         "monarch.gradient": "grad_function grad_generator",
         "monarch.simulator": "Simulator set_meta",
-        f"{_ENGINE}._recording": "coalescing",
-        f"{_ENGINE}._compile": "compile",
-        f"{_ENGINE}._remote": (
+        f"{_ENGINE}._calls.coalescing": "coalescing",
+        f"{_ENGINE}._calls.compile": "compile",
+        f"{_ENGINE}._calls.remote": (
             "call_on_shard_and_fetch fetch_shard function_resolvers inspect remote show"
         ),
         **_ERRORS | _FUTURE | _MESH | _OPAQUE_REF | _STREAM | _TENSOR | _COMMUNICATION | _SPAWN,
@@ -47,19 +47,19 @@ ALIASES: dict[str, dict[str, str]] = {
     },
     "monarch.common.shape": {"monarch.shape": "NDSlice Shape Slice"},
     "monarch.common._coalescing": {
-        f"{_ENGINE}._recording": "coalescing",
-        f"{_ENGINE}._compile": "compile",
+        f"{_ENGINE}._calls.coalescing": "coalescing",
+        f"{_ENGINE}._calls.compile": "compile",
     },
-    "monarch.common.device_mesh": _MESH | {f"{_ENGINE}._communication": "slice_mesh to_mesh"},
+    "monarch.common.device_mesh": _MESH | {f"{_ENGINE}._objects.over_trees": "slice_mesh to_mesh"},
     "monarch.common.future": _FUTURE,
     "monarch.common.invocation": _ERRORS,
     "monarch.common.opaque_ref": _OPAQUE_REF,
     "monarch.common.remote": {
-        f"{_ENGINE}._remote": "Remote call_on_shard_and_fetch remote remote_identity"
+        f"{_ENGINE}._calls.remote": "Remote call_on_shard_and_fetch remote remote_identity"
     },
     "monarch.common.stream": _STREAM,
     "monarch.common.tensor": _TENSOR | _COMMUNICATION,
-    "monarch.common.tree": {f"{_ENGINE}._trees": "flatten"},
+    "monarch.common.tree": {f"{_ENGINE}._wire.trees": "flatten"},
     "monarch.fetch": _FETCH,
     "monarch.gradient_generator": {
         "monarch.gradient": "GradGenerator grad_function grad_generator gradient_execution_order"
@@ -86,6 +86,21 @@ MOVED: dict[str, dict[str, str]] = {
     "monarch.runtime.future": {_ACTOR: "Future"},
     "monarch.runtime.ports": {_ACTOR: "Port PortReceiver"},
     "monarch.runtime.trace": {"monarch.runtime.observe.event": "Event"},
+    f"{_ENGINE}._communication": _COMMUNICATION,
+    f"{_ENGINE}._compile": {"monarch": "compile"},
+    f"{_ENGINE}._fetch": _FUTURE,
+    f"{_ENGINE}._mesh": _MESH,
+    f"{_ENGINE}._opaque": _OPAQUE_REF,
+    f"{_ENGINE}._recording": {"monarch": "coalescing"},
+    # A pickled Remote names the two private functions.
+    f"{_ENGINE}._remote": {
+        f"{_ENGINE}._calls.remote": (
+            "Remote call_on_shard_and_fetch fetch_shard inspect remote show _identity _resolve"
+        )
+    },
+    f"{_ENGINE}._stream": _STREAM,
+    f"{_ENGINE}._tensor": _TENSOR,
+    f"{_ENGINE}._trees": {f"{_ENGINE}._wire.trees": "flatten"},
 }
 _PATHS = ALIASES | MOVED
 

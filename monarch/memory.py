@@ -7,10 +7,10 @@ from pathlib import Path
 
 import torch
 
-from monarch.tensor_engine._client import block_on
+from monarch.tensor_engine._calls.remote import Remote
 from monarch.tensor_engine._rank import ledger
 from monarch.tensor_engine._rank.stream import running_stream
-from monarch.tensor_engine._remote import Remote
+from monarch.tensor_engine._sending.client import block_on
 
 __all__ = ["dump_memory_snapshot", "record_memory_history"]
 
@@ -31,17 +31,17 @@ def _record() -> None:
     stream = running_stream()
     if stream.device.is_gpu:
         torch.cuda.memory._record_memory_history(max_entries=_CUDA_EVENTS_KEPT_MAX)
-    elif stream.actor.ledger is None:
-        stream.actor.ledger = ledger.Ledger(stream, meta_only=False, capacity_bytes=math.inf)
+    elif stream.rank.ledger is None:
+        stream.rank.start_ledger(meta_only=False, capacity_bytes=math.inf)
 
 
 def _dump(folder: str) -> None:
     stream = running_stream()
     if stream.device.is_gpu:
         snapshot = torch.cuda.memory._snapshot()
-    elif record := stream.actor.ledger:
+    elif record := stream.rank.ledger:
         snapshot = ledger.snapshot(list(record.blocks), list(record.events))
     else:
         raise RuntimeError("there is nothing to dump: call record_memory_history() first")
     Path(folder).mkdir(parents=True, exist_ok=True)
-    Path(folder, f"snapshot_{stream.actor.rank}.pickle").write_bytes(pickle.dumps(snapshot))
+    Path(folder, f"snapshot_{stream.rank.number}.pickle").write_bytes(pickle.dumps(snapshot))

@@ -7,10 +7,10 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from monarch.opaque_object import OpaqueObject
-from monarch.tensor_engine._opaque import OpaqueRef
+from monarch.tensor_engine._calls.remote import Remote
+from monarch.tensor_engine._objects.opaque import OpaqueRef
 from monarch.tensor_engine._rank.tensors import storage_id
-from monarch.tensor_engine._remote import Remote
-from monarch.tensor_engine._trees import flatten, in_order
+from monarch.tensor_engine._wire.trees import flatten, in_order
 
 __all__ = ["OpaqueModule"]
 

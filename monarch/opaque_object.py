@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from monarch.tensor_engine._fetch import Future
-from monarch.tensor_engine._opaque import OpaqueRef
-from monarch.tensor_engine._remote import Remote, sendable
+from monarch.tensor_engine._calls.fetch import Future
+from monarch.tensor_engine._calls.remote import Remote, sendable
+from monarch.tensor_engine._objects.opaque import OpaqueRef
 
 __all__ = ["OpaqueObject", "opaque_method"]
 

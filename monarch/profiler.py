@@ -17,10 +17,10 @@ import torch
 from torch.profiler import ProfilerAction
 
 from monarch.opaque_object import OpaqueObject
-from monarch.tensor_engine._client import block_on
+from monarch.tensor_engine._calls.remote import Remote
 from monarch.tensor_engine._rank.stream import StreamRunner, running_stream
-from monarch.tensor_engine._remote import Remote
-from monarch.tensor_engine._state import state
+from monarch.tensor_engine._sending.client import block_on
+from monarch.tensor_engine._values.state import state
 
 __all__ = ["Schedule", "profile", "record_function"]
 
@@ -96,7 +96,7 @@ def record_function(name: str, args: str | None = None) -> Iterator[None]:
 class _RankProfile:
     def __init__(self, folder: str, schedule: Schedule | None, options: dict[str, Any]) -> None:
         self._stream = stream = running_stream()
-        self._path = Path(folder, f"trace_{stream.actor.rank}.json")
+        self._path = Path(folder, f"trace_{stream.rank.number}.json")
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._action = schedule and torch.profiler.schedule(**schedule._asdict())
         self._steps = 0
@@ -114,7 +114,7 @@ class _RankProfile:
                 _torch_profiler_taken.release()
                 raise
         else:
-            stream.actor.on_results.append(self._on_results)
+            stream.rank.on_results.append(self._on_results)
             stream.profile = self
 
     def step(self) -> None:
@@ -129,14 +129,14 @@ class _RankProfile:
             finally:
                 _torch_profiler_taken.release()
         else:
-            self._stream.actor.on_results.remove(self._on_results)
+            self._stream.rank.on_results.remove(self._on_results)
             self._stream.profile = None
         self._path.write_text(json.dumps(self._trace | {"traceEvents": self._events}))
 
     def add(self, name: str, start_s: float) -> None:
         self._last_s = end_s = self._stream.device.now()
         if self._action is None or self._action(self._steps) in _RECORDING:
-            place = {"pid": self._stream.actor.rank, "tid": self._stream.name}
+            place = {"pid": self._stream.rank.number, "tid": self._stream.name}
             times = {"ts": start_s * 1e6, "dur": (end_s - start_s) * 1e6}
             self._events.append({"name": name, "ph": "X", **place, **times})
 

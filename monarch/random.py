@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from monarch.tensor_engine._remote import Remote
+from monarch.tensor_engine._calls.remote import Remote
 
 __all__ = ["State", "get_state", "make_deterministic", "new_state", "set_state"]
 

@@ -2,7 +2,7 @@
 
 import logging
 
-from monarch.tensor_engine._remote import remote
+from monarch.tensor_engine._calls.remote import remote
 
 __all__ = ["log_remote", "set_logging_level_remote"]
 

@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from monarch.tensor_engine._remote import remote
+from monarch.tensor_engine._calls.remote import remote
 
 __all__ = [
     "get_rng_state_all_cuda_remote",

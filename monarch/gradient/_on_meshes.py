@@ -8,9 +8,9 @@ import torch
 from monarch.gradient._generator import GradientGenerator
 from monarch.gradient._graph import Differentiable, as_list
 from monarch.gradient._trees import Template, take_tensors
-from monarch.tensor_engine import _forward_context
-from monarch.tensor_engine._mesh import no_mesh
-from monarch.tensor_engine._tensor import Tensor
+from monarch.tensor_engine._objects import forward_context
+from monarch.tensor_engine._objects.mesh import no_mesh
+from monarch.tensor_engine._objects.tensor import Tensor
 
 
 def grad_generator(
@@ -25,7 +25,7 @@ def grad_generator(
         roots,
         targets,
         [] if grad_roots is None else as_list(grad_roots, "grad_roots"),
-        (lambda _: no_mesh.activate()) if is_local else _forward_context.restore,
+        (lambda _: no_mesh.activate()) if is_local else forward_context.restore,
     )
 
 

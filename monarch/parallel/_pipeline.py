@@ -7,11 +7,11 @@ import torch
 
 from monarch.parallel import _placement, _schedules, _stages
 from monarch.parallel._schedules import BACKWARD, FORWARD, Action
-from monarch.tensor_engine._actors import spawn_tensor_engine
-from monarch.tensor_engine._borrows import Borrow
-from monarch.tensor_engine._mesh import DeviceMesh
-from monarch.tensor_engine._opaque import OpaqueRef
-from monarch.tensor_engine._stream import Stream
+from monarch.tensor_engine._objects.mesh import DeviceMesh
+from monarch.tensor_engine._objects.opaque import OpaqueRef
+from monarch.tensor_engine._objects.spawning import spawn_tensor_engine
+from monarch.tensor_engine._objects.stream import Stream
+from monarch.tensor_engine._values.borrows import Borrow
 
 
 class PipelineParallelism:

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import torch
 
 from monarch.opaque_module import OpaqueModule
-from monarch.tensor_engine._communication import MeshSliceTensor
-from monarch.tensor_engine._dispatch import from_data
-from monarch.tensor_engine._mesh import DeviceMesh
-from monarch.tensor_engine._opaque import OpaqueRef
-from monarch.tensor_engine._stream import Stream
-from monarch.tensor_engine._tensor import Tensor
+from monarch.tensor_engine._objects.mesh import DeviceMesh
+from monarch.tensor_engine._objects.opaque import OpaqueRef
+from monarch.tensor_engine._objects.stream import Stream
+from monarch.tensor_engine._objects.tensor import MeshSliceTensor, Tensor
+from monarch.tensor_engine._ops.dispatch import from_data
 
 
 class Stray(NamedTuple):

@@ -9,11 +9,11 @@ import torch
 from monarch.opaque_module import OpaqueModule
 from monarch.opaque_object import OpaqueObject
 from monarch.parallel._placement import ref_of
-from monarch.tensor_engine._client import block_on
-from monarch.tensor_engine._opaque import OpaqueRef
-from monarch.tensor_engine._propagation import declare_written
-from monarch.tensor_engine._remote import Remote, sendable
-from monarch.tensor_engine._tensor import Tensor
+from monarch.tensor_engine._calls.propagation import declare_written
+from monarch.tensor_engine._calls.remote import Remote, sendable
+from monarch.tensor_engine._objects.opaque import OpaqueRef
+from monarch.tensor_engine._objects.tensor import Tensor
+from monarch.tensor_engine._sending.client import block_on
 
 Backward = Callable[[Any], Any]  # from the output's gradient to the input's, or None
 

@@ -7,8 +7,8 @@ from typing import Any, Final
 import torch
 from torch.utils.flop_counter import flop_registry
 
-from monarch.tensor_engine._kernel import Kernel, bind
-from monarch.tensor_engine._layout import CUDA_STAND_IN, Layout
+from monarch.tensor_engine._wire.kernel import Kernel, bind
+from monarch.tensor_engine._wire.layout import CUDA_STAND_IN, Layout
 
 FLAT_OP_S: Final = 10e-6
 FLAT_COMMUNICATION_S: Final = 100e-6

@@ -17,14 +17,14 @@ from monarch.sim._devices import Span
 from monarch.simulator import _reports
 from monarch.simulator._costs import DEVICES, CostModel, Device
 from monarch.simulator._reports import Memory, Op
-from monarch.tensor_engine._actors import spawn_tensor_engine
-from monarch.tensor_engine._client import block_on
-from monarch.tensor_engine._mesh import DeviceMesh
+from monarch.tensor_engine._calls.remote import Remote
+from monarch.tensor_engine._objects.mesh import DeviceMesh
+from monarch.tensor_engine._objects.spawning import spawn_tensor_engine
+from monarch.tensor_engine._objects.stream import MAIN
 from monarch.tensor_engine._rank import ledger
 from monarch.tensor_engine._rank.stream import running_stream
-from monarch.tensor_engine._remote import Remote
-from monarch.tensor_engine._state import Activation
-from monarch.tensor_engine._stream import MAIN
+from monarch.tensor_engine._sending.client import block_on
+from monarch.tensor_engine._values.state import Activation
 
 _SIMULATE_MODES: Final = ("simulate", "simulate_with_report_only", "command_history", "everything")
 _TRACE_MODES: Final = ("stream_only", "controller_trace_only", "everything")
@@ -212,12 +212,11 @@ def _one_of(what: str, value: Any, choices: tuple[str, ...]) -> str:
 
 
 def _start_ledger(capacity_bytes: float) -> None:
-    stream = running_stream()
-    stream.actor.ledger = ledger.Ledger(stream, meta_only=True, capacity_bytes=capacity_bytes)
+    running_stream().rank.start_ledger(meta_only=True, capacity_bytes=capacity_bytes)
 
 
 def _take_memory() -> Memory:
-    record = running_stream().actor.ledger
+    record = running_stream().rank.ledger
     assert record is not None
     memory = Memory(record.peak_bytes, list(record.blocks), list(record.events))
     record.peak_bytes = record.held_bytes

@@ -1,4 +1,4 @@
-"""How an op or a worker fails, as the controller is told."""
+"""How an op or a rank fails, as the controller is told."""
 
 import traceback
 from traceback import FrameSummary
@@ -43,7 +43,7 @@ class RemoteException(Exception):
 
 
 class DeviceException(Exception):
-    """A worker has crashed or cannot be reached, and so its engine can do no more."""
+    """A rank has crashed or cannot be reached, and so its engine can do no more."""
 
     def __init__(
         self, exception: BaseException, frames: list[Any], source_actor_id: str, message: str

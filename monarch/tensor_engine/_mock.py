@@ -1,4 +1,4 @@
-"""A mesh with no workers, on which every check of the controller's still applies."""
+"""A mesh with no ranks, on which every check of the controller's still applies."""
 
 import random
 import threading
@@ -10,8 +10,9 @@ import cloudpickle
 from monarch.runtime.proc import resolved
 from monarch.runtime.seam import Threads
 from monarch.shape import Shape
-from monarch.tensor_engine._engine import Engine
-from monarch.tensor_engine._mesh import DeviceMesh
+from monarch.tensor_engine._objects.mesh import DeviceMesh
+from monarch.tensor_engine._sending.engine import Engine
+from monarch.tensor_engine._wire.commands import Reply
 
 
 class _NoRanks:
@@ -32,7 +33,7 @@ class _NoRanks:
 
     def ask(self, batch: object, shape: Shape | None = None, arrivals: bool = False) -> Any:
         replies: Any = resolved(Threads(), {})
-        replies.arrivals = [resolved(Threads(), ([], [None])) for _ in range(len(shape or ()))]
+        replies.arrivals = [resolved(Threads(), Reply([], [None])) for _ in range(len(shape or ()))]
         return replies
 
     def stop(self) -> Any:

@@ -23,7 +23,7 @@ def check(procs, program, window_ops):
     mesh = monarch.spawn_tensor_engine(procs)
     sizes = {"WINDOW_OPS": window_ops, "BATCH_OPS": min(window_ops, 48)}
     try:
-        with mock.patch.multiple("monarch.tensor_engine._engine", **sizes), mesh.activate():
+        with mock.patch.multiple("monarch.tensor_engine._sending.engine", **sizes), mesh.activate():
             assert OnMesh(mesh).run(program) == expected
     finally:
         with contextlib.suppress(monarch.RemoteException):  # of a value that was forgotten

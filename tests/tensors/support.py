@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import monarch
-from monarch.tensor_engine._engine import Engine
+from monarch.tensor_engine._sending.engine import Engine
 
 ALL = ("hosts", "gpus")
 

@@ -6,7 +6,7 @@ import torch
 import monarch
 from monarch import Stream, coalescing
 from monarch.actor import proc_mesh
-from monarch.tensor_engine._client import RankClient
+from monarch.tensor_engine._sending.client import RankClient
 
 from .support import ALL, fail_on, failure_of, like_first, ranks, refused, value, values
 

@@ -9,7 +9,7 @@ from lifecycle.support import until
 
 import monarch
 from monarch.actor import proc_mesh
-from monarch.tensor_engine._engine import WINDOW_OPS, WINDOWS_AHEAD_MAX
+from monarch.tensor_engine._sending.engine import WINDOW_OPS, WINDOWS_AHEAD_MAX
 
 from .support import fail_on, failure_of, ranks, value
 
@@ -111,7 +111,7 @@ def test_a_controller_is_held_back_by_slow_workers(simulation):
 
 
 def test_a_long_loop_runs_in_constant_memory(simulation, monkeypatch):
-    monkeypatch.setattr("monarch.tensor_engine._engine.WINDOW_OPS", 16)
+    monkeypatch.setattr("monarch.tensor_engine._sending.engine.WINDOW_OPS", 16)
     mesh = monarch.spawn_tensor_engine(proc_mesh(hosts=1, gpus=2))
     side, replayed = monarch.Stream("side"), monarch.compile(lambda x: x * 1)
 

@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 import monarch
 from monarch.actor import Actor, ActorError, SupervisionError, current_rank, endpoint
-from monarch.tensor_engine import _client
 from monarch.tensor_engine._rank import collectives
+from monarch.tensor_engine._sending import client
 
 
 class Reader(Actor):
@@ -82,14 +82,14 @@ def test_a_failure_reaches_a_borrower_through_a_rank_that_sent_nothing(mesh):
 
 @pytest.mark.parametrize("was_sent", [False, True])
 def test_ctrl_c_while_a_batch_is_sent_loses_and_doubles_nothing(simulation, mesh, was_sent):
-    def interrupted(*args, send=_client.RankClient._send):
+    def interrupted(*args, send=client.RankClient._send):
         if was_sent:
             send(*args)
         raise KeyboardInterrupt
 
     x, begun = torch.zeros(100), 0
     with (
-        mock.patch.object(_client.RankClient, "_send", interrupted),
+        mock.patch.object(client.RankClient, "_send", interrupted),
         pytest.raises(KeyboardInterrupt),
     ):
         while begun := begun + 1:
@@ -99,7 +99,7 @@ def test_ctrl_c_while_a_batch_is_sent_loses_and_doubles_nothing(simulation, mesh
 
 def test_a_rank_that_cannot_join_a_reduction_ends_the_engine(simulation, procs):
     def flat(stream, layout, allocate=collectives._flat):
-        if stream.actor.rank == 1:
+        if stream.rank.number == 1:
             raise torch.OutOfMemoryError("no room")
         return allocate(stream, layout)
 

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import monarch
 from monarch.actor import proc_mesh
-from monarch.tensor_engine._client import RankClient
+from monarch.tensor_engine._sending.client import RankClient
 
 from .support import fail_on, failure_of, local, ranks, refused, value
 

@@ -1,164 +1,135 @@
 """The actor on each proc. It only deals commands out to streams, so it is never busy for long."""
 
-from collections import deque
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Final, cast
+from typing import Any, Final, cast
 
 from monarch.actor._actor import Actor
 from monarch.actor._actor_mesh import ActorMesh
 from monarch.actor._decorators import endpoint
 from monarch.actor._interface import describe
-from monarch.runtime import ids, messages
 from monarch.runtime.proc import context
 from monarch.runtime.proc.calling import Port
+from monarch.runtime.proc.serving import Cell
 from monarch.runtime.roster import one_rank
-from monarch.tensor_engine._commands import (
-    ACK,
-    DROP_GROUP,
-    FENCE,
-    KIND,
-    RECORDING,
-    REPLAY,
-    REPLAYING,
-    SEQ,
-    Command,
-    Report,
-    Run,
+from monarch.tensor_engine._rank import calls, collectives
+from monarch.tensor_engine._rank.rank import Countdown, Rank
+from monarch.tensor_engine._rank.stream import (
+    OWN_HANDLERS,
+    AskedFence,
+    Handlers,
+    Replaying,
+    StreamRunner,
 )
-from monarch.tensor_engine._rank.ledger import Ledger
-from monarch.tensor_engine._rank.stream import StreamRunner
-
-if TYPE_CHECKING:
-    from monarch.runtime.proc.serving import Cell
+from monarch.tensor_engine._wire.commands import (
+    Acknowledge,
+    Batch,
+    CallFunction,
+    Command,
+    DropGroup,
+    Fence,
+    ForgetRecording,
+    OpenGate,
+    Reduce,
+    Replay,
+    Run,
+    StoreRecording,
+    Transfer,
+)
 
 _STREAMS_END_S: Final = 0.5
+_HANDLERS: Final[Handlers] = OWN_HANDLERS | {
+    CallFunction: calls.call,
+    OpenGate: calls.gate,
+    Reduce: collectives.reduce,
+    Transfer: collectives.transfer,
+}
 
-
-class Countdown:
-    def __init__(self, count: int, port: Port[Any], number: int) -> None:
-        self.count = count
-        self.port = port
-        self.number = number
+_Dealt = dict[str, list[Any]]  # commands, by stream
 
 
 class RankActor(Actor):
     def __init__(self) -> None:
-        self.cell = cast("Cell", context.instance_var.get())
-        self.proc = self.cell.proc
-        self.rank = ids.rank_of(self.proc.id)
-        self.streams: dict[str, StreamRunner] = {}
-        self.queues: dict[int, deque[Any]] = {}  # between streams
-        self.stopped = False
-        self.on_results: list[Any] = []  # each is given the stream, an op's name and its results
-        self.ledger: Ledger | None = None
-        self._reports: dict[int, Report] = {}  # by seq
-        self._acked_in: dict[int, int] = {}  # the acknowledgement that first held each
+        self._streams: dict[str, StreamRunner] = {}
+        cell = cast(Cell, context.instance_var.get())
+        self._rank = Rank(cell, self._streams, self._store_address)
+        self._proc = cell.proc
         self._batches = 0
-        self._recordings: dict[int, dict[str, list[Command]]] = {}
+        self._recordings: dict[int, _Dealt] = {}
         self._store: tuple[str, object] | None = None
 
     @endpoint(explicit_response_port=True)
-    def _monarch_run(self, port: Port[Any], runs: list[Run], retired: int, number: int) -> None:
-        if 0 < number <= self._batches:
+    def _monarch_run(self, port: Port[Any], batch: Batch) -> None:
+        if 0 < batch.number <= self._batches:
             return
-        self._batches = number or self._batches
-        if self._acked_in:
-            self._forget(retired)
-        work: dict[str, list[Command]] = {}
-        for run in runs:
-            if run[0] is None:
-                self._command_all(run[2][0], work, port)
-            elif run[2][0][KIND] == FENCE:
-                work.setdefault(run[0], []).append((*run[2][0], port))
+        self._batches = batch.number or self._batches
+        self._rank.forget_reports(batch.retired)
+        work: _Dealt = {}
+        for run in batch.runs:
+            first = run.commands[0]
+            if run.stream is None:
+                self._command_all(first, work, port)
+            elif type(first) is Fence:
+                work.setdefault(run.stream, []).append(AskedFence(first, port))
             else:
                 self._deal(run, work)
         for name, commands in work.items():
-            self.stream(name).push(commands)
+            self._stream(name).push(commands)
 
     @endpoint
     def _monarch_store(self) -> str:
-        self._store = self._store or self.proc.backend.devices.open_store()
+        self._store = self._store or self._proc.backend.devices.open_store()
         return self._store[0]
 
     def __cleanup__(self, error: Exception | None) -> None:
-        self.stopped = True
-        self.wake_streams()
-        deadline_s = self.proc.backend.now() + _STREAMS_END_S
-        for stream in self.streams.values():
+        self._rank.stopped = True
+        self._rank.wake_streams()
+        deadline_s = self._proc.backend.now() + _STREAMS_END_S
+        for stream in self._streams.values():
             try:
-                stream.ended.get(max(0.0, deadline_s - self.proc.backend.now()))
+                stream.ended.get(max(0.0, deadline_s - self._proc.backend.now()))
             except TimeoutError:
                 # It is inside a user's code, or waits for a peer.
                 stream.values.clear()
                 stream.groups.abort()
-                self.proc.backend.has_stuck_threads = True
+                self._proc.backend.has_stuck_threads = True
         self._recordings.clear()
-        self.queues.clear()
+        self._rank.queues.clear()
 
-    # The rest of the public methods serve the streams, on their threads.
+    def _stream(self, name: str) -> StreamRunner:
+        with self._proc.mailbox.lock:
+            if name not in self._streams:
+                self._streams[name] = StreamRunner(self._rank, name, _HANDLERS)
+            return self._streams[name]
 
-    def stream(self, name: str) -> StreamRunner:
-        with self.proc.mailbox.lock:
-            if name not in self.streams:
-                self.streams[name] = StreamRunner(self, name)
-            return self.streams[name]
-
-    def wake_streams(self) -> None:
-        for stream in list(self.streams.values()):
-            stream.bell.ring()
-
-    def store_address(self) -> str:
-        roster = self.cell.roster
-        first: Any = ActorMesh(self.proc, roster, one_rank(roster.shape.ndslice[0]), _INTERFACE)
+    def _store_address(self) -> str:
+        roster = self._rank.cell.roster
+        first: Any = ActorMesh(self._proc, roster, one_rank(roster.shape.ndslice[0]), _INTERFACE)
         address: str = first._monarch_store.call_one().get()
         return address
 
-    def note(self, report: Report) -> None:
-        self._reports.setdefault(report.seq, report)
+    def _deal(self, run: Run, work: _Dealt) -> None:
+        assert run.stream is not None
+        if run.ranks is None or self._rank.number in run.ranks.ndslice:
+            work.setdefault(run.stream, []).extend(run.commands)
 
-    def reply(
-        self, port: Port[Any], values: list[Any], is_decisive: Callable[[Report], bool]
-    ) -> None:
-        reports = list(self._reports.values())
-        status = messages.RAISED if any(map(is_decisive, reports)) else messages.VALUE
-        port._send(status, self.proc.serializer.dumps((reports, values)))
-
-    def acknowledge(self, countdown: Countdown) -> None:
-        with self.proc.mailbox.lock:
-            countdown.count -= 1
-            if countdown.count > 0:
-                return
-            for seq in list(self._reports):
-                self._acked_in.setdefault(seq, countdown.number)
-        self.reply(countdown.port, [], lambda _: False)
-
-    def _forget(self, retired: int) -> None:
-        with self.proc.mailbox.lock:
-            for seq in [seq for seq, number in self._acked_in.items() if number <= retired]:
-                del self._acked_in[seq], self._reports[seq]
-
-    def _deal(self, run: Run, work: dict[str, list[Command]]) -> None:
-        name, shape, commands = run
-        assert name is not None
-        if shape is None or self.rank in shape.ndslice:
-            work.setdefault(name, []).extend(commands)
-
-    def _command_all(self, command: Command, work: dict[str, list[Command]], port: Any) -> None:
-        kind, names = command[KIND], list(dict.fromkeys((*self.streams, *work)))
-        if kind == RECORDING:
-            id, runs = command[-2:]
-            self._recordings.pop(id, None)
-            for run in runs or ():
-                self._deal(run, self._recordings.setdefault(id, {}))
-        elif kind == REPLAY:
-            for name, commands in self._recordings.get(command[-1], {}).items():
-                replay = [(REPLAYING, command[SEQ]), *commands, (REPLAYING, 0)]
+    def _command_all(self, command: Command, work: _Dealt, port: Port[Any]) -> None:
+        names = list(dict.fromkeys((*self._streams, *work)))
+        if isinstance(command, StoreRecording):
+            recording = self._recordings[command.id] = {}
+            for run in command.runs:
+                self._deal(run, recording)
+        elif isinstance(command, ForgetRecording):
+            self._recordings.pop(command.id, None)
+        elif isinstance(command, Replay):
+            for name, commands in self._recordings.get(command.recording, {}).items():
+                replay = [Replaying(command.seq), *commands, Replaying(0)]
                 work.setdefault(name, []).extend(replay)
-        elif kind in (ACK, DROP_GROUP):
-            if kind == ACK:
-                command = (*command, Countdown(len(names), port, command[SEQ]))
-                if not names:
-                    self.acknowledge(command[-1])
+        elif isinstance(command, Acknowledge):
+            countdown = Countdown(len(names), port, command.number)
+            if not names:
+                self._rank.acknowledge(countdown)
+            for name in names:
+                work.setdefault(name, []).append(countdown)
+        elif isinstance(command, DropGroup):
             for name in names:
                 work.setdefault(name, []).append(command)
 

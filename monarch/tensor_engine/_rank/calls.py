@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -11,17 +11,22 @@ from torch.utils._pytree import tree_map_only
 from monarch.runtime.messages import INTERNAL
 from monarch.runtime.proc.serving import Gates, supplying
 from monarch.shape import Shape
-from monarch.tensor_engine._commands import FETCH, KEEP, PROBE, Command, Predicted, Task
-from monarch.tensor_engine._layout import layout_of
-from monarch.tensor_engine._opaque import OpaqueRef
 from monarch.tensor_engine._rank import groups as process_groups
 from monarch.tensor_engine._rank import tensors
-from monarch.tensor_engine._trees import describe, in_order
+from monarch.tensor_engine._rank.stream import StreamRunner
+from monarch.tensor_engine._wire.commands import (
+    FETCH,
+    KEEP,
+    PROBE,
+    CallFunction,
+    GroupSlot,
+    OpenGate,
+    Task,
+)
+from monarch.tensor_engine._wire.layout import Predicted, layout_of
+from monarch.tensor_engine._wire.trees import Opaque, describe, in_order
 
-if TYPE_CHECKING:
-    from monarch.tensor_engine._rank.stream import StreamRunner
-
-_KEPT = (torch.Tensor, OpaqueRef)
+_KEPT = (torch.Tensor, Opaque)
 
 
 class Dim(NamedTuple):
@@ -50,10 +55,10 @@ class MeshView:
 def _supply(rank: int, values: Sequence[Any], groups: Sequence[Any], key: Any) -> Any:
     if isinstance(key, Shape):
         return MeshView(key, rank)
-    return groups[key[0]] if isinstance(key, tuple) else values[key]
+    return groups[key.position] if isinstance(key, GroupSlot) else values[key]
 
 
-def _present(stream: "StreamRunner", task: Task, values: Sequence[Any]) -> list[Any]:
+def _present(stream: StreamRunner, task: Task, values: Sequence[Any]) -> list[Any]:
     """Aliases, so that code which reshapes its argument in place leaves ours alone."""
     given = [
         it if layout is None else it.detach()
@@ -65,9 +70,9 @@ def _present(stream: "StreamRunner", task: Task, values: Sequence[Any]) -> list[
     return given
 
 
-def call(stream: "StreamRunner", command: Command) -> None:
-    _, seq, inputs, outputs, task, purpose, payload = command
-    values = [stream.values.get(ref) for ref in inputs]
+def call(stream: StreamRunner, command: CallFunction) -> None:
+    seq, task, purpose, payload = command.seq, command.task, command.purpose, command.payload
+    values = [stream.values.get(ref) for ref in command.inputs]
     if purpose != PROBE and any(value is None for value in values):
         stream.fail(command, None, task.mutated)
         if task.groups:
@@ -75,7 +80,7 @@ def call(stream: "StreamRunner", command: Command) -> None:
         return
     try:
         if purpose == PROBE:
-            stream.values[outputs[0]] = [_probe(stream, task, values, payload)]
+            stream.values[command.outputs[0]] = [_probe(stream, task, values, payload)]
             return
         is_op = task.name != FETCH and not task.name.startswith(INTERNAL)
         if is_op:
@@ -85,17 +90,17 @@ def call(stream: "StreamRunner", command: Command) -> None:
             groups = [stream.groups.for_user(spec) for spec in task.groups]
             result = _run(stream, _present(stream, task, values), groups, payload)
         if purpose == KEEP:
-            _keep(stream, task, values, outputs, result)
+            _keep(stream, task, values, command.outputs, result)
         else:
             to_host = partial(tensors.to_host, queue=stream.device)
-            stream.values[outputs[0]] = [tree_map_only(torch.Tensor, to_host, result)]
+            stream.values[command.outputs[0]] = [tree_map_only(torch.Tensor, to_host, result)]
     except BaseException as error:
         stream.fail(command, error, task.mutated)
 
 
-def _keep_peers_company(stream: "StreamRunner", command: Command, values: list[Any]) -> None:
+def _keep_peers_company(stream: StreamRunner, command: CallFunction, values: list[Any]) -> None:
     """The other ranks may be waiting in its collectives, so it runs on zeros."""
-    _, seq, _, _, task, _, payload = command
+    seq, task, payload = command.seq, command.task, command.payload
     try:
         for index, layout in enumerate(task.inputs):
             if layout is not None and values[index] is None:
@@ -107,11 +112,11 @@ def _keep_peers_company(stream: "StreamRunner", command: Command, values: list[A
         stream.fail(command, error, task.mutated)
 
 
-def _run(stream: "StreamRunner", values: list[Any], groups: list[Any], payload: Any) -> Any:
+def _run(stream: StreamRunner, values: list[Any], groups: list[Any], payload: Any) -> Any:
     if not isinstance(payload, bytes):  # a replay needs it again, unchanged
         payload = [part if isinstance(part, bytes) else bytearray(part) for part in payload]
-    with supplying(partial(_supply, stream.actor.rank, values, groups)):
-        function, args, kwargs = stream.actor.proc.serializer.loads(payload)
+    with supplying(partial(_supply, stream.rank.number, values, groups)):
+        function, args, kwargs = stream.rank.proc.serializer.loads(payload)
     try:
         with stream.groups.with_default() if groups else contextlib.nullcontext():
             return function(*args, **kwargs)
@@ -120,7 +125,7 @@ def _run(stream: "StreamRunner", values: list[Any], groups: list[Any], payload: 
             torch.set_autocast_enabled(device, False)  # or it would change the ops that follow
 
 
-def _probe(stream: "StreamRunner", task: Task, values: list[Any], payload: Any) -> Any:
+def _probe(stream: StreamRunner, task: Task, values: list[Any], payload: Any) -> Any:
     """On copies, or on zeros where a value is not here yet, and with the generator put back."""
     copies: dict[int, Any] = {}
     for index, (value, layout) in enumerate(zip(values, task.inputs, strict=True)):
@@ -159,7 +164,7 @@ def _identity(value: Any) -> int:
 
 
 def _keep(
-    stream: "StreamRunner", task: Task, inputs: list[Any], refs: Sequence[int], result: Any
+    stream: StreamRunner, task: Task, inputs: list[Any], refs: Sequence[int], result: Any
 ) -> None:
     if not refs:
         return
@@ -193,25 +198,25 @@ def _refuse(key: object) -> NoReturn:
     raise RuntimeError("a Tensor among its arguments has failed; fetch it to see why")
 
 
-def gate(stream: "StreamRunner", command: Command) -> None:
-    _, seq, inputs, outputs, task, keeps_outcome, id, key, rekeyed = command
-    actor = stream.actor
-    values = [stream.values.get(ref) for ref in inputs]
+def gate(stream: StreamRunner, command: OpenGate) -> None:
+    seq, task, rank = command.seq, command.task, stream.rank
+    values = [stream.values.get(ref) for ref in command.inputs]
     healthy = all(value is not None for value in values)
     with stream.device.meeting(task.name, seq):
         supplier: Any = _refuse
         if healthy:
             groups = [stream.groups.for_user(spec) for spec in task.groups]
-            supplier = partial(_supply, actor.rank, _present(stream, task, values), groups)
+            supplier = partial(_supply, rank.number, _present(stream, task, values), groups)
         # The actor has a CUDA stream of its own.
         stream.device.synchronize()
-        gates = actor.proc.feature(Gates)
-        result, error = gates.open(id, rekeyed.get(actor.rank, key), supplier, keeps_outcome).get()
+        gates = rank.proc.feature(Gates)
+        key = command.rekeyed.get(rank.number, command.actor_key)
+        result, error = gates.open(command.gate, key, supplier, command.keeps_outcome).get()
         stream.device.synchronize()
     try:
         if healthy and error is None:
-            _keep(stream, task, values, outputs, result)
-        elif keeps_outcome or task.mutated:
+            _keep(stream, task, values, command.outputs, result)
+        elif command.keeps_outcome or task.mutated:
             stream.fail(command, error if healthy else None, task.mutated)
     except Exception as mismatch:
         stream.fail(command, mismatch, task.mutated)

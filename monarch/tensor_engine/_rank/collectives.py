@@ -9,7 +9,7 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 import torch
 import torch.distributed as dist
@@ -17,13 +17,11 @@ from torch._C._distributed_c10d import AllreduceOptions, BroadcastOptions, Reduc
 
 from monarch.runtime.errors import headline
 from monarch.shape import Shape
-from monarch.tensor_engine._commands import INPUTS, OUTPUTS, SEQ, Command
-from monarch.tensor_engine._layout import Layout
 from monarch.tensor_engine._rank.groups import members_along
+from monarch.tensor_engine._rank.stream import PeersStranded, StreamRunner
 from monarch.tensor_engine._rank.tensors import device_for
-
-if TYPE_CHECKING:
-    from monarch.tensor_engine._rank.stream import StreamRunner
+from monarch.tensor_engine._wire.commands import Reduce, Transfer, Work
+from monarch.tensor_engine._wire.layout import Layout
 
 # What both NCCL and gloo reduce by themselves. The rest is gathered, and reduced by each rank.
 _NATIVE_OPS: Final = {"sum": "SUM", "avg": "SUM", "product": "PRODUCT", "min": "MIN", "max": "MAX"}
@@ -44,10 +42,6 @@ _COMBINE: Final = {
 }
 
 
-class PeersStranded(Exception):
-    """This rank cannot take part, so its peers would wait for ever. It ends the engine."""
-
-
 @contextlib.contextmanager
 def _for_peers(members: tuple[int, ...], kind: type[Exception] = Exception) -> Iterator[None]:
     try:
@@ -58,21 +52,24 @@ def _for_peers(members: tuple[int, ...], kind: type[Exception] = Exception) -> I
         raise PeersStranded(f"it could not join a collective: {headline(error)}") from error
 
 
-def reduce(stream: "StreamRunner", command: Command) -> None:
-    _, seq, inputs, outputs, shape, dims, reduction, scatter, given, made = command
+def reduce(stream: StreamRunner, command: Reduce) -> None:
+    inputs, outputs, given = command.inputs, command.outputs, command.given
     operands: list[Any] = [stream.values.get(ref) for ref in inputs]
     mutated = range(1, len(inputs))
-    name = f"reduce {reduction} over {', '.join(dims)}"
+    name = f"reduce {command.reduction} over {', '.join(command.dims)}"
     healthy = _begin(stream, command, "reduce", operands, mutated)
     try:
-        members = members_along(shape, dims, stream.actor.rank)
+        members = members_along(command.shape, command.dims, stream.rank.number)
         with _for_peers(members):
             source = _flat_copy(stream, operands[0] if healthy else None, given)
         if len(members) > 1 and source.numel():
-            with stream.device.meeting(name, seq), _for_peers(members, torch.OutOfMemoryError):
+            with (
+                stream.device.meeting(name, command.seq),
+                _for_peers(members, torch.OutOfMemoryError),
+            ):
                 group = stream.groups.of(f"stream {stream.name}", members, given.cuda)
-                source = _reduce(group, len(members), source, reduction, scatter)
-        result = source.view(made.shape)
+                source = _reduce(group, len(members), source, command.reduction, command.scatter)
+        result = source.view(command.made.shape)
         if healthy and outputs:
             stream.keep(name, outputs, [result])
         elif healthy:
@@ -111,10 +108,10 @@ def _reduce(group: Any, size: int, flat: Any, reduction: str, scatter: bool) -> 
     return result.to(dtype)
 
 
-def transfer(stream: "StreamRunner", command: Command) -> None:
+def transfer(stream: StreamRunner, command: Transfer) -> None:
     """All ranks take the senders in one order, so that no two wait for each other."""
-    *_, route, layout, sends, receives = command
-    rank, (ref,) = stream.actor.rank, command[OUTPUTS]
+    route, layout, sends, receives = command.route, command.layout, command.sends, command.receives
+    rank, (ref,) = stream.rank.number, command.outputs
     for source, targets in _fan_outs(route.source, route.target).get(rank, ()):
         members = (source, *(target for target in targets if target != source))
         is_sender, is_receiver = sends and source == rank, receives and rank in targets
@@ -137,22 +134,22 @@ def transfer(stream: "StreamRunner", command: Command) -> None:
             stream.give(ref, flat)
 
 
-def _send(stream: "StreamRunner", command: Command, members: tuple[int, ...]) -> Any:
+def _send(stream: StreamRunner, command: Transfer, members: tuple[int, ...]) -> Any:
     """Returns the copy that it sent, or None if that was only zeros."""
-    operand = stream.values.get(command[INPUTS][0])
+    operand = stream.values.get(command.inputs[0])
     healthy = _begin(stream, command, "to_mesh", [operand], ())
     with _for_peers(members):
-        flat = _flat_copy(stream, operand if healthy else None, command[-3])
+        flat = _flat_copy(stream, operand if healthy else None, command.layout)
     _broadcast(stream, command, f"send to ranks {list(members[1:])}", flat, members)
     return flat if healthy else None
 
 
 def _broadcast(
-    stream: "StreamRunner", command: Command, name: str, flat: Any, members: tuple[int, ...]
+    stream: StreamRunner, command: Transfer, name: str, flat: Any, members: tuple[int, ...]
 ) -> None:
-    *_, route, layout, _, _ = command
+    route, layout = command.route, command.layout
     if len(members) > 1 and flat.numel():
-        with stream.device.meeting(name, command[SEQ]):
+        with stream.device.meeting(name, command.seq):
             options = BroadcastOptions()
             options.rootRank = 0
             group = stream.groups.of(f"to_mesh {route.streams}", members, layout.cuda)
@@ -171,7 +168,7 @@ def _fan_outs(source: Shape, target: Shape) -> dict[int, list[tuple[int, tuple[i
 
 
 def _begin(
-    stream: "StreamRunner", command: Command, name: str, operands: list[Any], mutated: Any
+    stream: StreamRunner, command: Work, name: str, operands: list[Any], mutated: Any
 ) -> bool:
     """False if this rank has nothing to give."""
     try:
@@ -185,11 +182,11 @@ def _begin(
     return True
 
 
-def _flat(stream: "StreamRunner", layout: Layout) -> Any:
+def _flat(stream: StreamRunner, layout: Layout) -> Any:
     return torch.empty(layout.numel, dtype=layout.dtype, device=device_for(layout, stream.device))
 
 
-def _flat_copy(stream: "StreamRunner", tensor: Any, layout: Layout) -> Any:
+def _flat_copy(stream: StreamRunner, tensor: Any, layout: Layout) -> Any:
     flat = _flat(stream, layout)
     if tensor is None:
         return flat.zero_()

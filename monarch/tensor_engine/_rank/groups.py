@@ -4,19 +4,17 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import FakeProcessGroup
 from torch.distributed import distributed_c10d
 
-from monarch.runtime.seam import process_group_of
+from monarch.runtime.seam import DeviceQueue, process_group_of
 from monarch.shape import Shape
-from monarch.tensor_engine._commands import GroupSpec
-
-if TYPE_CHECKING:
-    from monarch.tensor_engine._rank.stream import StreamRunner
+from monarch.tensor_engine._rank.rank import Rank
+from monarch.tensor_engine._wire.commands import GroupSpec
 
 _rank_var: ContextVar[int] = ContextVar("monarch_default_group_rank", default=0)
 
@@ -36,10 +34,18 @@ class _DefaultGroup(dist.ProcessGroup):  # type: ignore[misc]
         return _rank_var.get()
 
 
+class _Owner(Protocol):
+    """A stream. It has its device only once its thread has started."""
+
+    name: str
+    rank: Rank
+    device: DeviceQueue
+
+
 class Groups:
-    def __init__(self, stream: "StreamRunner") -> None:
+    def __init__(self, stream: _Owner) -> None:
         self._stream = stream
-        self._actor = stream.actor
+        self._rank = stream.rank
         self._own: dict[tuple[str, tuple[int, ...], bool], Any] = {}
         self._users: dict[int, Any] = {}
 
@@ -51,20 +57,20 @@ class Groups:
 
     def for_user(self, spec: GroupSpec) -> Any:
         if spec.id not in self._users:
-            members = members_along(spec.shape, spec.dims, self._actor.rank)
+            members = members_along(spec.shape, spec.dims, self._rank.number)
             group = self._join(f"{self._stream.name} group {spec.id}", members, None)
             self._users[spec.id] = _register(group, members)
         return self._users[spec.id]
 
     def inert(self, spec: GroupSpec) -> Any:
         """Of the true size. Its collectives do nothing."""
-        members = members_along(spec.shape, spec.dims, self._actor.rank)
+        members = members_along(spec.shape, spec.dims, self._rank.number)
         backend = getattr(FakeProcessGroup, "_create_internal", FakeProcessGroup)(0, len(members))
         backends = dict.fromkeys(
             ("cpu", "cuda", "meta"), (dist.ProcessGroup.BackendType.CUSTOM, backend)
         )
         group = process_group_of(dist.HashStore(), 0, len(members), backends)
-        return _register(group, (self._actor.rank, *(-1 - n for n in range(1, len(members)))))
+        return _register(group, (self._rank.number, *(-1 - n for n in range(1, len(members)))))
 
     def drop(self, id: int) -> None:
         forget(self._users.pop(id, None))
@@ -82,11 +88,11 @@ class Groups:
     @contextlib.contextmanager
     def with_default(self) -> Iterator[None]:
         """Lends torch a default group, unless the proc has one of its own."""
-        world, lock = distributed_c10d._world, self._actor.proc.mailbox.lock
-        _rank_var.set(self._actor.rank)
+        world, lock = distributed_c10d._world, self._rank.proc.mailbox.lock
+        _rank_var.set(self._rank.number)
         with lock:
             if world.default_pg is None:
-                shape = self._actor.cell.roster.shape
+                shape = self._rank.cell.roster.shape
                 world.default_pg = _register(_DefaultGroup(0, len(shape)), shape.ranks())
             default = world.default_pg
             if is_ours := isinstance(default, _DefaultGroup):
@@ -102,10 +108,10 @@ class Groups:
                         forget(default)
 
     def _join(self, purpose: str, members: tuple[int, ...], cuda: bool | None) -> Any:
-        actor = self._actor
-        name = f"{actor.cell.key}: {purpose}, ranks {list(members)}"
-        rank = members.index(actor.rank)
-        return self._stream.device.group(name, rank, len(members), cuda, actor.store_address)
+        rank = self._rank
+        name = f"{rank.cell.key}: {purpose}, ranks {list(members)}"
+        position = members.index(rank.number)
+        return self._stream.device.group(name, position, len(members), cuda, rank.store_address)
 
 
 def _register(group: Any, members: Sequence[int]) -> Any:

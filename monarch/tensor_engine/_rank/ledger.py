@@ -4,15 +4,22 @@ import itertools
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, Protocol
 
 import torch
 
-if TYPE_CHECKING:
-    from monarch.tensor_engine._rank.stream import StreamRunner
+from monarch.runtime.seam import DeviceQueue
 
 _EVENTS_KEPT_MAX: Final = 200_000
 _ATTRIBUTE: Final = "_monarch_ledger"
+
+
+class Holder(Protocol):
+    """A stream, which holds tensors."""
+
+    name: str
+    values: dict[int, Any]
+    device: DeviceQueue
 
 
 class Block(NamedTuple):
@@ -32,7 +39,7 @@ class MemoryEvent(NamedTuple):
 class _Lease:
     """It sits on a storage, and so ends with it."""
 
-    def __init__(self, ledger: "Ledger", block: Block, stream: "StreamRunner") -> None:
+    def __init__(self, ledger: "Ledger", block: Block, stream: Holder) -> None:
         self._end = partial(ledger.note, block, stream, is_free=True)
 
     def __del__(self) -> None:
@@ -40,7 +47,7 @@ class _Lease:
 
 
 class Ledger:
-    def __init__(self, stream: "StreamRunner", meta_only: bool, capacity_bytes: float) -> None:
+    def __init__(self, meta_only: bool, capacity_bytes: float) -> None:
         """`meta_only` counts just the cuda tensors of a simulation whose tensors are fake."""
         self.held_bytes = self.peak_bytes = 0
         self.blocks: dict[Block, None] = {}
@@ -49,11 +56,8 @@ class Ledger:
         self._capacity_bytes = capacity_bytes
         self._next_address = 1 << 20
         self._streams: dict[str, int] = {}
-        for runner in list(stream.actor.streams.values()):
-            self.add(runner, "made earlier", list(runner.values.values()))
-        stream.actor.on_results.append(self.add)
 
-    def add(self, stream: "StreamRunner", op: str, results: Sequence[Any]) -> None:
+    def add(self, stream: Holder, op: str, results: Sequence[Any]) -> None:
         with torch._C.DisableTorchFunction():
             for tensor in results:
                 if isinstance(tensor, torch.Tensor) and (tensor.is_meta or not self._meta_only):
@@ -62,7 +66,7 @@ class Ledger:
                         block = self._allocate(stream, op, storage.nbytes())
                         setattr(storage, _ATTRIBUTE, _Lease(self, block, stream))
 
-    def note(self, block: Block, stream: "StreamRunner", is_free: bool) -> None:
+    def note(self, block: Block, stream: Holder, is_free: bool) -> None:
         if is_free:
             del self.blocks[block]
         else:
@@ -71,7 +75,7 @@ class Ledger:
         self.peak_bytes = max(self.peak_bytes, self.held_bytes)
         self.events.append(MemoryEvent(stream.device.now(), is_free, block, self.held_bytes))
 
-    def _allocate(self, stream: "StreamRunner", op: str, size_bytes: int) -> Block:
+    def _allocate(self, stream: Holder, op: str, size_bytes: int) -> Block:
         if self.held_bytes + size_bytes > self._capacity_bytes:
             raise torch.OutOfMemoryError(
                 f"CUDA out of memory (simulated). {op} tried to allocate {size_bytes / 1e6:,.1f}"

@@ -4,22 +4,38 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final, NamedTuple
 
 import torch
 
 from monarch.actor._debugging import relayed_var
-from monarch.runtime import ids
 from monarch.runtime.errors import ProcHalted
 from monarch.runtime.proc import Promise, context
+from monarch.runtime.proc.calling import Port
+from monarch.runtime.seam import DeviceQueue
 from monarch.runtime.util import author_of
-from monarch.tensor_engine import _commands as kinds
-from monarch.tensor_engine._commands import FREE, INPUTS, OP, OUTPUTS, SEQ, Command, Report
-from monarch.tensor_engine._rank import calls, collectives, tensors
+from monarch.tensor_engine._rank import tensors
 from monarch.tensor_engine._rank.groups import Groups
-
-if TYPE_CHECKING:
-    from monarch.tensor_engine._rank.actor import RankActor
+from monarch.tensor_engine._rank.rank import Countdown, Rank
+from monarch.tensor_engine._wire.commands import (
+    Alias,
+    CallFunction,
+    Command,
+    DropGroup,
+    ErrorFrame,
+    ErrorReport,
+    Fence,
+    Free,
+    Give,
+    MakeCoordinate,
+    Mark,
+    OpenGate,
+    PlainOp,
+    RunKernel,
+    Take,
+    Upload,
+    Work,
+)
 
 _ERROR_BYTES_MAX: Final = 1 << 20
 _without_modes: Final = torch._C.DisableTorchFunction  # such as one that a remote function left on
@@ -33,13 +49,31 @@ class _Stopped(BaseException):
     pass
 
 
+class PeersStranded(Exception):
+    """This rank cannot take part, so its peers would wait for ever. It ends the engine."""
+
+
+class AskedFence(NamedTuple):
+    fence: Fence
+    port: Port[Any]
+
+
+class Replaying(NamedTuple):
+    """Failures count against this seq, until one comes with a seq of 0."""
+
+    seq: int
+
+
+Handlers = dict[type, Callable[["StreamRunner", Any], None]]
+
+
 class StreamRunner:
-    def __init__(self, actor: "RankActor", name: str) -> None:
-        backend = actor.proc.backend
-        self.actor = actor
+    def __init__(self, rank: Rank, name: str, handlers: Handlers) -> None:
+        backend = rank.proc.backend
+        self.rank = rank
         self.name = name
         self.values: dict[int, Any] = {}
-        self.mark = 0
+        self.device: DeviceQueue  # its thread sets it
         self.profile: Any = None
         self.bell = backend.doorbell()
         self.ended: Promise[None] = Promise(backend, f"stream {name} to end")
@@ -47,7 +81,8 @@ class StreamRunner:
         self._observer = backend.observer
         self._work: deque[list[Command]] = deque()
         self._replaying = 0
-        backend.start_thread(f"stream {name}[{actor.rank}]", self._main)
+        self._handlers = handlers
+        backend.start_thread(f"stream {name}[{rank.number}]", self._main)
 
     def push(self, commands: list[Command]) -> None:
         self._work.append(commands)
@@ -64,39 +99,31 @@ class StreamRunner:
 
     def keep(self, name: str, refs: Sequence[int], results: Sequence[Any]) -> None:
         self.values.update(zip(refs, results, strict=True))
-        for listener in self.actor.on_results:
+        for listener in self.rank.on_results:
             listener(self, name, results)
 
-    def fail(self, command: Command, error: BaseException | None, mutated: Sequence[int]) -> None:
+    def fail(self, command: Work, error: BaseException | None, mutated: Sequence[int]) -> None:
         """With no error, an input had failed. What it would have written is spoiled either way."""
-        if isinstance(error, ProcHalted | _Stopped | collectives.PeersStranded):
+        if isinstance(error, ProcHalted | _Stopped | PeersStranded):
             raise error
-        for ref in command[OUTPUTS]:
+        for ref in command.outputs:
             self.values.pop(ref, None)
         for index in mutated:
-            self._spoil(command[INPUTS][index])
+            self._spoil(command.inputs[index])
         if error is not None:
-            actor, seq = self.actor, command[SEQ]
-            packed = actor.proc.serializer.pack_error(error, "", _ERROR_BYTES_MAX)
-            frames = [
-                (frame.filename, frame.lineno, frame.name, frame.line)
-                for frame in traceback.extract_tb(error.__traceback__)
-                if not author_of(frame.filename).is_monarch and frame.filename != "<string>"
-            ]
-            had_groups = command[0] in (kinds.CALL, kinds.GATE) and bool(command[4].groups)
-            facts = (actor.rank, actor.cell.id, packed, frames, had_groups)
-            actor.note(Report(self._replaying or seq, seq, *facts))
+            had_groups = isinstance(command, CallFunction | OpenGate) and bool(command.task.groups)
+            self._report(command.seq, error, had_groups)
 
     def give(self, queue: int, value: object) -> None:
         self.device.settle()
-        with self.actor.proc.mailbox.lock:
-            self.actor.queues.setdefault(queue, deque()).append((value, self.device.record_event()))
-        self.actor.wake_streams()
+        with self.rank.proc.mailbox.lock:
+            self.rank.queues.setdefault(queue, deque()).append((value, self.device.record_event()))
+        self.rank.wake_streams()
 
     def take(self, queue: int, what: str) -> Any:
-        queues = self.actor.queues
+        queues = self.rank.queues
         self._wait_until(lambda: queue in queues, what)
-        with self.actor.proc.mailbox.lock:
+        with self.rank.proc.mailbox.lock:
             value, event = queues[queue].popleft()
             if not queues[queue]:
                 del queues[queue]
@@ -104,13 +131,13 @@ class StreamRunner:
         return value
 
     def _main(self) -> None:
-        actor = self.actor
-        context.instance_var.set(actor.cell)
+        rank = self.rank
+        context.instance_var.set(rank.cell)
         relayed_var.set(True)
         _running_var.set(self)
         try:
-            local_rank = ids.rank_of(actor.proc.id) % actor.cell.roster.procs.per_host
-            self.device = actor.proc.backend.devices.queue(self.name, local_rank)
+            local_rank = rank.number % rank.cell.roster.procs.per_host
+            self.device = rank.proc.backend.devices.queue(self.name, local_rank)
             while True:
                 self._wait_until(lambda: bool(self._work), None)
                 self._run(self._work.popleft())
@@ -119,40 +146,39 @@ class StreamRunner:
             self.values.clear()
             self.groups.close()
         except Exception as error:
-            actor.cell.fail(error, f"stream {self.name}")
-        with actor.proc.mailbox.lock:
+            rank.cell.fail(error, f"stream {self.name}")
+        with rank.proc.mailbox.lock:
             self.ended.resolve()
 
     def _wait_until(self, ready: Callable[[], bool], reason: str | None) -> None:
         if reason is not None or not ready():
             self.device.settle()
-        while not self.actor.stopped:
+        while not self.rank.stopped:
             if ready():
                 return
             self.bell.wait(None, reason)
         raise _Stopped
 
-    def _run(self, commands: list[Command]) -> None:
+    def _run(self, commands: list[Any]) -> None:
         values = self.values
         for command in commands:
-            kind = command[0]
-            if kind == OP:
+            kind = type(command)
+            if kind is tuple:
                 self._op(command)
-            elif kind == FREE:
-                for ref in command[2]:
-                    values.pop(ref, None)
-            elif self.actor.stopped:
+            elif kind is int:
+                values.pop(command, None)
+            elif self.rank.stopped:
                 raise _Stopped
             else:
-                _HANDLERS[kind](self, command)
+                self._handlers[kind](self, command)
 
-    def _op(self, command: Command) -> None:
-        _, seq, inputs, outputs, kernel, scalars = command
+    def _op(self, command: PlainOp) -> None:
+        seq, inputs, outputs, kernel, scalars = command
         values, device = self.values, self.device
         try:
             operands = [values[ref] for ref in inputs]
         except KeyError:
-            self.fail(command, None, kernel.mutated)
+            self.fail(RunKernel._make(command), None, kernel.mutated)
             return
         try:
             if self._observer is not None:
@@ -167,15 +193,27 @@ class StreamRunner:
                         )
                 else:
                     result = kernel.run(operands, scalars, device.cuda)
-                    if kernel.positions is None and not self.actor.on_results:
-                        layout = kernel.outputs[0][0]
+                    if kernel.positions is None and not self.rank.on_results:
+                        layout = kernel.outputs[0].layout
+                        assert layout is not None
                         if result.stride() == layout.strides and result.dtype is layout.dtype:
                             values[outputs[0]] = result
                             return
                     results = tensors.results_of(kernel, result)
             self.keep(kernel.name, outputs, results)
         except Exception as error:
-            self.fail(command, error, kernel.mutated)
+            self.fail(RunKernel._make(command), error, kernel.mutated)
+
+    def _report(self, seq: int, error: BaseException, had_groups: bool) -> None:
+        rank = self.rank
+        packed = rank.proc.serializer.pack_error(error, "", _ERROR_BYTES_MAX)
+        frames = [
+            ErrorFrame(frame.filename, frame.lineno, frame.name, frame.line)
+            for frame in traceback.extract_tb(error.__traceback__)
+            if not author_of(frame.filename).is_monarch and frame.filename != "<string>"
+        ]
+        facts = (rank.number, rank.cell.id, packed, frames, had_groups)
+        rank.note(ErrorReport(self._replaying or seq, seq, *facts))
 
     def _spoil(self, ref: int) -> None:
         value = self.values.pop(ref, None)
@@ -185,81 +223,90 @@ class StreamRunner:
                 if isinstance(alias, torch.Tensor) and tensors.storage_id(alias) == storage:
                     del self.values[other]
 
-    def _alias(self, command: Command) -> None:
-        for source, ref in zip(command[INPUTS], command[OUTPUTS], strict=True):
+    def _free(self, command: Free) -> None:
+        for ref in command.refs:
+            self.values.pop(ref, None)
+
+    def _alias(self, command: Alias) -> None:
+        for source, ref in zip(command.inputs, command.outputs, strict=True):
             if (value := self.values.get(source)) is not None:
                 self.values[ref] = value.detach() if isinstance(value, torch.Tensor) else value
 
-    def _data(self, command: Command) -> None:
-        *_, layout, data = command
+    def _upload(self, command: Upload) -> None:
+        layout, data = command.layout, command.data
         try:
-            self.keep("tensor", command[OUTPUTS], [tensors.from_bytes(layout, data, self.device)])
+            self.keep("tensor", command.outputs, [tensors.from_bytes(layout, data, self.device)])
         except Exception as error:
             self.fail(command, error, ())
 
-    def _rank(self, command: Command) -> None:
-        *_, shape, dims = command
-        coordinates, position = shape.coordinates(self.actor.rank), 0
+    def _make_coordinate(self, command: MakeCoordinate) -> None:
+        shape, dims = command.shape, command.dims
+        coordinates, position = shape.coordinates(self.rank.number), 0
         for dim in dims:
             position = position * shape.extent[dim] + coordinates[dim]
-        self.keep("rank", command[OUTPUTS], [torch.tensor(position, device="cpu")])
+        self.keep("rank", command.outputs, [torch.tensor(position, device="cpu")])
 
-    def _give(self, command: Command) -> None:
-        ref, queue = command[INPUTS]
-        self.give(queue, self.values.get(ref))
+    def _give(self, command: Give) -> None:
+        (ref,) = command.inputs
+        self.give(command.queue, self.values.get(ref))
 
-    def _take(self, command: Command) -> None:
-        *lent, queue = command[INPUTS]
+    def _take(self, command: Take) -> None:
+        lent, queue = command.inputs, command.queue
         value = self.take(queue, "a borrow to be returned" if lent else "a borrowed Tensor")
         if value is not None:
-            self.values.update(dict.fromkeys(command[OUTPUTS], value))
-        elif command[-1]:
+            self.values.update(dict.fromkeys(command.outputs, value))
+        elif command.spoils:
             self._spoil(lent[0])
 
-    def _mark(self, command: Command) -> None:
-        self.mark = command[SEQ]
-        self.actor.wake_streams()
+    def _mark(self, command: Mark) -> None:
+        self.rank.marks[self.name] = command.seq
+        self.rank.wake_streams()
 
-    def _fence(self, command: Command) -> None:
-        _, _, inputs, (ref,), marks, fails_fast, holders, port = command
-        actor = self.actor
-        marked = [(actor.stream(name), mark) for name, mark in marks.items()]
-        self._wait_until(lambda: all(it.mark >= mark for it, mark in marked), "other streams")
+    def _fence(self, command: AskedFence) -> None:
+        fence, port = command
+        rank, result = self.rank, fence.result
+        marks = fence.marks.items()
+        self._wait_until(
+            lambda: all(rank.marks.get(it, 0) >= n for it, n in marks), "other streams"
+        )
         self.device.finish()
-        is_holder = holders is not None and actor.rank in holders.ndslice
-        lacks_input = is_holder and any(it not in self.values for it in inputs)
+        is_holder = fence.holders is not None and rank.number in fence.holders.ndslice
+        lacks_input = is_holder and any(it not in self.values for it in fence.inputs)
 
-        def is_decisive(report: Report) -> bool:
-            return (fails_fast and report.seq == ref) or (lacks_input and report.had_groups)
+        def is_decisive(report: ErrorReport) -> bool:
+            return (fence.fails_fast and report.seq == result) or (
+                lacks_input and report.had_groups
+            )
 
+        if result is None:
+            rank.reply(port, [], is_decisive)
+            return
         try:
-            actor.reply(port, self.values.pop(ref, []), is_decisive)
+            rank.reply(port, self.values.pop(result, []), is_decisive)
         except Exception as error:  # the result cannot be pickled
-            self.fail((kinds.FENCE, ref, (), ()), error, ())
-            actor.reply(port, [], is_decisive)
+            self._report(result, error, had_groups=False)
+            rank.reply(port, [], is_decisive)
 
-    def _ack(self, command: Command) -> None:
+    def _ack(self, command: Countdown) -> None:
         self.device.settle()
         self.device.finish()
-        self.actor.acknowledge(command[-1])
+        self.rank.acknowledge(command)
 
-    def _begin_replay(self, command: Command) -> None:
-        self._replaying = command[SEQ]
+    def _begin_replay(self, command: Replaying) -> None:
+        self._replaying = command.seq
 
 
-_HANDLERS: Final[dict[int, Callable[[StreamRunner, Command], None]]] = {
-    kinds.ALIAS: StreamRunner._alias,
-    kinds.DATA: StreamRunner._data,
-    kinds.RANK: StreamRunner._rank,
-    kinds.CALL: calls.call,
-    kinds.GATE: calls.gate,
-    kinds.REDUCE: collectives.reduce,
-    kinds.TRANSFER: collectives.transfer,
-    kinds.GIVE: StreamRunner._give,
-    kinds.TAKE: StreamRunner._take,
-    kinds.MARK: StreamRunner._mark,
-    kinds.FENCE: StreamRunner._fence,
-    kinds.ACK: StreamRunner._ack,
-    kinds.REPLAYING: StreamRunner._begin_replay,
-    kinds.DROP_GROUP: lambda stream, command: stream.groups.drop(command[-1]),
+# For the commands that need nothing but the stream.
+OWN_HANDLERS: Final[Handlers] = {
+    Free: StreamRunner._free,
+    Alias: StreamRunner._alias,
+    Upload: StreamRunner._upload,
+    MakeCoordinate: StreamRunner._make_coordinate,
+    Give: StreamRunner._give,
+    Take: StreamRunner._take,
+    Mark: StreamRunner._mark,
+    AskedFence: StreamRunner._fence,
+    Countdown: StreamRunner._ack,
+    Replaying: StreamRunner._begin_replay,
+    DropGroup: lambda stream, command: stream.groups.drop(command.id),
 }

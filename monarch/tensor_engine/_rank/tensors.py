@@ -6,9 +6,8 @@ from typing import Any
 import torch
 
 from monarch.runtime.seam import DeviceQueue
-from monarch.tensor_engine._commands import Predicted
-from monarch.tensor_engine._kernel import Kernel, flat_results
-from monarch.tensor_engine._layout import CPU, Layout
+from monarch.tensor_engine._wire.kernel import Kernel, flat_results
+from monarch.tensor_engine._wire.layout import CPU, Layout, Predicted
 
 
 def storage_id(tensor: Any) -> int:

@@ -1,0 +1,11 @@
+"""Users' own functions: running one on the ranks, or recording its ops.
+
+`remote` is the way in for the first. `arguments` pickles a call, `propagation` predicts its result,
+and `fetch` brings actual results back. `coalescing` and `compile` hold a block's commands, to send
+them together or to replay them.
+
+Threads: those of a user's code. A Future builds its result on the thread that asks for it.
+
+Lock: the engine's is taken to read its history, and while a recording is submitted, so that no
+other thread's commands come between. Pickling and waiting happen without it.
+"""

@@ -1,0 +1,55 @@
+"""The arguments of a user's code, pickled, and what in them must be found on the ranks."""
+
+from collections.abc import Callable, Sequence
+
+from monarch.runtime.util import Payload
+from monarch.tensor_engine._objects.mesh import RemoteProcessGroup
+from monarch.tensor_engine._values import misuse
+from monarch.tensor_engine._values.handles import Handle
+from monarch.tensor_engine._values.sites import EngineMesh, Site
+from monarch.tensor_engine._values.state import locally, state
+from monarch.tensor_engine._values.wrapping import RemoteValue
+from monarch.tensor_engine._wire.commands import GroupSlot, Task
+from monarch.tensor_engine._wire.layout import Predicted
+
+
+class Arguments:
+    def __init__(self, name: str, pickle: Callable[[], Payload]) -> None:
+        self.name = name
+        self.values: list[RemoteValue] = []
+        self.groups: list[RemoteProcessGroup] = []
+        outer, state.arguments = state.arguments, self
+        try:
+            with locally():
+                self.payload = pickle()
+        finally:
+            state.arguments = outer
+        self.handles: list[Handle] = [value._handle for value in self.values]
+
+    def add(self, value: RemoteValue) -> int:
+        self.values.append(value)
+        return len(self.values) - 1
+
+    def add_group(self, group: RemoteProcessGroup) -> GroupSlot:
+        self.groups.append(group)
+        return GroupSlot(len(self.groups) - 1)
+
+    def check(self, site: Site, ranks: EngineMesh, mutated: Sequence[int] = ()) -> None:
+        """The values belong on `site`, and the code runs on `ranks`."""
+        misuse.check(self.name, self.values, site, mutated)
+        for group in self.groups:
+            group._require_undropped(self.name)
+            if not group.device_mesh._includes(ranks):
+                raise TypeError(f"{self.name} runs on {ranks}, the WRONG_MESH for {group}")
+            if state.recording is not None:
+                state.recording.groups[group] = None
+
+    def may_be_written(self) -> None:
+        """By code that has no propagator to say so."""
+        for handle in self.handles:
+            handle.storage.constant = False
+
+    def task(self, outputs: Sequence[Predicted] = (), mutated: Sequence[int] = ()) -> Task:
+        layouts = tuple(handle.layout for handle in self.handles)
+        groups = tuple(group._spec for group in self.groups)
+        return Task(self.name, layouts, groups, tuple(outputs), tuple(mutated))

@@ -1,0 +1,296 @@
+"""`remote`: a user's function, run on every rank of a mesh."""
+
+import functools
+import pkgutil
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import cloudpickle
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from monarch.actor._endpoint import ValueStream
+from monarch.actor._value_mesh import ValueMesh
+from monarch.runtime.proc import resolved
+from monarch.runtime.seam import Threads
+from monarch.runtime.util import size_of
+from monarch.shape import Shape
+from monarch.tensor_engine._calls import fetch, propagation
+from monarch.tensor_engine._calls.arguments import Arguments
+from monarch.tensor_engine._calls.fetch import Future
+from monarch.tensor_engine._calls.propagation import Prediction
+from monarch.tensor_engine._objects.mesh import no_mesh
+from monarch.tensor_engine._objects.tensor import Tensor
+from monarch.tensor_engine._sending.client import block_on
+from monarch.tensor_engine._values import misuse
+from monarch.tensor_engine._values.issuing import issue, refuse_fetch
+from monarch.tensor_engine._values.sites import EngineMesh, Site
+from monarch.tensor_engine._values.state import state
+from monarch.tensor_engine._values.wrapping import RemoteValue
+from monarch.tensor_engine._wire.commands import FETCH, KEEP, CallFunction, detached
+
+
+class _ByName:
+    """Unpickles as the function that it names."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _resolve, (self.path,)
+
+
+def _resolve(path: str) -> Any:
+    found = pkgutil.resolve_name(path)
+    return _resolve(found) if isinstance(found := _unwrap(found), str) else found
+
+
+def _unwrap(sent: Any) -> Any:
+    return sent._function if isinstance(sent, Remote) else sent
+
+
+def _by_dotted_name(target: object) -> object:
+    return _ByName(target) if isinstance(target, str) else None
+
+
+def _by_op_name(target: object) -> object:
+    is_op = isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    return _ByName(f"torch:ops.{target}") if is_op else None
+
+
+def _by_import(target: Any) -> object:
+    module, name = getattr(target, "__module__", None), getattr(target, "__qualname__", None)
+    if module in ("__main__", *cloudpickle.list_registry_pickle_by_value()):
+        return None
+    try:
+        found = functools.reduce(getattr, name.split("."), sys.modules[module])  # type: ignore[index,union-attr]
+    except (KeyError, AttributeError):
+        return None
+    return _ByName(f"{module}:{name}") if _unwrap(found) is target else None
+
+
+def _by_value(target: object) -> object:
+    return target if callable(target) else None
+
+
+# Each gives something that unpickles as the function, or None to leave it to the next.
+function_resolvers: list[Callable[[Any], object]] = [
+    _by_dotted_name,
+    _by_op_name,
+    _by_import,
+    _by_value,
+]
+
+
+def sendable(function: Any) -> object:
+    for resolve in function_resolvers:
+        if (found := resolve(function)) is not None:
+            return found
+    raise TypeError(f"expected a function or its dotted name, not {function!r}")
+
+
+class Remote:
+    """Calling it returns Tensors at once. Its adverbs return the actual values."""
+
+    def __init__(self, function: Any, propagate: Any = None, name: str | None = None) -> None:
+        function = _unwrap(function)
+        propagation.check_mode(propagate)
+        sendable(function)
+        if callable(function):
+            functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._propagate = propagate
+        self._name = name or getattr(function, "__name__", None) or str(function)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.rref(*args, **kwargs)
+
+    def rref(self, /, *args: Any, **kwargs: Any) -> Any:
+        site, arguments = self._load(args, kwargs)
+        arguments.check(site, site.mesh)
+        prediction = self._predict_mutation(site, arguments, args, kwargs)
+        if self._propagate in (None, "cached"):
+            if site.engine.is_mock:
+                function = _resolve(it) if isinstance(it := self._function, str) else it
+                prediction = propagation.by_propagator(function, site, arguments, args, kwargs)
+            else:
+                prediction = propagation.by_trial(site, arguments)
+        return _issue_call(site, arguments, prediction)
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Future[ValueMesh[Any]]:
+        """The result of each rank of the active mesh."""
+        ranks = self._active()
+        build = functools.partial(ValueMesh, Shape.from_sizes(ranks.extent))
+        return self._gather(lambda _: ranks, args, kwargs, build, fails_fast=True)
+
+    def call_one(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        ranks = self._active()
+        if len(ranks) != 1:
+            raise ValueError(f"call_one needs an active mesh of one rank, not {ranks}")
+        return self._gather(lambda _: ranks, args, kwargs, fetch.only)
+
+    def choose(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        ranks = self._active()
+
+        def one(mesh: EngineMesh) -> EngineMesh:
+            rank = ranks._engine.client.random.choice(ranks._shape.ranks())
+            return ranks.slice(**ranks._shape.coordinates(rank)) if mesh._includes(ranks) else ranks
+
+        return self._gather(one, args, kwargs, fetch.only)
+
+    def stream(self, /, *args: Any, **kwargs: Any) -> ValueStream[Any]:
+        refuse_fetch("stream")
+        ranks = self._active()
+        site, arguments, prediction = self._narrow(lambda _: ranks, args, kwargs)
+        return fetch.stream(site, arguments, prediction.mutated)
+
+    def broadcast(self, /, *args: Any, **kwargs: Any) -> None:
+        ranks = self._active()
+        site, arguments, prediction = self._narrow(lambda _: ranks, args, kwargs)
+        _issue_call(site, arguments, Prediction(None, prediction.mutated))
+
+    def call_on_shard_and_fetch(
+        self, /, *args: Any, shard: Mapping[str, int] | None = None, **kwargs: Any
+    ) -> Future[Any]:
+        """The result on one rank: the first, unless `shard` has a coordinate for each dimension."""
+        choose = functools.partial(fetch.shard_of, coordinates=dict(shard or {}))
+        return self._gather(choose, args, kwargs, fetch.only)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Remote, (sendable(self._function), "inspect")
+
+    def __repr__(self) -> str:
+        return f"<remote {self._name}>"
+
+    def _active(self) -> EngineMesh:
+        if state.mesh is None:
+            raise ValueError(f"an adverb of {self._name} runs on the active mesh, and none is")
+        return state.mesh
+
+    def _load(self, args: Any, kwargs: Any) -> tuple[Site, Arguments]:
+        placed = [
+            it for it in tree_leaves((args, kwargs)) if isinstance(it, RemoteValue | torch.Tensor)
+        ]
+        first = next((it for it in placed if isinstance(it, RemoteValue)), None)
+        mesh = state.mesh if first is None else first._handle.storage.site.mesh
+        if mesh is None:
+            raise TypeError(f"{self._name} has nowhere to run: no active mesh, and no Tensor")
+        site = mesh._site(state.stream)
+        misuse.check(self._name, placed, site)
+        dumps = site.engine.client.serializer.dumps
+        return site, Arguments(self._name, lambda: dumps((sendable(self._function), args, kwargs)))
+
+    def _predict_mutation(
+        self, site: Site, arguments: Arguments, args: Any, kwargs: Any
+    ) -> Prediction:
+        if self._propagate == "mocked":
+            raise NotImplementedError(f'{self._name} has propagate="mocked", which is not offered')
+        if not callable(self._propagate):
+            return Prediction()
+        prediction = propagation.by_propagator(self._propagate, site, arguments, args, kwargs)
+        arguments.check(site, site.mesh, prediction.mutated)
+        return prediction
+
+    def _narrow(
+        self, choose: Callable[[EngineMesh], EngineMesh], args: Any, kwargs: Any
+    ) -> tuple[Site, Arguments, Prediction]:
+        site, arguments = self._load(args, kwargs)
+        ranks = choose(site.mesh)
+        if not site.mesh._includes(ranks):
+            raise ValueError(
+                f"the active mesh, {ranks}, is neither the mesh of {self._name}'s Tensors,"
+                f" {site.mesh}, nor a slice of it"
+            )
+        arguments.check(site, ranks)
+        prediction = self._predict_mutation(site, arguments, args, kwargs)
+        prediction.written(arguments)
+        if self._propagate in (None, "cached"):
+            arguments.may_be_written()
+        return ranks._site(site.stream), arguments, prediction
+
+    def _gather(
+        self,
+        choose: Callable[[EngineMesh], EngineMesh],
+        args: Any,
+        kwargs: Any,
+        build: Callable[[list[Any]], Any],
+        fails_fast: bool = False,
+    ) -> Future[Any]:
+        refuse_fetch("fetching")
+        site, arguments, prediction = self._narrow(choose, args, kwargs)
+        if not site.engine.is_mock:
+            return fetch.gather(site, arguments, prediction.mutated, build, fails_fast)
+        value = _zeros(args[0]) if self._function is _identity else None
+        return Future(resolved(Threads(), None), lambda _: build([value] * len(site.mesh)))
+
+
+def _issue_call(site: Site, arguments: Arguments, prediction: Prediction) -> Any:
+    outputs, result = prediction.realize(site, arguments)
+    task = arguments.task(prediction.outputs, prediction.mutated)
+    site.engine.weigh(size_of(arguments.payload))
+    written = prediction.written(arguments)
+    issue(
+        site,
+        CallFunction,
+        arguments.handles,
+        outputs,
+        written,
+        task,
+        KEEP,
+        detached(arguments.payload),
+    )
+    return result
+
+
+def _zeros(tree: Any) -> Any:
+    with no_mesh.activate():
+        return tree_map_only(Tensor, lambda t: torch.zeros(t.shape, dtype=t.dtype), tree)
+
+
+def remote(function: Any = None, *, propagate: Any = None) -> Any:
+    """Wraps a function, or is a decorator. docs/tensors.md describes `propagate`."""
+    if function is None:
+        propagation.check_mode(propagate)
+        return functools.partial(Remote, propagate=propagate)
+    return Remote(function, propagate)
+
+
+def _identity(value: Any) -> Any:
+    return value
+
+
+remote_identity = Remote(_identity, propagate=_identity)
+_fetcher = Remote(_identity, "inspect", FETCH)
+
+
+def call_on_shard_and_fetch(
+    function: Any, /, *args: Any, shard: Mapping[str, int] | None = None, **kwargs: Any
+) -> Future[Any]:
+    """Runs the function on one rank, and gives a Future of its result."""
+    wrapped = function if isinstance(function, Remote) else Remote(function)
+    return wrapped.call_on_shard_and_fetch(*args, shard=shard, **kwargs)
+
+
+def fetch_shard(
+    obj: Any, shard: Mapping[str, int] | None = None, **coordinates: int
+) -> Future[Any]:
+    """The tree, with each Tensor in it replaced by one rank's copy, on the CPU."""
+    return _fetcher.call_on_shard_and_fetch(obj, shard={**(shard or {}), **coordinates})
+
+
+def inspect(obj: Any, shard: Mapping[str, int] | None = None, **coordinates: int) -> Any:
+    """`fetch_shard`, waited for."""
+    return block_on(fetch_shard(obj, shard, **coordinates))
+
+
+def show(obj: Any, shard: Mapping[str, int] | None = None, **coordinates: int) -> Any:
+    """Fetches the value, and draws it with `torchshow`."""
+    try:
+        import torchshow
+    except ImportError as error:
+        error.add_note("monarch.show draws with torchshow: pip install torchshow")
+        raise
+    value = inspect(obj, shard, **coordinates)
+    with no_mesh.activate():
+        return torchshow.show(value)
