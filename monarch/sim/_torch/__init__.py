@@ -4,13 +4,14 @@
 def register_stand_ins() -> None:
     import torch.distributed
 
-    from monarch.sim._torch import batch_norm, cuda_api, cuda_entries, flags
+    from monarch.sim._torch import batch_norm, cuda_api, cuda_entries, flags, stand_ins
 
-    cuda_entries.install()
-    cuda_api.install()
-    batch_norm.install()
-    flags.install()
-    if torch.distributed.is_available():
-        from monarch.sim._torch import distributed
+    with stand_ins.requiring_targets():
+        cuda_entries.install()
+        cuda_api.install()
+        batch_norm.install()
+        flags.install()
+        if torch.distributed.is_available():  # torch can be built without it
+            from monarch.sim._torch import distributed
 
-        distributed.install()
+            distributed.install()

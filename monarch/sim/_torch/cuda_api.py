@@ -148,12 +148,11 @@ _QUERIES: Final[dict[str, Callable[..., Any]]] = {
     "is_initialized": lambda gpus: gpus.has_chosen or bool(gpus.ledger.peak),
     "is_bf16_supported": lambda *_, **__: True,
     "is_current_stream_capturing": lambda gpus: False,
-    "current_accelerator": _accelerator,
 }
 _ACTIONS: Final[dict[str, Callable[..., Any]]] = {
     "init": lambda gpus: _set_device(gpus, None),
-    "current_device current_device_index current_device_idx": _index,
-    "set_device set_device_index set_device_idx": _set_device,
+    "current_device": _index,
+    "set_device": _set_device,
     "get_device_name": lambda gpus, device=None: _NAME,
     "get_device_capability": lambda gpus, device=None: _CAPABILITY,
     "get_device_properties": _properties,
@@ -173,28 +172,45 @@ _ACTIONS: Final[dict[str, Callable[..., Any]]] = {
     "reset_peak_memory_stats reset_max_memory_allocated reset_max_memory_cached": _reset_peak,
     "memory_stats": _memory_stats,
     "memory_summary": _memory_summary,
-    "mem_get_info get_memory_info": _free_and_total,
+    "mem_get_info": _free_and_total,
     "_sleep empty_cache ipc_collect reset_accumulated_memory_stats": _nothing,
     "set_per_process_memory_fraction set_sync_debug_mode": _nothing,
 }
+# What `torch.accelerator` has too, under the same names.
+_SHARED: Final = "is_available device_count synchronize current_stream set_stream"
+_SHARED_LATER: Final = """get_device_capability memory_allocated memory_reserved
+    max_memory_allocated max_memory_reserved reset_peak_memory_stats memory_stats empty_cache
+    reset_accumulated_memory_stats"""
+_NEWER: Final = "torch 2.6 does not have it"
 
 
 def install() -> None:
-    for module in (torch.cuda, torch.accelerator):
-        for name, answer in _QUERIES.items():
-            replace(module, name, _query(answer))
-        for names, act in _ACTIONS.items():
-            for name in names.split():
-                replace(module, name, _action(act))
+    queries = {name: _query(answer) for name, answer in _QUERIES.items()}
+    actions = {name: _action(act) for names, act in _ACTIONS.items() for name in names.split()}
+    for name, virtual in (queries | actions).items():
+        replace(torch.cuda, name, virtual)
+    _install_accelerator(queries | actions)
     replace(torch._C, "_get_accelerator", _query(_accelerator))
     replace_class(torch.cuda, "device", _action(_on_device))
     replace_class(torch.cuda, "Stream", _action(cuda_streams.CudaStream), cuda_streams.CudaStream)
     replace_class(torch.cuda, "Event", _action(cuda_streams.CudaEvent), cuda_streams.CudaEvent)
-    if hasattr(torch.accelerator, "device_index"):
-        replace_class(torch.accelerator, "device_index", _action(_on_device))
     # In a CUDA build with no driver, it leaves torch a pointer into the calling thread's memory.
-    replace(torch._C, "_ensureCUDADeviceGuardSet", _nothing)
+    replace(torch._C, "_ensureCUDADeviceGuardSet", _nothing, optional=_NEWER)
     replace(_functions, "_get_stream", _action(cuda_streams.CudaStream))
     replace(torch.cuda.nccl, "version", _action(lambda gpus: (2, 27, 0)))
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         replace(torch.cuda.nvtx, name, _nothing)
+
+
+def _install_accelerator(of_cuda: dict[str, Callable[..., Any]]) -> None:
+    module = torch.accelerator
+    for name in _SHARED.split():
+        replace(module, name, of_cuda[name])
+    for name in _SHARED_LATER.split():
+        replace(module, name, of_cuda[name], optional=_NEWER)
+    replace(module, "current_accelerator", _query(_accelerator))
+    for index in ("index", "idx"):
+        replace(module, f"current_device_{index}", of_cuda["current_device"])
+        replace(module, f"set_device_{index}", of_cuda["set_device"])
+    replace(module, "get_memory_info", of_cuda["mem_get_info"], optional=_NEWER)
+    replace_class(module, "device_index", _action(_on_device), optional=_NEWER)

@@ -17,7 +17,7 @@ from monarch.sim._carriers import here
 from monarch.sim._stand_ins.registry import register
 from monarch.sim._torch import labels
 from monarch.sim._torch.cuda import gpus_of
-from monarch.sim._torch.stand_ins import replace, replace_class
+from monarch.sim._torch.stand_ins import replace, replace_class, target
 
 _FACTORIES: Final = """arange as_tensor asarray bartlett_window blackman_window empty empty_like
     empty_permuted empty_strided eye full full_like hamming_window hann_window kaiser_window
@@ -185,9 +185,8 @@ def install() -> None:
     owners = [(torch, _FACTORIES), (torch.fft, "fftfreq rfftfreq"), (Tensor, _METHODS)]
     for owner, names in owners:
         for name in names.split():
-            builtin = _builtins._find_builtin(getattr(owner, name))
             stand_in = replace(owner, name, _factory)
-            if builtin is not None:
+            if stand_in and (builtin := _builtins._find_builtin(getattr(owner, name))):
                 _builtins._register_builtin(stand_in, builtin)
     replace(Tensor, "to", _to)
     replace(torch._C._nn, "_parse_to", _parse_to)
@@ -209,5 +208,5 @@ def install() -> None:
         (torch.serialization, "default_restore_location", _restore_storage),
         (torch._utils, "_get_restore_location", _restore_fake),
     ):
-        original = getattr(module, name)
-        register(module, name, original, functools.partial(restore, original))
+        if original := target(module, name):
+            register(module, name, original, functools.partial(restore, original))

@@ -17,7 +17,7 @@ from monarch.sim._stand_ins.registry import register
 from monarch.sim._torch import meeting
 from monarch.sim._torch.cuda import gpus_of
 from monarch.sim._torch.groups import SimGroup
-from monarch.sim._torch.stand_ins import replace, replace_class
+from monarch.sim._torch.stand_ins import note_missing, replace, replace_class
 from monarch.sim._torch.stores import SimStore
 from monarch.sim._torch.work import NCCL_TIMEOUT
 
@@ -223,8 +223,8 @@ def install() -> None:
     replace(c10d, "_process_group_name", _name_group)
     replace(c10d, "_get_default_timeout", _default_timeout)
     replace(c10d, "_new_process_group_helper", _new_group)
-    replace(c10d, "_shutdown_backend", partial(_end_group, "shutdown"))
-    replace(c10d, "_abort_backend", partial(_end_group, "abort"))
+    for how in ("shutdown", "abort"):
+        replace(c10d, f"_{how}_backend", partial(_end_group, how), optional="gone by torch 2.11")
     replace(dist, "is_nccl_available", lambda proc, original: True)
     replace_class(dist, "TCPStore", _new_store, SimStore)
     rendezvous = importlib.import_module("torch.distributed.rendezvous")
@@ -232,5 +232,8 @@ def install() -> None:
     replace(dist, "_verify_params_across_processes", _verify_params)
     replace(dist.Reducer, "_rebuild_buckets", _rebuild_buckets)
     replace(device_mesh, "_get_device_handle", _device_handle)
+    # Only instances have this attribute, so look for the code that sets it.
+    if "_thread_id" not in DeviceMesh.__init__.__code__.co_names:
+        note_missing(DeviceMesh, "_thread_id")
     owner: Any = property(_mesh_owner, _set_mesh_owner)
     register(DeviceMesh, "_thread_id", object(), owner)

@@ -1,16 +1,26 @@
-"""Stand-ins for torch's functions and classes, which its own tables take for the originals."""
+"""Stand-ins for torch's functions and classes, which its own tables take for the originals.
 
+Many of the targets are private to torch, and any release may drop one. The simulator would then go
+on without that stand-in, and be wrong in silence. So every target is required, unless `optional`
+says why some supported torch lacks it.
+"""
+
+import contextlib
 import functools
 import importlib.abc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import MethodType, ModuleType
 from typing import Any
 
+import torch
+
 from monarch.sim._carriers import here
 from monarch.sim._stand_ins.registry import register
 from monarch.sim._torch import thread_state
+
+_missing: list[str] = []
 
 
 class _Function:
@@ -51,17 +61,45 @@ class _Method(_Function):
         return self if instance is None else MethodType(self, instance)
 
 
-def replace(owner: Any, name: str, virtual: Callable[..., Any]) -> Any:
-    """Does nothing, and returns None, if this version of torch has no such function."""
-    if (original := getattr(owner, name, None)) is None:
+@contextlib.contextmanager
+def requiring_targets() -> Iterator[None]:
+    """Raises at its end if any target was missing, so that one error names them all."""
+    _missing.clear()
+    yield
+    if _missing:
+        raise RuntimeError(
+            f"Monarch's simulator must stand in for {', '.join(_missing)}, which torch"
+            f" {torch.__version__} does not have. Install a version of torch that Monarch supports."
+        )
+
+
+def note_missing(owner: Any, name: str) -> None:
+    module = f"{owner.__module__}." if isinstance(owner, type) else ""
+    _missing.append(f"{module}{owner.__name__}.{name}")
+
+
+def target(owner: Any, name: str, optional: str = "") -> Any:
+    """What a stand-in is to replace, or None. `optional` is the reason why it may be absent."""
+    original = getattr(owner, name, None)
+    if original is None and not optional:
+        note_missing(owner, name)
+    return original
+
+
+def replace(owner: Any, name: str, virtual: Callable[..., Any], *, optional: str = "") -> Any:
+    """Returns the stand-in, or None if it has no `target`."""
+    if (original := target(owner, name, optional)) is None:
         return None
     stand_in = (_Method if isinstance(owner, type) else _Function)(original, virtual)
     return register(owner, name, original, stand_in).replacement
 
 
-def replace_class(owner: Any, name: str, make: Callable[..., Any], *also: type) -> None:
+def replace_class(
+    owner: Any, name: str, make: Callable[..., Any], *also: type, optional: str = ""
+) -> None:
     """`make` is as `virtual` is for a function. Instances of `also` pass for the class's."""
-    original = getattr(owner, name)
+    if (original := target(owner, name, optional)) is None:
+        return
     construct = _Function(original, make)
 
     class Meta(type(original)):  # type: ignore[misc]
