@@ -15,6 +15,7 @@ from typing import Any, Self
 
 import torch
 
+from monarch._public import public
 from monarch.gradient import _nodes
 from monarch.gradient._graph import Differentiable, Edge, Graph, Vertex
 
@@ -33,6 +34,7 @@ class _Task:
     computed: dict[int, torch.Tensor | None] = field(default_factory=dict)
 
 
+@public("monarch.gradient")
 class GradientGenerator:
     """Yields the gradient of `roots` for each of `with_respect_to`, and works only when asked.
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from monarch._public import public
 from monarch.gradient._generator import GradientGenerator
 from monarch.gradient._graph import Differentiable, as_list
 from monarch.gradient._trees import Template, take_tensors
@@ -29,6 +30,7 @@ def grad_generator(
     )
 
 
+@public("monarch.gradient")
 class GradGenerator:
     """Collects roots and trees of targets during a forward pass, and yields the trees'
     gradients in reverse, which is the order that a backward pass reaches them."""

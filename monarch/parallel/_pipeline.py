@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from monarch._public import public
 from monarch.parallel import _placement, _schedules, _stages
 from monarch.parallel._schedules import BACKWARD, FORWARD, Action
 from monarch.tensor_engine._objects.mesh import DeviceMesh
@@ -14,6 +15,7 @@ from monarch.tensor_engine._objects.stream import Stream
 from monarch.tensor_engine._values.borrows import Borrow
 
 
+@public("monarch.parallel")
 class PipelineParallelism:
     """Stage i runs on `meshes[i % len(meshes)]`. A stage is a list whose first item is a module."""
 

@@ -7,6 +7,7 @@ from typing import Any, Final
 import torch
 from torch.utils.flop_counter import flop_registry
 
+from monarch._public import public
 from monarch.tensor_engine._wire.kernel import Kernel, bind
 from monarch.tensor_engine._wire.layout import CUDA_STAND_IN, Layout
 
@@ -14,6 +15,7 @@ FLAT_OP_S: Final = 10e-6
 FLAT_COMMUNICATION_S: Final = 100e-6
 
 
+@public("monarch.simulator")
 @dataclasses.dataclass(frozen=True)
 class Device:
     """Rates are per second, and sizes are in bytes."""

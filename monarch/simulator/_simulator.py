@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Final, NamedTuple, Self
 
+from monarch._public import public
 from monarch.actor._constructors import _start_hosts
 from monarch.runtime.messages import INTERNAL
 from monarch.sim import Network, Simulation
@@ -37,6 +38,7 @@ class Step(NamedTuple):
     peak_mb: float  # of the rank that held most
 
 
+@public("monarch.simulator")
 class Simulator:
     """Run tensor code on `.mesh`, then call `step()`. Its times are estimates."""
 

@@ -4,9 +4,11 @@ import traceback
 from traceback import FrameSummary
 from typing import Any
 
+from monarch._public import public
 from monarch.runtime.errors import safe_str
 
 
+@public("monarch")
 class RemoteException(Exception):
     """An op raised `exception` on some rank, and the value fetched depends on that op."""
 
@@ -42,6 +44,7 @@ class RemoteException(Exception):
         )
 
 
+@public("monarch")
 class DeviceException(Exception):
     """A rank has crashed or cannot be reached, and so its engine can do no more."""
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from monarch._public import public
 from monarch.actor._endpoint import ValueStream
 from monarch.runtime.proc import future as runtime
 from monarch.tensor_engine import _stacks
@@ -19,6 +20,7 @@ from monarch.tensor_engine._wire.commands import PROBE, RETURN, Alias, CallFunct
 T = TypeVar("T")
 
 
+@public("monarch")
 class Future(runtime.Mapped[T]):
     """A value on its way from the workers: `result(timeout)`, `get`, `exception` or `await`."""
 

@@ -1,6 +1,7 @@
 """`remote`: a user's function, run on every rank of a mesh."""
 
 import functools
+import importlib
 import pkgutil
 import sys
 from collections.abc import Callable, Mapping
@@ -10,6 +11,7 @@ import cloudpickle
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from monarch._public import public
 from monarch.actor._endpoint import ValueStream
 from monarch.actor._value_mesh import ValueMesh
 from monarch.runtime.proc import resolved
@@ -29,6 +31,9 @@ from monarch.tensor_engine._values.sites import EngineMesh, Site
 from monarch.tensor_engine._values.state import state
 from monarch.tensor_engine._values.wrapping import RemoteValue
 from monarch.tensor_engine._wire.commands import FETCH, KEEP, CallFunction, detached
+
+# cloudpickle copies a class whose module is not loaded, and `Remote` bears the name of this alias.
+importlib.import_module("monarch.common.remote")
 
 
 class _ByName:
@@ -90,6 +95,7 @@ def sendable(function: Any) -> object:
     raise TypeError(f"expected a function or its dotted name, not {function!r}")
 
 
+@public("monarch.common.remote")
 class Remote:
     """Calling it returns Tensors at once. Its adverbs return the actual values."""
 

@@ -5,6 +5,7 @@ from typing import Any, Self, cast
 
 import torch
 
+from monarch._public import public
 from monarch.runtime.proc.serving import gates
 from monarch.tensor_engine._values.handles import Handle
 from monarch.tensor_engine._values.issuing import issue
@@ -15,6 +16,7 @@ from monarch.tensor_engine._wire.commands import DropGroup, GroupSpec, MakeCoord
 from monarch.tensor_engine._wire.layout import dense
 
 
+@public("monarch")
 class DeviceMesh(EngineMesh):
     """Equal to any mesh with the same engine, ranks and names."""
 
@@ -66,6 +68,8 @@ class DeviceMesh(EngineMesh):
         return self
 
 
+# So that pickles name `monarch.no_mesh`.
+@public("monarch")
 class _NoMesh:
     """Inside `no_mesh.activate()`, torch runs on the controller as usual."""
 
@@ -90,6 +94,7 @@ def get_active_mesh() -> DeviceMesh:
     return cast(DeviceMesh, state.mesh)
 
 
+@public("monarch")
 class RemoteProcessGroup:
     """A remote function gets it as a torch process group."""
 

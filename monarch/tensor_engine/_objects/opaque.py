@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from monarch._public import public
 from monarch.runtime.proc import context
 from monarch.tensor_engine._objects.placed import Placed
 from monarch.tensor_engine._values.handles import Handle
@@ -9,6 +10,7 @@ from monarch.tensor_engine._values.state import state
 from monarch.tensor_engine._wire.trees import Opaque
 
 
+@public("monarch")
 class OpaqueRef(Placed, Opaque):
     """Make it in a remote function and return it; make an empty one in that one's propagator."""
 

@@ -2,10 +2,12 @@
 
 from typing import Any, cast
 
+from monarch._public import public
 from monarch.tensor_engine._values.borrows import Borrow, lend
 from monarch.tensor_engine._values.state import Activation, state
 
 
+@public("monarch")
 class Stream:
     """An order of work on each rank. Different streams may overlap."""
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from monarch._public import public
 from monarch.tensor_engine._objects.communication import copy_to_mesh, reduce_one
 from monarch.tensor_engine._objects.mesh import DeviceMesh
 from monarch.tensor_engine._objects.placed import Placed
@@ -13,6 +14,7 @@ from monarch.tensor_engine._ops import dispatch, functions, shortcuts
 from monarch.tensor_engine._values.wrapping import wrap_as
 
 
+@public("monarch")
 @wrap_as
 class Tensor(Placed, torch.Tensor):  # type: ignore[misc]
     """Its shape and dtype are known here; its data is on the workers."""
