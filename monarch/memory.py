@@ -18,12 +18,24 @@ _CUDA_EVENTS_KEPT_MAX = 200_000
 
 
 def record_memory_history() -> None:
-    """On the active mesh: CUDA's allocations, or without a GPU, the engine's live tensors."""
+    """Starts a record of memory on each rank of the active mesh, for `dump_memory_snapshot`.
+
+    On a GPU it is that of CUDA's allocator. Elsewhere it has the storage of each Tensor, and
+    nothing that stays inside a remote function. Both keep the last 200,000 events.
+    """
     Remote(_record, "inspect", "record_memory_history")()
 
 
 def dump_memory_snapshot(*, dir_snapshots: str | os.PathLike[str]) -> None:
-    """Each rank of the active mesh writes `snapshot_<rank>.pickle` there, on its own host."""
+    """Makes each rank of the active mesh write its record of memory to `snapshot_<rank>.pickle`,
+    and waits for that.
+
+    Args:
+        dir_snapshots: The folder, on each rank's own host. It is made if need be.
+
+    Raises:
+        RemoteException: A rank could not write, or has no GPU and no `record_memory_history()`.
+    """
     block_on(Remote(_dump, "inspect", "dump_memory_snapshot").call(os.fspath(dir_snapshots)))
 
 

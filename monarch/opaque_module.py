@@ -92,7 +92,15 @@ class _RemoteModule(torch.autograd.Function):  # type: ignore[misc]
 
 
 class OpaqueModule:
-    """Built on each rank by a callable or a dotted name. Given an OpaqueRef, it wraps that."""
+    """An `nn.Module` that is built on each rank and stays there. A call is one command, and
+    gradients flow through it.
+
+    Args:
+        constructor: A callable or its dotted name, which each rank calls. Or an `OpaqueRef` to a
+            module, to wrap.
+        *args: The constructor's arguments.
+        **kwargs: Its keyword arguments.
+    """
 
     def __init__(self, constructor: Any, /, *args: Any, **kwargs: Any) -> None:
         self._object = OpaqueObject(constructor, *args, **kwargs)
@@ -100,7 +108,10 @@ class OpaqueModule:
         self._parameters: list[Any] | None = None
 
     def parameters(self) -> list[Any]:
-        """Tensors on the memory of the workers' own parameters. The first call waits for them."""
+        """Returns a list of Tensors on the memory of the module's parameters, for any optimizer.
+
+        The first call waits for the workers.
+        """
         if self._parameters is None:
             with self._object.stream.activate():
                 found = Remote(_named_parameters)(self._object)
@@ -109,17 +120,44 @@ class OpaqueModule:
         return self._parameters
 
     def named_parameters(self) -> list[tuple[str, Any]]:
+        """Returns a list of `(name, Tensor)` pairs, with the Tensors of `parameters()`."""
         parameters = self.parameters()
         return list(zip(self._names, parameters, strict=True))
 
     def call_method(self, name: str, propagation: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """No gradient flows through it."""
+        """Calls a method of the module on each rank. No gradient flows through the call.
+
+        Args:
+            name: The method's name.
+            propagation: Is called with the object's ref and the method's arguments, and returns
+                tensors of the result's form. A mode of `monarch.remote`, such as "inspect", also
+                works.
+            *args: The method's arguments.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            The predicted result, in which each tensor is a Tensor that stays on the mesh.
+        """
         return self._object.call_method(name, propagation, *args, **kwargs)
 
     def __call__(
         self, /, *args: Any, propagator: Any = None, propagate: Any = None, **kwargs: Any
     ) -> Any:
-        """`propagator(self, *args, **kwargs)` gives the result's form. `propagate` is the same."""
+        """Runs the module's forward on each rank, on copies of its inputs.
+
+        Args:
+            *args: The module's arguments.
+            propagator: Is called as `propagator(self, *args, **kwargs)`, and returns tensors of the
+                result's form.
+            propagate: Another name for `propagator`.
+            **kwargs: The module's keyword arguments.
+
+        Returns:
+            The result, with differentiable Tensors.
+
+        Raises:
+            TypeError: There is no propagator.
+        """
         propagator = propagator or propagate
         if not callable(propagator):
             raise TypeError(

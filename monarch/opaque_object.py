@@ -20,7 +20,19 @@ def _call_method(ref: OpaqueRef, name: str, /, *args: Any, **kwargs: Any) -> Any
 
 
 class OpaqueObject(OpaqueRef):
-    """Built on each rank by a callable or a dotted name. Given an OpaqueRef, it wraps that."""
+    """An `OpaqueRef` to an object that is built on each rank, and whose methods the script can
+    call.
+
+    Args:
+        constructor: A callable or its dotted name, which each rank calls. Or an `OpaqueRef` to
+            wrap.
+        *args: The constructor's arguments.
+        **kwargs: Its keyword arguments.
+
+    Raises:
+        TypeError: There is no active mesh and no Tensor to place it by, or an `OpaqueRef` comes
+            with other arguments.
+    """
 
     def __init__(self, constructor: Any, /, *args: Any, **kwargs: Any) -> None:
         if isinstance(constructor, OpaqueRef):
@@ -34,10 +46,32 @@ class OpaqueObject(OpaqueRef):
 
     @classmethod
     def construct(cls, constructor: Any, /, *args: Any, **kwargs: Any) -> Self:
+        """Builds an object on each rank, just as calling the class does.
+
+        Args:
+            constructor: A callable or its dotted name, or an `OpaqueRef` to wrap.
+            *args: The constructor's arguments.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            An instance of this class.
+        """
         return cls(constructor, *args, **kwargs)
 
     def call_method(self, name: str, propagation: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """`propagation(self, *args, **kwargs)` gives the result's form; or it names a mode."""
+        """Calls a method of the object on each rank.
+
+        Args:
+            name: The method's name.
+            propagation: Is called with the object's ref and the method's arguments, and returns
+                tensors of the result's form. A mode of `monarch.remote`, such as "inspect", also
+                works.
+            *args: The method's arguments.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            The predicted result, in which each tensor is a Tensor that stays on the mesh.
+        """
 
         def propagate(ref: OpaqueRef, _: str, /, *args: Any, **kwargs: Any) -> Any:
             return propagation(ref, *args, **kwargs)
@@ -48,12 +82,35 @@ class OpaqueObject(OpaqueRef):
     def call_method_on_shard_and_fetch(
         self, name: str, /, *args: Any, shard: Mapping[str, int] | None = None, **kwargs: Any
     ) -> Future[Any]:
+        """Calls a method of the object on one rank, and fetches the result.
+
+        Args:
+            name: The method's name.
+            *args: Its arguments.
+            shard: The rank's coordinate in every dimension. The default is the first rank.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            A Future of the result.
+
+        Raises:
+            KeyError: A coordinate is for a dimension that the mesh lacks.
+            ValueError: There are coordinates for only some dimensions.
+        """
         method = Remote(_call_method, "inspect", name)
         return method.call_on_shard_and_fetch(self, name, *args, shard=shard, **kwargs)
 
 
 def opaque_method(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Makes a method call its namesake on the workers. Its own body is the propagator."""
+    """Makes a method of an `OpaqueObject` subclass call the method of that name on each rank's
+    object. It is a decorator.
+
+    Args:
+        method: The method. Its own body is the propagator, which gives the form of the result.
+
+    Returns:
+        The method to put in its place.
+    """
 
     @functools.wraps(method)
     def call(self: OpaqueObject, /, *args: Any, **kwargs: Any) -> Any:

@@ -29,7 +29,15 @@ _RECORDING = (ProfilerAction.RECORD, ProfilerAction.RECORD_AND_SAVE)
 
 
 class Schedule(NamedTuple):
-    """Counts of steps, as for `torch.profiler.schedule`."""
+    """Says which steps a `profile` records, as `torch.profiler.schedule` does.
+
+    Args:
+        wait: The idle steps with which each cycle begins.
+        warmup: The steps after those, which are profiled and discarded.
+        active: The steps after those, which are kept.
+        repeat: The number of cycles, or 0 for no limit.
+        skip_first: The steps before the first cycle.
+    """
 
     wait: int
     warmup: int
@@ -39,7 +47,19 @@ class Schedule(NamedTuple):
 
 
 class profile:
-    """Profiles the active mesh and stream. Other arguments are `torch.profiler.profile`'s."""
+    """Profiles the active mesh and stream during a `with` block. Leaving the block waits until each
+    rank has written its Chrome trace, `trace_<rank>.json`.
+
+    Args:
+        on_trace_ready: The folder for the traces, on each rank's own host.
+        schedule: Which steps to record. The default is all.
+        **options: Passed to `torch.profiler.profile` on each rank.
+
+    Raises:
+        TypeError: `on_trace_ready` is not a path, `schedule` is not a `Schedule`, or torch has no
+            such option.
+        ValueError: The schedule has no active step, or a negative count.
+    """
 
     def __init__(
         self,
@@ -63,6 +83,11 @@ class profile:
         return self
 
     def step(self) -> None:
+        """Moves the schedule on by one step, in order with the stream's ops.
+
+        Raises:
+            RuntimeError: It is called outside the `with` block.
+        """
         if self._running is None:
             raise RuntimeError("a profile takes steps only inside its `with` block")
         with self._running.stream.activate():
@@ -77,7 +102,13 @@ class profile:
 
 @contextlib.contextmanager
 def record_function(name: str, args: str | None = None) -> Iterator[None]:
-    """Labels the block's ops on the active mesh and stream."""
+    """Labels the ops of a `with` block in the profiles of the active mesh and stream. With no
+    active mesh, it is `torch.profiler.record_function`.
+
+    Args:
+        name: The label.
+        args: Text that torch's profiler keeps with it.
+    """
     if state.mesh is None:
         with torch.profiler.record_function(name, args):
             yield

@@ -11,31 +11,47 @@ __all__ = ["State", "get_state", "make_deterministic", "new_state", "set_state"]
 
 
 class State(NamedTuple):
-    """The states of the CPU's and the GPU's generators."""
+    """The states of each rank's random generators, as Tensors of bytes.
+
+    Args:
+        cpu: The state of the CPU's generator.
+        cuda: The state of the GPU's. It is empty where there is no GPU.
+    """
 
     cpu: Any
-    cuda: Any  # empty where there is no GPU
+    cuda: Any
 
 
 def get_state() -> State:
-    """Of each rank of the active mesh."""
+    """Returns the generators' `State` on each rank of the active mesh, after the ops so far."""
     state: State = Remote(_get_state)()
     return state
 
 
 def set_state(state: State) -> None:
-    """On each rank of the active mesh."""
+    """Sets the generators on each rank of the active mesh, for the ops that follow.
+
+    Args:
+        state: A result of `get_state` or `new_state`.
+    """
     Remote(_set_state, "inspect")(State(*state))
 
 
 def new_state(seed: Any) -> State:
-    """The state that each rank's element of `seed` would give. The generators stay as they are."""
+    """Makes the state that a seed would give on each rank. The generators stay as they are.
+
+    Args:
+        seed: An int, or a Tensor with one element on each rank, such as `mesh.rank("gpus")`.
+
+    Returns:
+        A `State` for `set_state`.
+    """
     state: State = Remote(_new_state)(seed)
     return state
 
 
 def make_deterministic() -> None:
-    """Makes torch choose deterministic kernels on the active mesh."""
+    """Makes torch choose deterministic kernels on each rank of the active mesh. It sets no seed."""
     Remote(_make_deterministic, "inspect")()
 
 

@@ -128,11 +128,22 @@ def _checked(name: str | None) -> str:
 
 
 class ExecutionTimer:
-    """Starting and stopping never wait for the GPU. Reading a measurement does."""
+    """Measures named stretches of code, with one set of timers for each proc. Its methods are
+    static.
+
+    Where there is a GPU it times the GPU's work, with CUDA events. Starting and stopping never wait
+    for the GPU; reading a measurement does.
+    """
 
     @staticmethod
     @contextlib.contextmanager
     def time(name: str | None = None, use_cpu: bool = False) -> Iterator[None]:
+        """Measures a `with` block.
+
+        Args:
+            name: The timer's name. None means "default".
+            use_cpu: Whether to use the clock even where there is a GPU.
+        """
         timers, name = _timers(), _checked(name)
         span = _start_span(use_cpu)
         try:
@@ -142,11 +153,25 @@ class ExecutionTimer:
 
     @staticmethod
     def start(name: str | None = None, use_cpu: bool = False) -> None:
+        """Starts a measurement, which `stop` ends. Those of one name nest.
+
+        Args:
+            name: The timer's name. None means "default".
+            use_cpu: Whether to use the clock even where there is a GPU.
+        """
         _timers().started.setdefault(_checked(name), []).append(_start_span(use_cpu))
 
     @staticmethod
     def stop(name: str | None = None, use_cpu: bool = False) -> None:
-        """Ends the latest `start` of this name, on the clock which that chose."""
+        """Ends the latest measurement that `start` began under this name.
+
+        Args:
+            name: The timer's name. None means "default".
+            use_cpu: Ignored, as the start chose the clock.
+
+        Raises:
+            RuntimeError: The timer is not running.
+        """
         timers, name = _timers(), _checked(name)
         try:
             span = timers.started[name].pop()
@@ -156,18 +181,30 @@ class ExecutionTimer:
 
     @staticmethod
     def reset() -> None:
-        """Forgets every measurement. Timers that are running go on."""
+        """Forgets every measurement of this proc. Timers that are running go on."""
         timers = _timers()
         with timers.lock:
             timers.series.clear()
 
     @staticmethod
     def get_latest_measurement(name: str | None = None) -> float:
-        """In milliseconds."""
+        """Returns a timer's latest measurement, in milliseconds.
+
+        Args:
+            name: The timer's name. None means "default".
+
+        Raises:
+            ValueError: The timer has no measurement in this proc.
+        """
         return _timers().measured(_checked(name)).latest_ms
 
     @staticmethod
     def summary() -> dict[str, dict[str, float]]:
+        """Sums up the measurements of this proc.
+
+        Returns:
+            For each timer's name, a dict of `count`, `mean_ms`, `total_ms`, `min_ms` and `max_ms`.
+        """
         timers = _timers()
         with timers.lock:
             for series in timers.series.values():
@@ -185,21 +222,52 @@ class ExecutionTimer:
 
 
 def execution_timer_start(name: str | None = None, use_cpu: bool = False) -> None:
-    """`ExecutionTimer.start`."""
+    """Starts a measurement, as `ExecutionTimer.start` does. Give it to `monarch.remote` to time the
+    workers.
+
+    Args:
+        name: The timer's name. None means "default".
+        use_cpu: Whether to use the clock even where there is a GPU.
+    """
     ExecutionTimer.start(name, use_cpu)
 
 
 def execution_timer_stop(name: str | None = None, use_cpu: bool = False) -> None:
-    """`ExecutionTimer.stop`."""
+    """Ends a measurement, as `ExecutionTimer.stop` does. Give it to `monarch.remote` to time the
+    workers.
+
+    Args:
+        name: The timer's name. None means "default".
+        use_cpu: Ignored, as the start chose the clock.
+
+    Raises:
+        RuntimeError: The timer is not running.
+    """
     ExecutionTimer.stop(name, use_cpu)
 
 
 def get_execution_timer_average_ms(name: str | None = None) -> torch.Tensor:
-    """The mean, as a tensor that a remote function can return."""
+    """Returns a timer's mean in milliseconds, as a float64 scalar that a remote function can
+    return.
+
+    Args:
+        name: The timer's name. None means "default".
+
+    Raises:
+        ValueError: The timer has no measurement in this proc.
+    """
     series = _timers().measured(_checked(name))
     return torch.tensor(series.total_ms / series.count, dtype=torch.float64)
 
 
 def get_latest_timer_measurement(name: str | None = None) -> torch.Tensor:
-    """In milliseconds, as a tensor that a remote function can return."""
+    """Returns a timer's latest measurement in milliseconds, as a float64 scalar that a remote
+    function can return.
+
+    Args:
+        name: The timer's name. None means "default".
+
+    Raises:
+        ValueError: The timer has no measurement in this proc.
+    """
     return torch.tensor(ExecutionTimer.get_latest_measurement(name), dtype=torch.float64)

@@ -15,9 +15,19 @@ _Rebuild = Callable[[Sequence[torch.Tensor]], Callable[..., Any]]
 
 
 def grad_function(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Makes `fn`, which returns `(result, backward)`, into a function that returns `result`.
+    """Makes a custom autograd function out of one function that returns `(result, backward)`.
 
-    `backward` takes a gradient for each output, and returns one for each positional argument.
+    Tensors that `backward` closes over are saved as `save_for_backward` saves them.
+
+    Args:
+        fn: The function. Its `backward` takes a gradient for each output, and returns one for each
+            positional argument.
+
+    Returns:
+        A differentiable function that takes what `fn` takes, and returns only `result`.
+
+    Raises:
+        TypeError: `fn` is not callable.
     """
     if not callable(fn):
         raise TypeError(f"grad_function needs a function, not {type(fn).__name__}")

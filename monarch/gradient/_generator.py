@@ -36,10 +36,21 @@ class _Task:
 
 @public("monarch.gradient")
 class GradientGenerator:
-    """Yields the gradient of `roots` for each of `with_respect_to`, and works only when asked.
+    """An iterator over the gradients of a backward pass, which does only the work that the next one
+    needs. `grad_generator` is the usual way to make one.
 
-    Each node runs inside `context_restorer(sequence_nr)`, a context manager. A plain generator
-    function is given the node instead, and must yield once.
+    It yields None for a target that no root depends on. `.grad` is untouched, and no hook fires.
+
+    Args:
+        roots: A list of the tensors or `GradientEdge`s to differentiate.
+        with_respect_to: A list of the targets, in the order in which to yield their gradients.
+        grad_roots: A list of the roots' own gradients. Any that is missing or None is ones.
+        context_restorer: Takes a node's sequence number, and returns a context manager to run that
+            node in. A plain generator function is given the node instead, and must yield once.
+
+    Raises:
+        TypeError: One of the lists is not a list, or has an item of the wrong type.
+        RuntimeError: A tensor does not require grad, or a root's gradient has the wrong shape.
     """
 
     def __init__(

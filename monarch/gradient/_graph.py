@@ -128,7 +128,19 @@ def consumers(edge: Edge) -> list[Vertex]:
 
 
 def gradient_execution_order(roots: Any, with_respect_to: Any) -> list[int]:
-    """The indices of `with_respect_to`, in the order that a backward pass finishes them."""
+    """Finds the order in which a backward pass finishes the gradients of some targets.
+
+    Args:
+        roots: The tensor or `GradientEdge` to differentiate, or a sequence of them.
+        with_respect_to: The targets, likewise.
+
+    Returns:
+        The targets' indices, in that order. Those that no root depends on come first.
+
+    Raises:
+        TypeError: A root or target is neither a tensor nor a `GradientEdge`.
+        RuntimeError: A tensor does not require grad.
+    """
     graph = Graph(as_list(roots, "roots"), as_list(with_respect_to, "with_respect_to"))
     first_use = [
         min((consumer.sequence_nr for consumer in consumers(target)), default=math.inf)

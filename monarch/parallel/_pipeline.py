@@ -17,7 +17,31 @@ from monarch.tensor_engine._values.borrows import Borrow
 
 @public("monarch.parallel")
 class PipelineParallelism:
-    """Stage i runs on `meshes[i % len(meshes)]`. A stage is a list whose first item is a module."""
+    """Trains a model whose stages are on different meshes, by passing microbatches through them.
+
+    Args:
+        meshes: Views of one proc mesh. Stage i runs on `meshes[i % len(meshes)]`.
+        stages: For each stage, a list whose first item is an `nn.Module`, an `OpaqueModule` or an
+            `OpaqueRef` to a module. That takes one tensor and returns one.
+        compute_stream: The stream that the stages run on.
+        p2p_stream: The stream that carries tensors between meshes.
+        schedule: The order of forwards and backwards: "dora-dfs", "gpipe" or "1f1b".
+        batch_size: The number of rows in a batch.
+        microbatch_size: The number of rows in a microbatch.
+        loss_fn: Takes the output and the target. It may be an `OpaqueRef` to such a function on the
+            last mesh. The default is the mean squared error.
+        loss_list: A list, or an `OpaqueRef` to one on the last mesh, to which each microbatch's
+            loss is appended.
+
+    Attributes:
+        loss: What `run` last returned.
+        actions: For each mesh, its `(direction, stage, microbatch)` in order.
+
+    Raises:
+        TypeError: An argument or a stage is of the wrong type.
+        ValueError: The batch does not divide into microbatches, or the stages among the meshes, or
+            the schedule is unknown or does not suit their numbers.
+    """
 
     def __init__(
         self,
@@ -63,14 +87,41 @@ class PipelineParallelism:
         self._steps = _schedules.issue_order(self.actions, len(stages))
 
     def stage_to_rank(self, stage: int) -> int:
+        """Finds the mesh that a stage runs on.
+
+        Args:
+            stage: The stage's index.
+
+        Returns:
+            The mesh's index in `meshes`.
+        """
         return stage % len(self.meshes)
 
     def initialize(self) -> None:
-        """Moves each module's parameters and buffers to its mesh. Make optimizers afterwards."""
+        """Replaces each `nn.Module`'s parameters and buffers with copies on its mesh. Make
+        optimizers afterwards.
+
+        Raises:
+            ValueError: An opaque stage is not on its mesh and the compute stream, or stages on
+                different meshes share a trained parameter.
+        """
         _placement.place(self._strays(), self.compute_stream)
 
     def run(self, x: Any, y: Any) -> Any:
-        """Adds the batch's gradients to the parameters', and returns its loss, on the last mesh."""
+        """Runs one batch forward and backward, and adds its gradients to the parameters'.
+
+        Args:
+            x: The inputs: an ordinary tensor, or a Tensor on any view of the same procs.
+            y: The targets, likewise.
+
+        Returns:
+            The mean of the microbatches' losses, as a Tensor on the last mesh.
+
+        Raises:
+            TypeError: `x` or `y` is not a tensor.
+            ValueError: One does not have `batch_size` rows.
+            RuntimeError: A parameter is not on its mesh, as before `initialize()`.
+        """
         for name, batch in (("x", x), ("y", y)):
             if not isinstance(batch, torch.Tensor):
                 raise TypeError(f"{name} must be a tensor, not {type(batch).__name__}")
@@ -104,6 +155,19 @@ class PipelineParallelism:
         return self.loss
 
     def configure_optimizers(self, config: Any, fn: Callable[..., Any]) -> list[Any]:
+        """Calls `initialize()`, and then makes an optimizer for each stage.
+
+        Args:
+            config: An object with the attributes `weight_decay`, `learning_rate`, `beta1`, `beta2`,
+                `device_type` and `optimizer`.
+            fn: Is called as `fn(weight_decay, learning_rate, (beta1, beta2), device_type,
+                optimizer, params)`. For a stage that is an `OpaqueRef`, it runs on the workers; if
+                it is a `remote`, its `params` is that ref.
+
+        Returns:
+            Each stage's result of `fn`. What a plain function made on the workers is an
+            `OpaqueObject`.
+        """
         self.initialize()  # or they would hold parameters that are about to be replaced
         betas = (config.beta1, config.beta2)
         options = (config.weight_decay, config.learning_rate, betas, config.device_type)
@@ -114,7 +178,14 @@ class PipelineParallelism:
         return optimizers
 
     def copy_params_to_new_model(self, refs: Sequence[Any]) -> None:
-        """Loads each stage's parameters into `refs[i]`, a module of its kind on the first mesh."""
+        """Loads each stage's parameters into a module of the same kind on the first mesh.
+
+        Args:
+            refs: For each stage, that module, or an `OpaqueRef` to it.
+
+        Raises:
+            ValueError: There is not one for each stage.
+        """
         if len(refs) != len(self._stages):
             raise ValueError(f"there are {len(self._stages)} stages, and {len(refs)} refs")
         first, stream = self.meshes[0], self.compute_stream

@@ -172,7 +172,19 @@ def load_parameters(target: Any, parameters: dict[str, Any]) -> None:
 
 
 def get_parameter_udf(module_ref: Any, param_name: str, param_shape: Sequence[int]) -> Any:
-    """That parameter of a module behind an OpaqueRef, as a Tensor on the same memory."""
+    """Gives the script one parameter of a module that lives on the workers.
+
+    Args:
+        module_ref: An `OpaqueRef` to the module, or an `OpaqueModule`.
+        param_name: The parameter's dotted name within the module.
+        param_shape: Its shape.
+
+    Returns:
+        A Tensor on the parameter's memory.
+
+    Raises:
+        TypeError: `module_ref` is neither of those.
+    """
     module_ref = ref_of(module_ref)
     if not isinstance(module_ref, OpaqueRef):
         raise TypeError(f"get_parameter_udf takes an OpaqueRef to a module, not {module_ref!r}")

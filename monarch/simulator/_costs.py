@@ -18,15 +18,31 @@ FLAT_COMMUNICATION_S: Final = 100e-6
 @public("monarch.simulator")
 @dataclasses.dataclass(frozen=True)
 class Device:
-    """Rates are per second, and sizes are in bytes."""
+    """The speeds and the memory of one kind of GPU, from which a `Simulator` makes its estimates.
+
+    Args:
+        name: What to call it.
+        flops: Operations per second, in matrix products of 16 bits or fewer.
+        flops_32: Operations per second, in wider ones.
+        memory_bandwidth: Bytes per second, to and from its own memory.
+        memory: The bytes that it can hold.
+        link_bandwidth: Bytes per second, each way, between the devices of a host.
+        network_bandwidth: Bytes per second, each way and for each device, between hosts.
+        op_latency: The seconds that each op takes to launch.
+        link_latency: The seconds for each hop within a host.
+        network_latency: The seconds for each hop between hosts.
+
+    Raises:
+        ValueError: A figure is not a number above 0. A latency may be 0.
+    """
 
     name: str
-    flops: float  # of 16-bit matrix products
-    flops_32: float  # of wider ones
+    flops: float
+    flops_32: float
     memory_bandwidth: float
     memory: float
-    link_bandwidth: float  # each way, between the devices of a host
-    network_bandwidth: float  # each way, for each device, between hosts
+    link_bandwidth: float
+    network_bandwidth: float
     op_latency: float = 3e-6
     link_latency: float = 3e-6
     network_latency: float = 10e-6

@@ -34,13 +34,44 @@ _open: "list[Simulator]" = []
 
 
 class Step(NamedTuple):
+    """The estimate for one step: its seconds, and the peak MB of the rank that held most."""
+
     seconds: float
-    peak_mb: float  # of the rank that held most
+    peak_mb: float
 
 
 @public("monarch.simulator")
 class Simulator:
-    """Run tensor code on `.mesh`, then call `step()`. Its times are estimates."""
+    """Estimates the time and memory of tensor code, without a GPU. Run the code on its `mesh`, then
+    call `step()`.
+
+    It lasts until `mesh.exit()`, or the end of its `with` block.
+
+    Args:
+        hosts: The size of the mesh's dimension `host`.
+        gpus: The size of its dimension `gpu`.
+        device: A `Device`, or the name of one in `DEVICES`. With None, each op takes 10 µs, each
+            collective takes 100 µs, and memory has no limit.
+        simulate_mode: Which files a step writes: the trace and memory view for "simulate", the
+            history for "command_history", all three for "everything", and none for
+            "simulate_with_report_only".
+        trace_mode: "controller_trace_only" leaves the devices out of the trace. "stream_only" and
+            "everything" keep them.
+        upload_trace: Must be False, as nothing is uploaded.
+        trace_path: Step n adds `_<n>` to this name for its trace, and writes `memory_view_<n>.pt`
+            in the same folder.
+        command_history_path: Where the history is written.
+        group_workers: Whether the trace shows only one of each set of ranks that ran the same ops.
+        build_ir: Whether to keep the ops for `export_ir`.
+
+    Attributes:
+        mesh: A `DeviceMesh`, whose "cuda" Tensors have shapes and no data.
+        peak_mb_by_rank: Each rank's peak memory in the last step.
+
+    Raises:
+        ValueError: A size is not an int above 0, a mode or a device's name is unknown, or
+            `upload_trace` is true.
+    """
 
     def __init__(
         self,
@@ -103,7 +134,16 @@ class Simulator:
         self.mesh.exit()
 
     def step(self) -> Step:
-        """Runs all that was issued since the last step. Raises what failed, such as memory."""
+        """Runs all that was issued since the last step, and writes that step's files.
+
+        Returns:
+            A named tuple of `seconds` for the slowest rank, and `peak_mb` for the fullest. An MB is
+            a million bytes.
+
+        Raises:
+            RemoteException: An op failed, as for lack of memory, and nobody has fetched that.
+            RuntimeError: The mesh has exited.
+        """
         engine = self.mesh._engine
         if engine.exited:
             raise RuntimeError("this Simulator's mesh has exited; make another")
@@ -125,14 +165,26 @@ class Simulator:
         return step
 
     def display(self) -> None:
-        """Prints each rank's busy time and peak memory, after a step if any work is waiting."""
+        """Prints the last step's time, and each rank's peak memory and time in each stream.
+
+        It first takes a step if any work is waiting.
+        """
         if not self.mesh._engine.exited:
             self._last_step()
         assert self._last is not None
         print(_reports.table(self._last[0].seconds, self._last[1], self.peak_mb_by_rank))
 
     def export_ir(self, path: str | os.PathLike[str]) -> None:
-        """Writes every op so far, with its rank, stream and times, as JSON."""
+        """Writes every op so far as JSON, with its step, rank, stream and times.
+
+        It first takes a step if any work is waiting.
+
+        Args:
+            path: The file to write.
+
+        Raises:
+            RuntimeError: No ops were kept. That needs `build_ir=True`, or a mode with a history.
+        """
         if not self._keeps_ops:
             raise RuntimeError("export_ir needs Simulator(build_ir=True)")
         if not self.mesh._engine.exited:
@@ -188,7 +240,11 @@ def _close_all() -> None:
 
 @contextlib.contextmanager
 def set_meta(label: str) -> Iterator[None]:
-    """Tags the block's ops in the traces of any Simulator."""
+    """Tags the ops of a `with` block in the files of every open `Simulator`. Blocks nest.
+
+    Args:
+        label: The tag.
+    """
 
     def change(simulator: Simulator, labels: tuple[str, ...]) -> None:
         simulator._labels.append((next(simulator.mesh._engine.numbers), labels))

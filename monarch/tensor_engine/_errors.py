@@ -10,7 +10,18 @@ from monarch.runtime.errors import safe_str
 
 @public("monarch")
 class RemoteException(Exception):
-    """An op raised `exception` on some rank, and the value fetched depends on that op."""
+    """Raised when you fetch a value that depends on an op that raised on some rank. The engine goes
+    on, and other values are unharmed.
+
+    Attributes:
+        seq: The op's number, in the order of issue.
+        exception: What the op raised.
+        controller_frames: Where the script issued the op, outermost first.
+        worker_frames: Where it raised on the rank, outermost first.
+        source_actor_id: The id of the engine's actor on that rank.
+        rank: The rank on which it raised.
+        message: The first line of this error's text.
+    """
 
     def __init__(
         self,
@@ -32,6 +43,7 @@ class RemoteException(Exception):
 
     @property
     def worker_error_string(self) -> str:
+        """The rank's traceback as text, which ends with the original exception and its notes."""
         headline = f"{type(self.exception).__name__}: {safe_str(self.exception)}"
         notes = getattr(self.exception, "__notes__", ())
         return "\n".join([_format(self.worker_frames) + headline, *notes])
@@ -46,7 +58,15 @@ class RemoteException(Exception):
 
 @public("monarch")
 class DeviceException(Exception):
-    """A rank has crashed or cannot be reached, and so its engine can do no more."""
+    """Raised when a worker of a tensor mesh has died, cannot be reached, or could not join a
+    collective. All Tensors of its engine are lost, and every later wait on it raises this too.
+
+    Attributes:
+        exception: The error that says how the worker ended.
+        frames: Frames of the worker's stack, which may be empty.
+        source_actor_id: The id of the engine's actor on that rank.
+        message: The first line of this error's text.
+    """
 
     def __init__(
         self, exception: BaseException, frames: list[Any], source_actor_id: str, message: str

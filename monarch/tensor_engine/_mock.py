@@ -41,7 +41,16 @@ class _NoRanks:
 
 
 def mock_mesh(hosts: int, gpus: int) -> DeviceMesh:
-    """Its dimensions are `host` and `gpu`. Fetched Tensors are zeros, and functions give None."""
+    """Makes a mesh with no workers, on which only the script's own checks run. Fetched Tensors are
+    zeros, and fetched results of functions are None.
+
+    Args:
+        hosts: The size of its dimension `host`.
+        gpus: The size of its dimension `gpu`.
+
+    Returns:
+        A `DeviceMesh` with an engine of its own.
+    """
     shape = Shape.from_sizes({"host": hosts, "gpu": gpus})
     client: Any = _NoRanks(shape)
     engine = Engine(lambda _: client)

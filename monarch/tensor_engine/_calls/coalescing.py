@@ -10,7 +10,14 @@ from monarch.tensor_engine._values.state import state
 
 @contextlib.contextmanager
 def coalescing() -> Iterator[None]:
-    """Sends the block's ops as one batch when it ends. An exception discards them."""
+    """Holds the tensor ops of a `with` block, and sends them as one batch when the outermost such
+    block ends. An exception discards them.
+
+    Raises:
+        NotImplementedError: The block fetches a value, or gives Tensors to an actor.
+        ValueError: The block uses the engines of two proc meshes.
+        RuntimeError: A borrow has only one of its ends inside the block.
+    """
     if state.recording is not None:
         yield
         return

@@ -1,4 +1,12 @@
-"""`compile`: record a function's commands once, keep them on the ranks, and replay them."""
+"""`compile`: record a function's commands once, keep them on the ranks, and replay them.
+
+A recording's refs are fixed. A replay aliases its arguments to the recording's own, runs it, and
+aliases the results to fresh refs. It is one entry in the history, so a failure fails all its
+results.
+
+A recording is used again only for arguments of the same form and aliasing, and while the Tensors
+that it captured have not been reshaped. Each replay checks their borrows and drops anew.
+"""
 
 import functools
 import itertools
@@ -187,10 +195,22 @@ class _Variant:
 
 
 def compile(fn: Callable[..., Any] | None = None, verify: bool = True) -> Any:
-    """Makes later calls of `fn` replay the ops of its first, without running its Python.
+    """Wraps a function so that later calls replay the tensor ops of its first, without running its
+    Python.
 
-    Other non-tensor arguments, or Tensors of another form, get a recording of their own. With
-    `verify`, the second call runs `fn` once more, and raises if that gives different ops.
+    Other non-tensor arguments, or Tensors of another form, get a recording of their own. A Tensor
+    that leaves `fn` other than by `return` is dropped.
+
+    Args:
+        fn: The function. Without it, the result is a decorator.
+        verify: Whether the second call runs `fn` once more, to check that it gives the same ops.
+
+    Returns:
+        A function that takes what `fn` takes. Calling it raises RuntimeError if the check fails, or
+        if `fn` drops an argument or reshapes one in place.
+
+    Raises:
+        TypeError: `fn` is not callable.
     """
     if fn is None:
         return functools.partial(compile, verify=verify)

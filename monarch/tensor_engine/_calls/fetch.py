@@ -1,4 +1,9 @@
-"""Calls whose results come back to the controller."""
+"""Calls whose results come back to the controller.
+
+A fetch is a call that leaves its result under a ref, and then a fence that sends it. All ranks
+answer the fence, so a failure on any of them that the value depends on is raised, whichever is
+read.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -22,7 +27,12 @@ T = TypeVar("T")
 
 @public("monarch")
 class Future(runtime.Mapped[T]):
-    """A value on its way from the workers: `result(timeout)`, `get`, `exception` or `await`."""
+    """A value on its way from the ranks of a tensor mesh. Wait for it with `result(timeout)`,
+    `get`, `exception` or `await`.
+
+    Waiting raises `RemoteException` if the value depends on an op that failed, and
+    `DeviceException` if the engine has lost a worker.
+    """
 
     def _block(self, timeout: float | None) -> None:
         wait_for(self._source, timeout)

@@ -1,4 +1,10 @@
-"""How the controller learns what a user's code will return, without waiting for it."""
+"""How the controller learns what a user's code will return, without waiting for it.
+
+A propagator runs here, on aliases of the real Tensors and under a recording that is thrown away, so
+its aliasing and writes are seen. Without one, the function has a trial on the first rank, once for
+each form of its arguments, and its writes are not seen. Either way the ranks check the real
+result's shapes, dtypes and devices against the `Prediction`.
+"""
 
 import hashlib
 from collections.abc import Callable, Sequence

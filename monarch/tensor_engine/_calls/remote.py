@@ -97,7 +97,18 @@ def sendable(function: Any) -> object:
 
 @public("monarch.common.remote")
 class Remote:
-    """Calling it returns Tensors at once. Its adverbs return the actual values."""
+    """A function that runs on the ranks of a mesh, with each rank's own tensors. `monarch.remote`
+    makes one.
+
+    Calling it returns Tensors at once. `call`, `call_one`, `choose` and `stream` bring the actual
+    values back instead. Those and `broadcast` raise ValueError unless a mesh is active that is the
+    Tensors' own or a slice of it.
+
+    Args:
+        function: As for `remote`.
+        propagate: As for `remote`.
+        name: What errors and traces call it. The default is the function's name.
+    """
 
     def __init__(self, function: Any, propagate: Any = None, name: str | None = None) -> None:
         function = _unwrap(function)
@@ -113,6 +124,19 @@ class Remote:
         return self.rref(*args, **kwargs)
 
     def rref(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the function on the mesh of its first Tensor, or else on the active one. Calling the
+        `Remote` itself does the same.
+
+        Args:
+            *args: The function's arguments.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            Its predicted result, in which each tensor is a Tensor that stays on the mesh.
+
+        Raises:
+            TypeError: There is no Tensor and no active mesh, or a Tensor cannot be used there.
+        """
         site, arguments = self._load(args, kwargs)
         arguments.check(site, site.mesh)
         prediction = self._predict_mutation(site, arguments, args, kwargs)
@@ -125,18 +149,47 @@ class Remote:
         return _issue_call(site, arguments, prediction)
 
     def call(self, /, *args: Any, **kwargs: Any) -> Future[ValueMesh[Any]]:
-        """The result of each rank of the active mesh."""
+        """Runs the function on every rank of the active mesh, and fetches the results.
+
+        Args:
+            *args: The function's arguments.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            A Future of a `ValueMesh` with each rank's result.
+        """
         ranks = self._active()
         build = functools.partial(ValueMesh, Shape.from_sizes(ranks.extent))
         return self._gather(lambda _: ranks, args, kwargs, build, fails_fast=True)
 
     def call_one(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Runs the function on the only rank of the active mesh, and fetches the result.
+
+        Args:
+            *args: The function's arguments.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            A Future of the result.
+
+        Raises:
+            ValueError: The active mesh has more than one rank.
+        """
         ranks = self._active()
         if len(ranks) != 1:
             raise ValueError(f"call_one needs an active mesh of one rank, not {ranks}")
         return self._gather(lambda _: ranks, args, kwargs, fetch.only)
 
     def choose(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Runs the function on a random rank of the active mesh, and fetches the result.
+
+        Args:
+            *args: The function's arguments.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            A Future of the result.
+        """
         ranks = self._active()
 
         def one(mesh: EngineMesh) -> EngineMesh:
@@ -146,12 +199,27 @@ class Remote:
         return self._gather(one, args, kwargs, fetch.only)
 
     def stream(self, /, *args: Any, **kwargs: Any) -> ValueStream[Any]:
+        """Runs the function on every rank of the active mesh, and fetches each result separately.
+
+        Args:
+            *args: The function's arguments.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            An iterable with a Future for each rank, in the order in which the results arrive.
+        """
         refuse_fetch("stream")
         ranks = self._active()
         site, arguments, prediction = self._narrow(lambda _: ranks, args, kwargs)
         return fetch.stream(site, arguments, prediction.mutated)
 
     def broadcast(self, /, *args: Any, **kwargs: Any) -> None:
+        """Runs the function on every rank of the active mesh, and discards the results.
+
+        Args:
+            *args: The function's arguments.
+            **kwargs: Its keyword arguments.
+        """
         ranks = self._active()
         site, arguments, prediction = self._narrow(lambda _: ranks, args, kwargs)
         _issue_call(site, arguments, Prediction(None, prediction.mutated))
@@ -159,7 +227,20 @@ class Remote:
     def call_on_shard_and_fetch(
         self, /, *args: Any, shard: Mapping[str, int] | None = None, **kwargs: Any
     ) -> Future[Any]:
-        """The result on one rank: the first, unless `shard` has a coordinate for each dimension."""
+        """Runs the function on one rank of its Tensors' mesh, or else of the active one.
+
+        Args:
+            *args: The function's arguments.
+            shard: The rank's coordinate in every dimension. The default is the first rank.
+            **kwargs: The function's keyword arguments.
+
+        Returns:
+            A Future of the result.
+
+        Raises:
+            KeyError: A coordinate is for a dimension that the mesh lacks.
+            ValueError: There are coordinates for only some dimensions.
+        """
         choose = functools.partial(fetch.shard_of, coordinates=dict(shard or {}))
         return self._gather(choose, args, kwargs, fetch.only)
 
@@ -255,7 +336,23 @@ def _zeros(tree: Any) -> Any:
 
 
 def remote(function: Any = None, *, propagate: Any = None) -> Any:
-    """Wraps a function, or is a decorator. docs/tensors.md describes `propagate`."""
+    """Wraps a function so that calling it runs it on every rank of a mesh, with that rank's
+    tensors. It is also a decorator.
+
+    Args:
+        function: A callable, an aten op, or a dotted name that only the workers import.
+        propagate: How the script learns the form of the result. A function is run in the script on
+            the same arguments, without data. None or "cached" waits for a trial run on the first
+            rank, for each new form of the arguments. "inspect" means that the result is None, and
+            that nothing is written.
+
+    Returns:
+        A `Remote`; or without `function`, a decorator that makes one.
+
+    Raises:
+        TypeError: `function` is neither callable nor a name.
+        ValueError: `propagate` is neither callable nor a known mode.
+    """
     if function is None:
         propagation.check_mode(propagate)
         return functools.partial(Remote, propagate=propagate)
@@ -263,6 +360,7 @@ def remote(function: Any = None, *, propagate: Any = None) -> Any:
 
 
 def _identity(value: Any) -> Any:
+    """Returns its argument, `value`."""
     return value
 
 
@@ -273,7 +371,22 @@ _fetcher = Remote(_identity, "inspect", FETCH)
 def call_on_shard_and_fetch(
     function: Any, /, *args: Any, shard: Mapping[str, int] | None = None, **kwargs: Any
 ) -> Future[Any]:
-    """Runs the function on one rank, and gives a Future of its result."""
+    """Runs a function on one rank of its Tensors' mesh, or else of the active one, and fetches the
+    result.
+
+    Args:
+        function: A `Remote`, or anything that `remote` takes.
+        *args: The function's arguments.
+        shard: The rank's coordinate in every dimension. The default is the first rank.
+        **kwargs: The function's keyword arguments.
+
+    Returns:
+        A Future of the result.
+
+    Raises:
+        KeyError: A coordinate is for a dimension that the mesh lacks.
+        ValueError: There are coordinates for only some dimensions.
+    """
     wrapped = function if isinstance(function, Remote) else Remote(function)
     return wrapped.call_on_shard_and_fetch(*args, shard=shard, **kwargs)
 
@@ -281,17 +394,61 @@ def call_on_shard_and_fetch(
 def fetch_shard(
     obj: Any, shard: Mapping[str, int] | None = None, **coordinates: int
 ) -> Future[Any]:
-    """The tree, with each Tensor in it replaced by one rank's copy, on the CPU."""
+    """Starts to copy one rank's values of some Tensors to the script.
+
+    Args:
+        obj: A Tensor, or a tree of lists, tuples and dicts with Tensors in it.
+        shard: The rank's coordinate in every dimension. The default is the first rank.
+        **coordinates: The same, as keywords.
+
+    Returns:
+        A Future of `obj`, with each Tensor replaced by an ordinary one, on the CPU and without
+        grad.
+
+    Raises:
+        KeyError: A coordinate is for a dimension that the mesh lacks.
+        ValueError: There are coordinates for only some dimensions.
+    """
     return _fetcher.call_on_shard_and_fetch(obj, shard={**(shard or {}), **coordinates})
 
 
 def inspect(obj: Any, shard: Mapping[str, int] | None = None, **coordinates: int) -> Any:
-    """`fetch_shard`, waited for."""
+    """Copies one rank's values of some Tensors to the script, and waits for them.
+
+    `inspect(None)` waits for the active stream on every rank.
+
+    Args:
+        obj: A Tensor, or a tree of lists, tuples and dicts with Tensors in it.
+        shard: The rank's coordinate in every dimension. The default is the first rank.
+        **coordinates: The same, as keywords.
+
+    Returns:
+        `obj`, with each Tensor replaced by an ordinary one, on the CPU and without grad.
+
+    Raises:
+        KeyError: A coordinate is for a dimension that the mesh lacks.
+        ValueError: There are coordinates for only some dimensions.
+        RemoteException: A value depends on an op that failed.
+        DeviceException: The engine has lost a worker.
+    """
     return block_on(fetch_shard(obj, shard, **coordinates))
 
 
 def show(obj: Any, shard: Mapping[str, int] | None = None, **coordinates: int) -> Any:
-    """Fetches the value, and draws it with `torchshow`."""
+    """Fetches one rank's values of some Tensors, as `inspect` does, and draws them with
+    `torchshow`.
+
+    Args:
+        obj: A Tensor, or a tree of lists, tuples and dicts with Tensors in it.
+        shard: The rank's coordinate in every dimension. The default is the first rank.
+        **coordinates: The same, as keywords.
+
+    Returns:
+        What `torchshow.show` returns.
+
+    Raises:
+        ImportError: `torchshow` is not installed. The errors of `inspect` apply too.
+    """
     try:
         import torchshow
     except ImportError as error:

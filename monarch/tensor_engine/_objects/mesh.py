@@ -18,21 +18,48 @@ from monarch.tensor_engine._wire.layout import dense
 
 @public("monarch")
 class DeviceMesh(EngineMesh):
-    """Equal to any mesh with the same engine, ranks and names."""
+    """The ranks that Tensors live on, arranged along named dimensions. Get one from
+    `spawn_tensor_engine` or `ProcMesh.activate`.
+
+    Meshes are equal if their engine, ranks and names are.
+    """
 
     @property
     def names(self) -> tuple[str, ...]:
+        """The names of the mesh's dimensions, in order."""
         return tuple(self._shape.labels)
 
     def activate(self) -> Activation:
-        """Makes torch ops remote. It takes effect at once, even without `with`."""
+        """Makes this thread's torch ops run on the mesh. It takes effect at once, even without
+        `with`, and activations nest.
+
+        Returns:
+            A context manager that gives the mesh, and deactivates it at its end.
+        """
         return Activation("mesh", self)
 
     def deactivate(self) -> None:
+        """Ends this thread's latest activation of the mesh, and those of any mesh activated since.
+
+        Raises:
+            ValueError: The mesh is not active.
+        """
         Activation.newest("mesh", self).deactivate()
 
     def rank(self, dims: Dims) -> Any:
-        """A Tensor on the active mesh that holds each rank's coordinate in this one."""
+        """Makes a Tensor that holds each rank's coordinate in this mesh.
+
+        Args:
+            dims: A dimension's name, or several, which combine with the last varying fastest.
+
+        Returns:
+            An int64 scalar on the active mesh.
+
+        Raises:
+            KeyError: The mesh has no such dimension.
+            ValueError: A dimension is repeated, no mesh is active, or the active one has ranks that
+                are not in this one.
+        """
         dims = self._dims(dims)
         active = get_active_mesh()
         if not self._includes(active):
@@ -44,14 +71,32 @@ class DeviceMesh(EngineMesh):
 
     @property
     def ranks(self) -> dict[str, Any]:
+        """A dict with `rank(name)` for the name of each dimension."""
         return {dim: self.rank(dim) for dim in self.names}
 
     def process_group(self, dims: Dims) -> "RemoteProcessGroup":
-        """In a remote function, a torch process group of the ranks that differ only in `dims`."""
+        """Makes a process group to give to remote functions.
+
+        Args:
+            dims: A dimension's name, or several. Ranks that differ only in these are in one group.
+
+        Returns:
+            A `RemoteProcessGroup`, which a remote function gets as a torch process group.
+
+        Raises:
+            KeyError: The mesh has no such dimension.
+            ValueError: A dimension is repeated.
+        """
         return RemoteProcessGroup(self, self._dims(dims))
 
     def exit(self) -> None:
-        """Finishes the work and stops the engine. Raises a failure that nobody has fetched."""
+        """Waits for all work that was issued, and stops the engine. The procs live on, and can have
+        a new one.
+
+        Raises:
+            RemoteException: An op failed, and nobody has fetched that failure.
+            DeviceException: The engine has lost a worker.
+        """
         self._engine.exit()
 
     def __repr__(self) -> str:
@@ -71,13 +116,22 @@ class DeviceMesh(EngineMesh):
 # So that pickles name `monarch.no_mesh`.
 @public("monarch")
 class _NoMesh:
-    """Inside `no_mesh.activate()`, torch runs on the controller as usual."""
+    """Stands for no mesh: inside `no_mesh.activate()`, torch runs in the script as usual."""
 
     def activate(self) -> Activation:
-        """Makes ops on ordinary tensors local again."""
+        """Makes this thread's ops on ordinary tensors local again, even without `with`.
+
+        Returns:
+            A context manager that restores the earlier mesh at its end.
+        """
         return Activation("mesh", None)
 
     def deactivate(self) -> None:
+        """Ends this thread's latest `no_mesh.activate()`.
+
+        Raises:
+            ValueError: There is none.
+        """
         Activation.newest("mesh", None).deactivate()
 
     def __reduce__(self) -> str:
@@ -88,7 +142,11 @@ no_mesh = _NoMesh()
 
 
 def get_active_mesh() -> DeviceMesh:
-    """The mesh that ops now go to."""
+    """Returns the mesh that this thread's new Tensors are made on.
+
+    Raises:
+        ValueError: No mesh is active.
+    """
     if state.mesh is None:
         raise ValueError("no mesh is active; call activate() on one")
     return cast(DeviceMesh, state.mesh)
@@ -96,7 +154,14 @@ def get_active_mesh() -> DeviceMesh:
 
 @public("monarch")
 class RemoteProcessGroup:
-    """A remote function gets it as a torch process group."""
+    """Stands for a torch process group on each rank, which a remote function gets in its place.
+    `DeviceMesh.process_group` makes one.
+
+    Attributes:
+        device_mesh: The mesh that it was made from.
+        dims: The dimensions in which the ranks of a group differ.
+        dropped: Whether `drop` has been called.
+    """
 
     def __init__(self, mesh: DeviceMesh, dims: tuple[str, ...]) -> None:
         self.device_mesh = mesh
@@ -106,9 +171,11 @@ class RemoteProcessGroup:
         self._spec = GroupSpec(next(mesh._engine.numbers), mesh._shape, dims)
 
     def size(self) -> int:
+        """Returns the number of ranks in each group."""
         return math.prod(self.device_mesh._shape.extent[dim] for dim in self.dims)
 
     def drop(self) -> None:
+        """Frees the group after the calls already issued. Using it again is a TypeError."""
         if not self.dropped:
             self.dropped = True
             if state.recording is None:

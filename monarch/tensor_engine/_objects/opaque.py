@@ -12,7 +12,17 @@ from monarch.tensor_engine._wire.trees import Opaque
 
 @public("monarch")
 class OpaqueRef(Placed, Opaque):
-    """Make it in a remote function and return it; make an empty one in that one's propagator."""
+    """A reference to any Python object that stays on the workers, one for each rank.
+
+    Make one in a remote function and return it, and make an empty one in that function's
+    propagator. It follows a Tensor's rules for mesh, stream, failure and lifetime.
+
+    Args:
+        value: This rank's object. A propagator's is ignored.
+
+    Raises:
+        RuntimeError: It is made in the script, outside a propagator.
+    """
 
     def __init__(self, value: object = None) -> None:
         running = context.instance_var.get()
@@ -25,6 +35,11 @@ class OpaqueRef(Placed, Opaque):
 
     @property
     def value(self) -> Any:
+        """This rank's object, which a remote function can read or replace.
+
+        Raises:
+            RuntimeError: It is used in the script.
+        """
         self._require_rank()
         return self._value
 

@@ -33,7 +33,18 @@ class Engines:
 
 
 def spawn_tensor_engine(proc_mesh: ProcMesh) -> DeviceMesh:
-    """A mesh for tensors, with the same ranks and dimensions."""
+    """Starts a tensor engine on a proc mesh, or finds the one that it has. All views of a proc mesh
+    share one engine.
+
+    Args:
+        proc_mesh: The procs that will hold the tensors.
+
+    Returns:
+        A `DeviceMesh` with the same ranks and dimensions. It is not active yet.
+
+    Raises:
+        TypeError: `proc_mesh` is not a `ProcMesh`.
+    """
     if not isinstance(proc_mesh, ProcMesh):
         raise TypeError(f"expected a ProcMesh or a DeviceMesh, not {proc_mesh!r}")
     owner = context.speaker(proc_mesh._home)

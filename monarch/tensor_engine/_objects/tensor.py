@@ -17,7 +17,12 @@ from monarch.tensor_engine._values.wrapping import wrap_as
 @public("monarch")
 @wrap_as
 class Tensor(Placed, torch.Tensor):  # type: ignore[misc]
-    """Its shape and dtype are known here; its data is on the workers."""
+    """A `torch.Tensor` that stands for one tensor on each rank of a mesh, all of the same shape,
+    dtype and device type. Torch ops make these while a mesh is active.
+
+    The script knows its form but not its data, so `item()` and the like raise. `monarch.inspect`
+    and `monarch.fetch_shard` get a rank's copy.
+    """
 
     def __new__(cls, *args: object, **kwargs: object) -> "Tensor":
         raise TypeError("a monarch.Tensor comes from a torch op while a mesh is active")
@@ -30,7 +35,28 @@ class Tensor(Placed, torch.Tensor):  # type: ignore[misc]
         mesh: object = None,
         out: "Tensor | None" = None,
     ) -> "Tensor":
-        """Combines the ranks that differ only in `dims`. See docs/tensors.md for the shapes."""
+        """Combines the tensors of the ranks that differ only in `dims`.
+
+        Args:
+            dims: A dimension of the mesh, or several. An empty sequence means all.
+            reduction: "sum", "avg", "product", "min", "max", "band", "bor" or "bxor"; or "stack",
+                which makes each rank's tensor a row of the result.
+            scatter: Whether rank i gets only the combination of everyone's row i. That needs one
+                row for each rank.
+            mesh: Must be None. Call `to_mesh` on the result instead.
+            out: A Tensor to write the result to.
+
+        Returns:
+            A Tensor on the same mesh, with the same dtype.
+
+        Raises:
+            KeyError: The mesh has no such dimension.
+            ValueError: The reduction is unknown or does not suit the dtype, "stack" or `scatter`
+                has several dimensions, or `out` has another form than the result.
+            TypeError: The Tensor requires grad, cannot be used on the active stream, or has the
+                wrong number of rows to scatter.
+            NotImplementedError: `mesh` is given.
+        """
         result: Tensor = reduce_one(self, dims, reduction, scatter, mesh, out)
         return result
 
@@ -41,6 +67,20 @@ class Tensor(Placed, torch.Tensor):  # type: ignore[misc]
         scatter: bool = False,
         mesh: object = None,
     ) -> "Tensor":
+        """Does what `reduce` does, in place. Only the forms that keep the shape are allowed.
+
+        Args:
+            dims: A dimension of the mesh, or several. An empty sequence means all.
+            reduction: As for `reduce`.
+            scatter: Must be True for "stack", and False for the others.
+            mesh: Must be None.
+
+        Returns:
+            An alias of this Tensor.
+
+        Raises:
+            ValueError: The shape would change. The errors of `reduce` apply too.
+        """
         if scatter != (reduction == "stack"):
             raise ValueError(
                 f"reduce_ must keep the shape, and {reduction!r} with scatter={scatter} does not"
@@ -48,12 +88,35 @@ class Tensor(Placed, torch.Tensor):  # type: ignore[misc]
         return self.reduce(dims, reduction, scatter, mesh, out=self)
 
     def to_mesh(self, mesh: object, stream: Stream | None = None) -> "Tensor":
-        """A copy on another mesh. Ranks pair up by dimension name, and new dimensions repeat it."""
+        """Copies the Tensor to another view of the same proc mesh.
+
+        Ranks pair up by the names of their dimensions, and the target's other dimensions repeat the
+        data.
+
+        Args:
+            mesh: The target, a `DeviceMesh` or a `ProcMesh`.
+            stream: The stream that the copy belongs to. The default is the active one.
+
+        Returns:
+            The copy.
+
+        Raises:
+            ValueError: The target has another engine, or lacks one of the source's dimensions at
+                the same size.
+            TypeError: The Tensor requires grad, or cannot be used on the active stream.
+        """
         copy: Tensor = self.slice_mesh().to_mesh(mesh, stream)
         return copy
 
     def slice_mesh(self, **dims: int | slice) -> Any:
-        """Some ranks' shards, to be given to `to_mesh`."""
+        """Picks the ranks whose tensors a following `to_mesh` will send.
+
+        Args:
+            **dims: For a dimension's name, an int, which removes it, or a slice, which keeps it.
+
+        Returns:
+            An object whose only method is `to_mesh(mesh, stream=None)`.
+        """
         return MeshSliceTensor(self, self.mesh.slice(**dims))
 
     @classmethod
@@ -97,6 +160,7 @@ class MeshSliceTensor:
         self._mesh = mesh
 
     def to_mesh(self, mesh: Any, stream: Stream | None = None) -> Tensor:
+        """Copies the picked ranks' tensors to `mesh`, on `stream`, as `Tensor.to_mesh` does."""
         copy: Tensor = copy_to_mesh(self._tensor, self._mesh, mesh, stream)
         return copy
 

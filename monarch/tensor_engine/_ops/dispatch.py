@@ -1,4 +1,11 @@
-"""The way of one aten op: predict it, check its arguments, name its results, and issue it."""
+"""The way of one aten op: predict it, check its arguments, name its results, and issue it.
+
+The op and the form of its arguments make a key, under which its `OpPrediction` is kept. So only the
+first use of a form runs torch's meta kernel. An op runs on the mesh of its first Tensor, or else on
+the active one. It never waits for data, and misuse raises before anything is sent.
+
+Every op takes this path, so it makes as few Python calls as it can.
+"""
 
 import warnings
 from collections.abc import Sequence

@@ -1,4 +1,11 @@
-"""One stream of one rank: a thread that runs its commands in order."""
+"""One stream of one rank: a thread that runs its commands in order.
+
+It holds values by ref. A command that raises is reported, and leaves no value for its outputs or
+for any alias of what it writes. A command that lacks an input does the same, without a report.
+Either way the stream goes on; only an error in the engine itself, or `PeersStranded`, ends it.
+
+A stream waits for another only at a `Take` or a `Fence`.
+"""
 
 import traceback
 from collections import deque

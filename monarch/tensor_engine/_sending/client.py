@@ -1,4 +1,9 @@
-"""The controller's line to an engine's ranks, which are ordinary actors."""
+"""The controller's client for an engine's ranks, each of which has an ordinary actor.
+
+A batch is one actor call, so it has the runtime's order and delivery. The first actor to end is the
+engine's *loss*: the others are stopped, later batches are not sent, and every wait from then on
+raises DeviceException. The owner's supervision is not told.
+"""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,16 @@
-"""One proc mesh's engine: batches commands, keeps within reach of the ranks, and fences."""
+"""One proc mesh's engine: it batches commands, keeps within reach of the ranks, and fences.
+
+Commands reach every rank in the order in which they were submitted, and exactly once: a batch that
+Ctrl-C left in doubt goes again, and ranks skip a number that they have had. A batch leaves when it
+has `BATCH_OPS` commands, at a fence, or after a short delay.
+
+About every `WINDOW_OPS` commands an `Acknowledge` closes a *window*. Once all ranks have answered
+it, its history is retired. The controller waits while more than `WINDOWS_AHEAD_MAX` are open, which
+bounds the memory at both ends.
+
+Every rank answers a *fence*, so its replies hold all the failures that the fetched value can depend
+on. Where data has crossed from another stream, the fence first waits for a `Mark` on that one.
+"""
 
 import itertools
 import threading

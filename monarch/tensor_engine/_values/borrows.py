@@ -1,4 +1,9 @@
-"""Lending a Tensor's memory to another stream, and dropping it."""
+"""Lending a Tensor's memory to another stream, and dropping it.
+
+A loan is two hand-offs on each rank, each a `Give` and a `Take`: out to the borrower, and back. In
+between, a storage has either readers or one writer, which `misuse` enforces. The controller never
+waits. A loan begins and ends under the same recording, so that a replay has both halves.
+"""
 
 import warnings
 from typing import Any, Self
@@ -93,11 +98,16 @@ class Loan:
 
 
 class Borrow:
+    """A stream's use of another's Tensor. It ends with `drop()`, or with its `with` block."""
+
     def __init__(self, loan: Loan) -> None:
         self._loan = loan
 
     def drop(self) -> None:
-        """Drops the borrowed Tensor and its views. The lender waits for their last use."""
+        """Ends the borrow, and drops the borrowed Tensor and its views.
+
+        The lender's stream waits for their last use; the script does not.
+        """
         self._loan.end()
 
     def __enter__(self) -> Self:

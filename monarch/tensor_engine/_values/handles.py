@@ -1,4 +1,11 @@
-"""The controller's record of each value on the ranks."""
+"""The controller's record of each value on the ranks.
+
+A `Handle` is one ref with one layout, and any number of Tensors may share it. Handles whose values
+share memory share a `Storage`, which is what is lent, dropped or failed by a write.
+
+A handle frees its ref when it is collected. That may happen on any thread, at any moment, so it
+only adds to a bin: it takes no lock and sends nothing.
+"""
 
 import sys
 from collections.abc import Callable

@@ -1,4 +1,10 @@
-"""Holding commands back: for one batch, for replay, or only to see what they would do."""
+"""Holding commands back: for one batch, for replay, or only to see what they would do.
+
+While a recording is in force, it gets this thread's commands in the engine's place, and nothing is
+sent. It owns the handles that are made meanwhile, so their frees keep their places among its steps,
+and it holds on to those that it uses from outside. If its steps will never run under those refs,
+`disown` marks what it made as dropped.
+"""
 
 import weakref
 from collections.abc import Sequence

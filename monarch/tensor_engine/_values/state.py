@@ -1,4 +1,9 @@
-"""What is active on this thread."""
+"""What is active on this thread: the mesh, the stream and the recording.
+
+Activations nest, and the newest of each kind is in force. Torch's modes are pushed exactly while a
+mesh is. Each change is kept with autograd's sequence number, so that a backward node can find where
+its forward ran.
+"""
 
 import bisect
 import contextlib

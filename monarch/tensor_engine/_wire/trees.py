@@ -35,7 +35,16 @@ def in_order(tree: Any, kinds: tuple[type, ...]) -> list[Any]:
 
 
 def flatten(tree: Any, cond: Callable[[Any], bool]) -> tuple[list[Any], Callable[[Any], Any]]:
-    """The leaves that meet `cond`, and a function that rebuilds the tree around others."""
+    """Picks some leaves out of a tree of lists, tuples and dicts.
+
+    Args:
+        tree: The tree.
+        cond: Takes a leaf, and says whether to pick it.
+
+    Returns:
+        The picked leaves, and a function that takes as many values and rebuilds the tree with those
+        in their places.
+    """
     leaves, structure = tree_flatten(tree)
     chosen = [index for index, leaf in enumerate(leaves) if cond(leaf)]
     others = {index: leaves[index] for index in set(range(len(leaves))).difference(chosen)}
