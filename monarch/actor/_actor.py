@@ -6,20 +6,29 @@ from collections.abc import Generator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
+from monarch._public import public
+
 if TYPE_CHECKING:
     from monarch.actor._host_mesh import HostMesh
     from monarch.runtime.proc import Future
 
 
+@public("monarch.actor")
 class Actor:
-    """Subclass it, mark methods with `@endpoint`, and pass the class to `ProcMesh.spawn`.
+    """The base class of actors: objects that live in a proc (a process) and are called by message.
+    Subclass it, mark methods with `@endpoint`, and pass the class to `ProcMesh.spawn`.
 
-    Two optional methods, sync or async, take part in an actor's life:
-    `__supervise__(self, failure)` and `__cleanup__(self, exc)`. See docs/failures.md.
+    A subclass may define two more methods, sync or async, which docs/failures.md describes:
+
+    - `__supervise__(self, failure)` gets a `MeshFailure` when a mesh that this actor spawned fails.
+      A truthy result means that it has been handled; otherwise this actor fails too.
+    - `__cleanup__(self, exc)` runs as the actor ends. `exc` is None for a stop, and an exception
+      for a failure.
     """
 
     @cached_property
     def logger(self) -> logging.Logger:
+        """The `logging.Logger` that is named after this actor's module and class."""
         return logging.getLogger(f"{type(self).__module__}.{type(self).__name__}")
 
     if TYPE_CHECKING:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, Self
 
+from monarch._public import public
 from monarch.runtime.proc.calling import Claim, Queue
 
 
@@ -10,27 +11,39 @@ class _Event(NamedTuple):
     reason: str
 
 
+@public("monarch.actor")
 class ProcEvent(_Event):
-    """`ProcEvent.Crashed` or `ProcEvent.Stopped`: a pair of rank and reason."""
+    """An event from `ProcMesh.monitor()`, which is a `ProcEvent.Crashed` or a `ProcEvent.Stopped`.
+
+    Attributes:
+        rank: The proc's rank in its mesh.
+        reason: Text that says what happened.
+    """
 
     Crashed: "type[ProcEvent]"
     Stopped: "type[ProcEvent]"
 
 
+@public("monarch.actor")
 class Crashed(ProcEvent):
-    """The proc died, or an actor on it failed."""
+    """The event that the proc at `rank` died, or an actor on it failed, for `reason`."""
 
 
+@public("monarch.actor")
 class Stopped(ProcEvent):
-    """The proc ended on request."""
+    """The event that the proc at `rank` ended on request, for `reason`."""
 
 
-ProcEvent.Crashed = Crashed
-ProcEvent.Stopped = Stopped
+# Only ProcEvent is exported, so pickle must find these two through it.
+ProcEvent.Crashed, Crashed.__qualname__ = Crashed, "ProcEvent.Crashed"
+ProcEvent.Stopped, Stopped.__qualname__ = Stopped, "ProcEvent.Stopped"
 
 
 class Monitor:
-    """Ends when the mesh has stopped."""
+    """An async iterator of the `ProcEvent`s of one proc mesh, from `ProcMesh.monitor()`.
+
+    It begins with any earlier crashes, and ends when the mesh has stopped.
+    """
 
     def __init__(self, events: Queue) -> None:
         self._events = events
