@@ -17,10 +17,10 @@ import torch
 from torch.profiler import ProfilerAction
 
 from monarch.opaque_object import OpaqueObject
-from monarch.tensor_engine._link import block_on
-from monarch.tensor_engine._remote import Remote
-from monarch.tensor_engine._state import state
-from monarch.tensor_engine._worker.stream import StreamRunner, running_stream
+from monarch.tensor_engine._calls.remote import Remote
+from monarch.tensor_engine._rank.stream import StreamRunner, running_stream
+from monarch.tensor_engine._sending.client import block_on
+from monarch.tensor_engine._values.state import state
 
 __all__ = ["Schedule", "profile", "record_function"]
 
@@ -29,7 +29,15 @@ _RECORDING = (ProfilerAction.RECORD, ProfilerAction.RECORD_AND_SAVE)
 
 
 class Schedule(NamedTuple):
-    """Counts of steps, as for `torch.profiler.schedule`."""
+    """Says which steps a `profile` records, as `torch.profiler.schedule` does.
+
+    Args:
+        wait: The idle steps with which each cycle begins.
+        warmup: The steps after those, which are profiled and discarded.
+        active: The steps after those, which are kept.
+        repeat: The number of cycles, or 0 for no limit.
+        skip_first: The steps before the first cycle.
+    """
 
     wait: int
     warmup: int
@@ -39,7 +47,19 @@ class Schedule(NamedTuple):
 
 
 class profile:
-    """Profiles the active mesh and stream. Other arguments are `torch.profiler.profile`'s."""
+    """Profiles the active mesh and stream during a `with` block. Leaving the block waits until each
+    rank has written its Chrome trace, `trace_<rank>.json`.
+
+    Args:
+        on_trace_ready: The folder for the traces, on each rank's own host.
+        schedule: Which steps to record. The default is all.
+        **options: Passed to `torch.profiler.profile` on each rank.
+
+    Raises:
+        TypeError: `on_trace_ready` is not a path, `schedule` is not a `Schedule`, or torch has no
+            such option.
+        ValueError: The schedule has no active step, or a negative count.
+    """
 
     def __init__(
         self,
@@ -55,29 +75,40 @@ class profile:
         if schedule is not None and (schedule.active < 1 or min(schedule) < 0):
             raise ValueError(f"{schedule} needs an active step, and no negative count")
         inspect.signature(torch.profiler.profile).bind(**options)
-        self._session: Any = None
+        self._running: Any = None
         self._arguments = (os.fspath(on_trace_ready), schedule, options)
 
     def __enter__(self) -> Self:
-        self._session = OpaqueObject(_Session, *self._arguments)
+        self._running = OpaqueObject(_RankProfile, *self._arguments)
         return self
 
     def step(self) -> None:
-        if self._session is None:
+        """Moves the schedule on by one step, in order with the stream's ops.
+
+        Raises:
+            RuntimeError: It is called outside the `with` block.
+        """
+        if self._running is None:
             raise RuntimeError("a profile takes steps only inside its `with` block")
-        with self._session.stream.activate():
-            self._session.call_method("step", "inspect")
+        with self._running.stream.activate():
+            self._running.call_method("step", "inspect")
 
     def __exit__(self, *_: object) -> None:
         """Waits until `trace_<rank>.json` is written."""
-        session, self._session = self._session, None
-        with session.mesh.activate(), session.stream.activate():
-            block_on(Remote(_stop, "inspect", "profile").call(session))
+        running, self._running = self._running, None
+        with running.mesh.activate(), running.stream.activate():
+            block_on(Remote(_stop, "inspect", "profile").call(running))
 
 
 @contextlib.contextmanager
 def record_function(name: str, args: str | None = None) -> Iterator[None]:
-    """Labels the block's ops on the active mesh and stream."""
+    """Labels the ops of a `with` block in the profiles of the active mesh and stream. With no
+    active mesh, it is `torch.profiler.record_function`.
+
+    Args:
+        name: The label.
+        args: Text that torch's profiler keeps with it.
+    """
     if state.mesh is None:
         with torch.profiler.record_function(name, args):
             yield
@@ -93,10 +124,10 @@ def record_function(name: str, args: str | None = None) -> Iterator[None]:
 # The rest runs on the workers.
 
 
-class _Session:
+class _RankProfile:
     def __init__(self, folder: str, schedule: Schedule | None, options: dict[str, Any]) -> None:
         self._stream = stream = running_stream()
-        self._path = Path(folder, f"trace_{stream.worker.rank}.json")
+        self._path = Path(folder, f"trace_{stream.rank.number}.json")
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._action = schedule and torch.profiler.schedule(**schedule._asdict())
         self._steps = 0
@@ -114,7 +145,7 @@ class _Session:
                 _torch_profiler_taken.release()
                 raise
         else:
-            stream.worker.on_results.append(self._on_results)
+            stream.rank.on_results.append(self._on_results)
             stream.profile = self
 
     def step(self) -> None:
@@ -129,14 +160,14 @@ class _Session:
             finally:
                 _torch_profiler_taken.release()
         else:
-            self._stream.worker.on_results.remove(self._on_results)
+            self._stream.rank.on_results.remove(self._on_results)
             self._stream.profile = None
         self._path.write_text(json.dumps(self._trace | {"traceEvents": self._events}))
 
     def add(self, name: str, start_s: float) -> None:
         self._last_s = end_s = self._stream.device.now()
         if self._action is None or self._action(self._steps) in _RECORDING:
-            place = {"pid": self._stream.worker.rank, "tid": self._stream.name}
+            place = {"pid": self._stream.rank.number, "tid": self._stream.name}
             times = {"ts": start_s * 1e6, "dur": (end_s - start_s) * 1e6}
             self._events.append({"name": name, "ph": "X", **place, **times})
 
@@ -158,9 +189,9 @@ class _Label:
 
     def end(self) -> None:
         self._torch.__exit__(None, None, None)
-        if session := running_stream().profile:
-            session.add(self._name, self._start_s)
+        if running := running_stream().profile:
+            running.add(self._name, self._start_s)
 
 
-def _stop(session: Any) -> None:
-    session.value.stop()
+def _stop(running: Any) -> None:
+    running.value.stop()

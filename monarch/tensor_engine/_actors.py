@@ -1,58 +1,24 @@
 """Where the engine meets proc meshes and actors."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-from monarch.actor._proc_mesh import ProcMesh
 from monarch.runtime.errors import SupervisionError
-from monarch.runtime.proc import Instance, Proc, context
+from monarch.runtime.proc import Instance
 from monarch.runtime.proc.serving import gate_id
-from monarch.runtime.roster import ProcRoster, Target
+from monarch.runtime.roster import Target
 from monarch.runtime.util import Payload
-from monarch.tensor_engine import _fetch, _propagation
-from monarch.tensor_engine._cargo import Cargo
-from monarch.tensor_engine._commands import GATE
-from monarch.tensor_engine._dispatch import issue
-from monarch.tensor_engine._engine import Engine
-from monarch.tensor_engine._link import Link
-from monarch.tensor_engine._mesh import DeviceMesh
-from monarch.tensor_engine._propagation import Prediction
-from monarch.tensor_engine._recording import refuse_fetch
-from monarch.tensor_engine._state import state
-from monarch.tensor_engine._tensor import Tensor
+from monarch.tensor_engine._calls import fetch, propagation
+from monarch.tensor_engine._calls.arguments import Arguments
+from monarch.tensor_engine._calls.propagation import Prediction
+from monarch.tensor_engine._objects.mesh import DeviceMesh
+from monarch.tensor_engine._objects.spawning import Engines, spawn_tensor_engine
+from monarch.tensor_engine._objects.tensor import Tensor
+from monarch.tensor_engine._values.issuing import issue, refuse_fetch
+from monarch.tensor_engine._values.state import state
+from monarch.tensor_engine._wire.commands import OpenGate
 
-
-class _Engines:
-    """Those that this proc drives: one for each proc mesh, until it exits or ranks are replaced."""
-
-    def __init__(self, proc: Proc) -> None:
-        self._engines: dict[object, Engine] = {}
-
-    def on(self, owner: Instance, procs: ProcRoster) -> Engine:
-        key = (procs.launch, *sorted(procs.replaced.items()))
-        self._engines = {
-            its_key: engine
-            for its_key, engine in self._engines.items()
-            # A lost one stays, to say why, until its own mesh is asked for no more.
-            if not engine.exited
-            and (its_key == key or engine.link.loss is None)
-            and not engine.link.is_over
-        }
-        if key not in self._engines:
-            self._engines[key] = Engine(partial(Link, owner, procs))
-        return self._engines[key]
-
-
-def spawn_tensor_engine(proc_mesh: ProcMesh) -> DeviceMesh:
-    """A mesh for tensors, with the same ranks and dimensions."""
-    if not isinstance(proc_mesh, ProcMesh):
-        raise TypeError(f"expected a ProcMesh or a DeviceMesh, not {proc_mesh!r}")
-    owner = context.speaker(proc_mesh._home)
-    with owner.proc.mailbox.lock:
-        proc_mesh._require_running()
-        engine = owner.proc.feature(_Engines).on(owner, proc_mesh._roster)
-    return DeviceMesh(engine, proc_mesh._shape)
+__all__ = ["hand_over", "spawn_tensor_engine"]
 
 
 def hand_over(
@@ -70,54 +36,47 @@ def hand_over(
     Returns an rref's result; or for a call that is answered, a wrapper for its Futures.
     """
     refuse_fetch("an actor's call with Tensors")
-    _propagation.check_mode(propagate)
+    propagation.check_mode(propagate)
     if rref and not callable(propagate) and propagate != "inspect":
         raise NotImplementedError(f'rref on {name} needs propagate=a_function or "inspect"')
-    cargo, roster = Cargo(name, pickle), target.roster
-    if cargo.handles:
-        mesh = cargo.handles[0].storage.lane.mesh
+    arguments, roster = Arguments(name, pickle), target.roster
+    if arguments.handles:
+        mesh = arguments.handles[0].storage.site.mesh
     else:
-        mesh = DeviceMesh(sender.proc.feature(_Engines).on(sender, roster.procs), target.shape)
+        mesh = DeviceMesh(sender.proc.feature(Engines).on(sender, roster.procs), target.shape)
     engine = mesh._engine
     ranks = DeviceMesh(engine, target.shape)
     if (
         engine.is_mock
-        or engine.link.procs.launch != roster.procs.launch
+        or engine.client.procs.launch != roster.procs.launch
         or not mesh._includes(ranks)
     ):
         raise ValueError(f"{name} was given Tensors on {mesh}, which is not where its actors are")
     if rref and len(ranks) != len(mesh):
         raise ValueError(f"rref on {name} needs an actor on every rank of its Tensors' {mesh}")
-    lane = mesh._lane(state.stream)
-    cargo.check(lane, ranks)
+    site = mesh._site(state.stream)
+    arguments.check(site, ranks)
     prediction = Prediction()
     if callable(propagate):
-        tensors = [value for value in cargo.values if isinstance(value, Tensor)]
-        prediction = _propagation.by_propagator(propagate, lane, cargo, tensors, {})
-        cargo.check(lane, ranks, prediction.mutated)
+        tensors = [value for value in arguments.values if isinstance(value, Tensor)]
+        prediction = propagation.by_propagator(propagate, site, arguments, tensors, {})
+        arguments.check(site, ranks, prediction.mutated)
     elif propagate != "inspect":
-        cargo.may_be_written()
+        arguments.may_be_written()
     if not rref:
         prediction = Prediction(None, prediction.mutated)
-    outputs, result = prediction.realize(lane, cargo)
-    gate = gate_id(engine.link.key, next(engine.numbers))
-    details = (
-        cargo.task(prediction.outputs, prediction.mutated),
-        rref,
-        gate,
-        roster.key,
-        roster.rekeyed,
-    )
+    outputs, result = prediction.realize(site, arguments)
+    gate = gate_id(engine.client.key, next(engine.numbers))
+    task = arguments.task(prediction.outputs, prediction.mutated)
     engine.require_running()
-    guard = None if rref or not is_answered else _fetch.input_guard(lane, cargo)
+    guard = None if rref or not is_answered else fetch.input_guard(site, arguments)
     bounced = None
     try:
-        send(cargo.payload, gate)
+        send(arguments.payload, gate)
     except SupervisionError as error:
         bounced = error  # the living ones have it, and wait at the gate
-    issue(
-        ranks._lane(lane.stream), GATE, cargo.handles, outputs, prediction.written(cargo), *details
-    )
+    written, details = prediction.written(arguments), (task, rref, gate, roster.key, roster.rekeyed)
+    issue(ranks._site(site.stream), OpenGate, arguments.handles, outputs, written, *details)
     engine.flush()
     if bounced is not None:
         raise bounced

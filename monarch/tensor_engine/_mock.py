@@ -1,4 +1,4 @@
-"""A mesh with no workers, on which every check of the controller's still applies."""
+"""A mesh with no ranks, on which every check of the controller's still applies."""
 
 import random
 import threading
@@ -10,11 +10,12 @@ import cloudpickle
 from monarch.runtime.proc import resolved
 from monarch.runtime.seam import Threads
 from monarch.shape import Shape
-from monarch.tensor_engine._engine import Engine
-from monarch.tensor_engine._mesh import DeviceMesh
+from monarch.tensor_engine._objects.mesh import DeviceMesh
+from monarch.tensor_engine._sending.engine import Engine
+from monarch.tensor_engine._wire.commands import Reply
 
 
-class _NoWorkers:
+class _NoRanks:
     stop_timeout_s = None
     loss = None
 
@@ -32,7 +33,7 @@ class _NoWorkers:
 
     def ask(self, batch: object, shape: Shape | None = None, arrivals: bool = False) -> Any:
         replies: Any = resolved(Threads(), {})
-        replies.arrivals = [resolved(Threads(), ([], [None])) for _ in range(len(shape or ()))]
+        replies.arrivals = [resolved(Threads(), Reply([], [None])) for _ in range(len(shape or ()))]
         return replies
 
     def stop(self) -> Any:
@@ -40,9 +41,18 @@ class _NoWorkers:
 
 
 def mock_mesh(hosts: int, gpus: int) -> DeviceMesh:
-    """Its dimensions are `host` and `gpu`. Fetched Tensors are zeros, and functions give None."""
+    """Makes a mesh with no workers, on which only the script's own checks run. Fetched Tensors are
+    zeros, and fetched results of functions are None.
+
+    Args:
+        hosts: The size of its dimension `host`.
+        gpus: The size of its dimension `gpu`.
+
+    Returns:
+        A `DeviceMesh` with an engine of its own.
+    """
     shape = Shape.from_sizes({"host": hosts, "gpu": gpus})
-    link: Any = _NoWorkers(shape)
-    engine = Engine(lambda _: link)
+    client: Any = _NoRanks(shape)
+    engine = Engine(lambda _: client)
     engine.is_mock = True
     return DeviceMesh(engine, shape)
