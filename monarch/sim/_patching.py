@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _in_place: list[tuple[StandIn, Any]] = []  # with what each one displaced
 _INHERITED = object()
 _library_modules: set[str] = set()
+_unsupported_torch: list[str] = []  # why; torch is looked at once, but no simulation may open
 
 
 def _on_new_library(name: str) -> None:
@@ -38,11 +39,17 @@ def _register_torch() -> None:
 
     disk.register_torch(sys.modules["torch"])
     _finders.append(PlainImports(partial(_without_stand_ins, len(STAND_INS))))
-    _torch.register_stand_ins()
+    try:
+        _torch.register_stand_ins()
+    except RuntimeError as error:
+        _unsupported_torch.append(str(error))
+        raise
 
 
 def open_world(world: "World") -> None:
     _generators.notice_libraries(_on_new_library)
+    if _unsupported_torch:
+        raise RuntimeError(*_unsupported_torch)
     open_worlds.append(world)
     if len(open_worlds) == 1:
         _install()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import inspect
 import io
 import pickle
 import struct
@@ -32,6 +33,12 @@ MODULES = [
     "monarch.backends.workers.protocol",
     "monarch.actor._interface",
     "monarch.rdma._requests",
+    "monarch.runtime.proc.pickling.definitions",
+    "monarch.runtime.proc.pickling.sharing",
+    "monarch.tensor_engine._wire.commands",
+    "monarch.tensor_engine._wire.kernel",
+    "monarch.tensor_engine._wire.layout",
+    "monarch.tensor_engine._wire.trees",
 ]
 
 
@@ -48,6 +55,8 @@ def definitions(path):
             if is_record and not name.startswith("_"):
                 kind = f" = {messages.KINDS[value]}" if value in messages.KINDS else ""
                 yield f"{name}({', '.join(value.__annotations__)}){kind}"
+            elif "._wire." in path:  # its plain classes are pickled too
+                yield f"{name}({', '.join(inspect.signature(value).parameters)})"
         elif name.isupper() and not name.startswith("_") and "_MAX" not in name:
             if isinstance(value, struct.Struct):
                 yield f"{name} = {value.format!r}"

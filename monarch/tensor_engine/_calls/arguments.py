@@ -1,6 +1,7 @@
 """The arguments of a user's code, pickled, and what in them must be found on the ranks."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from monarch.runtime.util import Payload
 from monarch.tensor_engine._objects.mesh import RemoteProcessGroup
@@ -12,12 +13,15 @@ from monarch.tensor_engine._values.wrapping import RemoteValue
 from monarch.tensor_engine._wire.commands import GroupSlot, Task
 from monarch.tensor_engine._wire.layout import Predicted
 
+T = TypeVar("T")
+
 
 class Arguments:
     def __init__(self, name: str, pickle: Callable[[], Payload]) -> None:
         self.name = name
         self.values: list[RemoteValue] = []
         self.groups: list[RemoteProcessGroup] = []
+        self._slots: dict[int, int] = {}
         outer, state.arguments = state.arguments, self
         try:
             with locally():
@@ -27,12 +31,17 @@ class Arguments:
         self.handles: list[Handle] = [value._handle for value in self.values]
 
     def add(self, value: RemoteValue) -> int:
-        self.values.append(value)
-        return len(self.values) - 1
+        return self._slot(self.values, value)
 
     def add_group(self, group: RemoteProcessGroup) -> GroupSlot:
-        self.groups.append(group)
-        return GroupSlot(len(self.groups) - 1)
+        return GroupSlot(self._slot(self.groups, group))
+
+    def _slot(self, listed: list[T], item: T) -> int:
+        """A message may be pickled more than once, and must then name the same slots."""
+        slot = self._slots.setdefault(id(item), len(listed))
+        if slot == len(listed):
+            listed.append(item)
+        return slot
 
     def check(self, site: Site, ranks: EngineMesh, mutated: Sequence[int] = ()) -> None:
         """The values belong on `site`, and the code runs on `ranks`."""

@@ -6,7 +6,7 @@ from typing import Any, Self, cast
 import torch
 
 from monarch._public import public
-from monarch.runtime.proc.serving import gates
+from monarch.runtime.proc.pickling import supplied
 from monarch.tensor_engine._values.handles import Handle
 from monarch.tensor_engine._values.issuing import issue
 from monarch.tensor_engine._values.sites import Dims, EngineMesh
@@ -107,7 +107,7 @@ class DeviceMesh(EngineMesh):
 
     def __reduce__(self) -> tuple[Any, ...]:
         carry(self)
-        return gates.supplied, (self._shape,)
+        return supplied, (self._shape,)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -189,7 +189,7 @@ class RemoteProcessGroup:
         self.device_mesh._engine.bin.add(None, DropGroup(self._spec.id))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return gates.supplied, (carry(self).add_group(self),)
+        return supplied, (carry(self).add_group(self),)
 
     def __repr__(self) -> str:
         return f"<RemoteProcessGroup {self.dims} of {self.device_mesh}>"

@@ -9,7 +9,8 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from monarch.runtime.messages import INTERNAL
-from monarch.runtime.proc.serving import Gates, supplying
+from monarch.runtime.proc.pickling import supplying
+from monarch.runtime.proc.serving import Gates
 from monarch.shape import Shape
 from monarch.tensor_engine._rank import groups as process_groups
 from monarch.tensor_engine._rank import tensors

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from monarch.runtime.proc.serving import gates
+from monarch.runtime.proc.pickling import NeedsGate, supplied
 from monarch.tensor_engine._values.handles import Handle
 from monarch.tensor_engine._values.state import state
 
@@ -25,7 +25,7 @@ class RemoteValue:
     _handle: Handle
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return gates.supplied, (carry(self).add(self),)
+        return supplied, (carry(self).add(self),)
 
 
 def wrap_as(cls: C) -> C:
@@ -46,7 +46,7 @@ def wrap(handle: Handle) -> Any:
 def carry(value: object) -> Any:
     """The arguments of the call that is being pickled."""
     if state.arguments is None:
-        raise gates.NeedsGate(
+        raise NeedsGate(
             f"a {type(value).__name__} lives on the workers, and can be given only to a remote"
             " function or an actor there. For a copy of its data, use fetch_shard or inspect."
         )

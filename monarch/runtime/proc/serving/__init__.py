@@ -10,6 +10,7 @@ Lock: cells decide with it held. Runners never hold it, and the methods of a cel
 take it for themselves.
 """
 
+from monarch.runtime.proc.serving import gates
 from monarch.runtime.proc.serving.cell import Cell
 from monarch.runtime.proc.serving.cells import Cells
 from monarch.runtime.proc.serving.executor import Executor
@@ -25,5 +26,6 @@ __all__ = [
     "Gates",
     "LoopRunner",
     "gate_id",
+    "gates",
     "is_async",
 ]
