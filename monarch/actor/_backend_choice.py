@@ -11,6 +11,7 @@ from monarch._public import public
 from monarch.runtime.nodes import Controller
 from monarch.runtime.proc import Future, Instance, context, resolved
 from monarch.runtime.settings import settings
+from monarch.runtime.util import uninterrupted
 
 if TYPE_CHECKING:
     from monarch.backends.programs import ControllerProcess
@@ -187,6 +188,7 @@ def shutdown_context() -> Future[None]:
     return process.shut_down(settings.stop_timeout)
 
 
+@uninterrupted
 def _start_controller(workers: Sequence[str] = (), tls: tuple[str, str] | None = None) -> Instance:
     from monarch.backends.programs import ControllerProcess
 

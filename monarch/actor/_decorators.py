@@ -1,6 +1,7 @@
 """`@endpoint` and its relatives."""
 
 import functools
+import inspect
 from collections.abc import Callable, Coroutine
 from typing import (
     TYPE_CHECKING,
@@ -8,7 +9,6 @@ from typing import (
     Concatenate,
     Generic,
     Literal,
-    NoReturn,
     ParamSpec,
     Protocol,
     TypeVar,
@@ -29,8 +29,8 @@ R = TypeVar("R")
 
 @public("monarch.actor")
 class EndpointProperty(EndpointFunction, Generic[P, R]):
-    """The class attribute that `@endpoint` makes of a method. It cannot be called directly; on a
-    spawned mesh, the same name gives an `Endpoint`.
+    """The class attribute that `@endpoint` makes of a method. On a spawned mesh, the same name
+    gives an `Endpoint`. Only a method that overrides it can call it directly, through `super()`.
     """
 
     def __init__(
@@ -45,15 +45,29 @@ class EndpointProperty(EndpointFunction, Generic[P, R]):
         self._explicit_response_port = explicit_response_port
         self.__doc__ = method.__doc__
 
-    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        if args and self._is_overridden_in(type(args[0])):  # as in `Base.setup(self)`
+            return self._method(*args, **kwargs)
         raise TypeError(
             f"endpoint {self._method.__qualname__} cannot be called directly. Call it through a"
             " mesh, as in mesh.name.call(...), or move its body into a plain method."
         )
 
+    def _is_overridden_in(self, cls: type) -> bool:
+        names = [name for base in cls.__mro__ for name, it in vars(base).items() if it is self]
+        return any(inspect.getattr_static(cls, name) is not self for name in names)
+
     if TYPE_CHECKING:
 
         def __get__(self, instance: object, owner: object = None) -> Endpoint[P, R]: ...
+
+    else:
+
+        def __get__(self, instance, owner=None):
+            # An instance reaches an endpoint that its class overrides only through `super()`.
+            if instance is not None and self._is_overridden_in(type(instance)):
+                return functools.partial(self._method, instance)
+            return self
 
 
 class _Decorator(Protocol):

@@ -63,7 +63,8 @@ def _lookup(cls: type, name: str) -> object:
 
 def parameters_of(method: Callable[..., Any]) -> Parameters:
     try:
-        parameters = inspect.signature(method).parameters.values()
+        # A decorator may supply or take arguments, so only its own signature can be trusted.
+        parameters = inspect.signature(method, follow_wrapped=False).parameters.values()
     except (TypeError, ValueError):
         return None
     return without_first(tuple((p.name, int(p.kind), p.default is not p.empty) for p in parameters))

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, cast, get_origin
 
 from monarch._public import public
 from monarch.actor import _tensors
@@ -78,6 +78,7 @@ class ProcMesh(Mesh[OwnedProcs]):
         """
         if not isinstance(name, str):
             raise TypeError(f"spawn takes a name first, then the class; got {name!r}")
+        Class = get_origin(Class) or Class  # of `Box[int]`
         if not (isinstance(Class, type) and issubclass(Class, Actor)):
             raise ValueError(f"{Class!r} must subclass monarch.actor.Actor to be spawned")
         constructor = () if Class.__init__ is object.__init__ else parameters_of(Class.__init__)

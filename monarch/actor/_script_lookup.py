@@ -23,7 +23,7 @@ class ScriptLookup(Actor):
 
 def _ask_controller(name: str) -> object:
     running = context.running()
-    if running is None or running.proc.mailbox.is_locked():
+    if running is None or running.proc.is_inherited or running.proc.mailbox.is_locked():
         return None
     with without_loop():
         return singleton("monarch.script", ScriptLookup).definition.call_one(name).get()

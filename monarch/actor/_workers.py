@@ -1,6 +1,7 @@
 """Workers, which lend their machines as hosts, and attaching to them. See docs/clusters.md."""
 
 import os
+import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -41,6 +42,13 @@ class Worker:
         self._server = _backend_choice.start_worker(address, tls, token_text, self.ended.resolve)
         self.address = self._server.address
 
+    def pass_notices_on(self) -> None:
+        """Makes a scheduler's signals go to the procs, unless this program handles them itself."""
+        if threading.current_thread() is threading.main_thread():
+            for number in self._server.NOTICES:
+                if signal.getsignal(number) is signal.SIG_DFL:
+                    signal.signal(number, lambda number, _: self._server.give_notice(number))
+
     def wait(self) -> None:
         """Until a client shuts it down. If this is interrupted, its procs end first."""
         try:
@@ -71,7 +79,9 @@ def run_worker_loop_forever(
         OSError: It cannot listen at that address.
         RuntimeError: It was called inside a Simulation, which needs no workers.
     """
-    Worker(address, ca, private_key).wait()
+    worker = Worker(address, ca, private_key)
+    worker.pass_notices_on()
+    worker.wait()
     if threading.current_thread() is not threading.main_thread():
         sys.stdout.flush()
         os._exit(0)

@@ -1,6 +1,5 @@
 """`monarch worker`."""
 
-import signal
 import sys
 
 import click
@@ -31,7 +30,7 @@ def worker(listen: str, ca: str | None, private_key: str | None, token_stdin: bo
         raise click.ClickException(
             " ".join([str(error), *getattr(error, "__notes__", ())])
         ) from None
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    running.pass_notices_on()
     click.echo(f"monarch worker listening at {running.address}")
     running.wait()
 

@@ -41,7 +41,7 @@ def _next_pause(
                 return
 
     with ranks.lock:
-        future._wakers.append(check)
+        future._add_waker(check, None)
         ranks.watchers.append(check)
         reception.relays += 1
         check()
@@ -49,6 +49,6 @@ def _next_pause(
         return either.get(timeout)
     finally:
         with ranks.lock:
-            future._wakers.remove(check)
+            future._remove_waker(check, None)
             ranks.watchers.remove(check)
             reception.relays -= 1

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import os
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -47,6 +48,7 @@ class Traps:
 
 
 _traps_var: ContextVar[Traps | None] = ContextVar("monarch_traps", default=None)
+os.register_at_fork(after_in_child=lambda: _traps_var.set(None))  # a fork is no part of the call
 
 
 def pause() -> None:

@@ -163,6 +163,13 @@ class StopLaunch(NamedTuple):
     budget_s: float
 
 
+@_kind(30)
+class Kill(NamedTuple):
+    """Its owner has given that proc up, so it must not run on."""
+
+    proc: str
+
+
 class Audience(NamedTuple):
     """The ranks that a cast is for: a slice, less those that get it directly."""
 
@@ -344,3 +351,7 @@ class Flatten(NamedTuple):
 class AnswerAgain(NamedTuple):
     origin: str
     id: int
+
+
+# The kinds whose payload is a pickle.
+PICKLED_KINDS: Final = frozenset({CALL, SPAWN, REPLY, KINDS[Launch], KINDS[Relay], KINDS[Cast]})

@@ -190,8 +190,9 @@ class SimProc(Node, Backend):
     def exit(self, code: int) -> None:
         self.world.scheduler.after(0, self, partial(self.die, code))
 
-    def interrupt_controller(self, failure: MeshFailure) -> None:
-        self.world.interrupt(UnhandledFailure(failure))
+    def interrupt_controller(self, failure: MeshFailure, is_over: bool) -> None:
+        if not is_over:
+            self.world.interrupt(UnhandledFailure(failure))
 
     def sleep(self, seconds: float, reason: object = "a sleep to end") -> None:
         self.world.sleep(nanoseconds(seconds * self.world.injector.slowdown(self.id)), reason)

@@ -5,6 +5,7 @@ import atexit
 import contextlib
 import inspect
 import math
+import os
 import re
 import sys
 import warnings
@@ -32,6 +33,7 @@ from monarch.sim._network import Network
 from monarch.sim._observer import DEFAULT_CALL_TIME_S, CallTime
 from monarch.sim._process_state import ProcessState
 from monarch.sim._scheduler import NS_PER_S, nanoseconds
+from monarch.sim._stand_ins.registry import open_worlds
 from monarch.sim._waits import users_stack_level
 from monarch.sim._world import World
 
@@ -312,3 +314,15 @@ def _require_seconds(what: str, seconds: object) -> float:
 
 async def _awaiting(awaitable: Awaitable[T]) -> T:
     return await awaitable
+
+
+def _leave_in_fork() -> None:
+    """A child that the program forks is a real process, and has no part in any simulation."""
+    global _ambient
+    _leave()
+    _ambient = here.carrier = None
+    for world in open_worlds:
+        world.closed = True
+
+
+os.register_at_fork(after_in_child=_leave_in_fork)

@@ -13,7 +13,7 @@ import socket
 import sys
 import threading
 import time
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 from typing import Any, Final
 
 import msgpack
@@ -55,7 +55,7 @@ class _Visit:
         self._unpacker = msgpack.Unpacker(
             use_list=False, unicode_errors="surrogatepass", strict_map_key=False
         )
-        self._inbox: SimpleQueue[tuple[int, Any]] = SimpleQueue()
+        self._inbox: Queue[tuple[int, Any]] = Queue()
 
     def send(self, message: object, kind: int = _MESSAGE) -> None:
         self._connection.write(new_packer()((kind, message)))

@@ -7,29 +7,18 @@ import signal
 import socket
 import subprocess
 import sys
-import weakref
 from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
 import msgpack
 
 from monarch.backends.net import addresses
-from monarch.backends.system import IoLoop, Timer
+from monarch.backends.system import IoLoop, Timer, close_in_forks, notices
 from monarch.backends.trust import Credentials
 from monarch.runtime import ids
 from monarch.runtime.util import python_command
 
 _END_TIMEOUT_S: Final = 2.0
-_lifelines: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-
-
-def _drop_lifelines() -> None:
-    for lifeline in _lifelines:
-        lifeline.close()
-
-
-# A forked copy would keep the host alive after this process has died.
-os.register_at_fork(after_in_child=_drop_lifelines)
 
 
 class Tenancy(NamedTuple):
@@ -51,8 +40,8 @@ class HostProcess:
         name = f"{socket.gethostname()}-{secrets.token_hex(2)}"
         self.id = tenancy.host if tenancy else ids.host_id(name, address)
         self._lifeline, theirs = socket.socketpair()
-        _lifelines.add(self._lifeline)
-        with listener, theirs:
+        close_in_forks(self._lifeline)
+        with listener, theirs, notices.held_for_children():
             self._lifeline.sendall(
                 msgpack.packb((credentials, self.id, bind, listener.fileno(), tenancy))
             )
@@ -84,6 +73,17 @@ class HostProcess:
         self._on_ended.append(ended)
         self._lifeline.shutdown(socket.SHUT_WR)
         self._signal(signal.SIGCONT)
+
+    def give_notice(self, number: int) -> None:
+        """Its procs get that signal, unless they just have. After SIGTERM, it ends when they do."""
+        with contextlib.suppress(OSError):
+            self._lifeline.send(bytes([number]))
+
+    def when_ended(self, callback: Callable[[], None]) -> None:
+        if self.running:
+            self._on_ended.append(callback)
+        else:
+            callback()
 
     def _signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):

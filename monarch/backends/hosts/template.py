@@ -6,22 +6,26 @@ every descendant and exits.
 """
 
 import contextlib
+import math
 import os
 import select
 import signal
 import socket
 import tempfile
+import time
 from collections.abc import Sequence
 from typing import IO, Any, Final, NamedTuple, NoReturn
 
-from monarch.backends.system import processes
+from monarch.backends.system import notices, processes
 from monarch.runtime.errors import clip
 from monarch.runtime.seam import LaunchSpec, ProcOptions
 from monarch.runtime.util import Payload, new_packer, new_unpacker
 
-# Its messages are (kind, proc, fields). From the agent: SPAWN with a `ProcRequest`, and KILL.
+# Its messages are (kind, proc, fields). From the agent: SPAWN with a `ProcRequest`, KILL, and
+# NOTICE with a signal's number.
 # To the agent: STARTED with the pid, EXITED with an `Exit`, and UNSTARTED with the reason.
-SPAWN, KILL, STARTED, EXITED, UNSTARTED = range(5)
+SPAWN, KILL, NOTICE, STARTED, EXITED, UNSTARTED = range(6)
+_SAME_NOTICE_S: Final = 0.25  # a scheduler signals all of a job's processes within this time
 _READ_BYTES: Final = 1 << 16
 
 
@@ -48,6 +52,8 @@ class Template:
         self._agent = agent
         self._pack = new_packer()
         self._procs: dict[int, tuple[str, IO[bytes]]] = {}  # by pid, with its file for crash stacks
+        self._heard_s: dict[int, float] = {}  # when each notice last came
+        self._ends_with_procs = False
         self._wakeup, self._wakeup_writer = socket.socketpair()
 
     def serve(self) -> tuple[ProcRequest, IO[bytes]]:
@@ -55,10 +61,11 @@ class Template:
         self._wakeup_writer.setblocking(False)
         signal.set_wakeup_fd(self._wakeup_writer.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.signal(signal.SIGTERM, lambda *_: self._end_everything())
+        notices.handle(lambda number, _: self._heard_s.update({number: time.monotonic()}))
         requests = new_unpacker()
         poller = select.poll()
-        for sock in (self._lifeline, self._agent, self._wakeup):
+        poller.register(self._lifeline, getattr(select, "POLLRDHUP", 0))  # the agent reads it
+        for sock in (self._agent, self._wakeup):
             poller.register(sock, select.POLLIN)
         while True:
             ready = {descriptor for descriptor, _ in poller.poll()}
@@ -72,8 +79,12 @@ class Template:
                 for kind, proc, request in requests:
                     if kind == KILL:
                         self._kill(proc)
+                    elif kind == NOTICE:
+                        self._pass_on(request)
                     elif stacks := self._fork(proc):
                         return ProcRequest(*request), stacks
+            if self._ends_with_procs and not self._procs:
+                self._end_everything()
 
     def _receive(self) -> bytes:
         with contextlib.suppress(ConnectionError):
@@ -97,16 +108,25 @@ class Template:
             self._tell_agent(STARTED, proc, pid)
             return None
         signal.set_wakeup_fd(-1)
-        for number in (signal.SIGCHLD, signal.SIGTERM):
-            signal.signal(number, signal.SIG_DFL)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        notices.handle(signal.SIG_DFL)
         os.setpgid(0, 0)
-        processes.die_with_parent()
+        processes.when_parent_dies(signal.SIGKILL)
         processes.adopt_orphans()  # so that the template meets only those of dead procs
         for inherited in (self._lifeline, self._agent, self._wakeup, self._wakeup_writer):
             inherited.close()
         for _, other in self._procs.values():
             other.close()
         return stacks
+
+    def _pass_on(self, number: int) -> None:
+        """Our worker got that signal. If we did too, then so did the procs, and once is enough."""
+        asked_s = time.monotonic()
+        time.sleep(_SAME_NOTICE_S)
+        if self._heard_s.get(number, -math.inf) < asked_s - _SAME_NOTICE_S:
+            for pid in self._procs:
+                os.kill(pid, number)
+        self._ends_with_procs |= number == signal.SIGTERM
 
     def _kill(self, proc: str) -> None:
         for pid, (name, _) in self._procs.items():

@@ -8,10 +8,11 @@ its own for writes, which is taken after the mailbox's and never before it.
 
 from monarch.backends.net import addresses, handover, heartbeat
 from monarch.backends.net.connection import SocketConnection
-from monarch.backends.net.heartbeat import Echo, Heartbeat
+from monarch.backends.net.heartbeat import BEATS_PER_TIMEOUT, Echo, Heartbeat
 from monarch.backends.net.network import HANDSHAKE_TIMEOUT_S, HANDSHAKES_MAX, Accept, Network
 
 __all__ = [
+    "BEATS_PER_TIMEOUT",
     "HANDSHAKES_MAX",
     "HANDSHAKE_TIMEOUT_S",
     "Accept",

@@ -15,7 +15,7 @@ from itertools import islice
 from time import monotonic
 from typing import Final
 
-from monarch.backends.system import IoLoop
+from monarch.backends.system import IoLoop, close_in_forks
 from monarch.backends.trust import Handshake, Rejected
 from monarch.runtime.seam import PlacingReceiver, Receiver
 from monarch.runtime.util import Buffer
@@ -44,7 +44,7 @@ class SocketConnection:
         sock.setblocking(False)
         if sock.family != socket.AF_UNIX:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.sock = sock
+        self.sock = close_in_forks(sock)
         self.handshake = handshake
         self.receiver: Receiver | None = None
         self._placing: PlacingReceiver | None = None

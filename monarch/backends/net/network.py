@@ -8,7 +8,7 @@ from typing import Final
 
 from monarch.backends.net import addresses, handover
 from monarch.backends.net.connection import SocketConnection
-from monarch.backends.system import IoLoop, Timer
+from monarch.backends.system import IoLoop, Timer, close_in_forks
 from monarch.backends.trust import Contexts, Handshake, TlsLayer
 from monarch.runtime import ids
 from monarch.runtime.seam import Connection, Receiver
@@ -46,7 +46,7 @@ class Network:
 
     def serve(self, listener: socket.socket, services: dict[int, Accept]) -> None:
         listener.setblocking(False)
-        self._listener = listener
+        self._listener = close_in_forks(listener)
         self._services = services
         self.io.call_soon(self._start_accepting)
 

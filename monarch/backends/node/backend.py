@@ -12,7 +12,7 @@ from functools import cached_property
 import uvloop
 
 from monarch.backends.hosts import IN_PROCESS_PREFIX, HostProcess, InProcessBackend, InProcessHost
-from monarch.backends.net import Accept, Echo, Heartbeat, Network, addresses
+from monarch.backends.net import BEATS_PER_TIMEOUT, Accept, Echo, Heartbeat, Network, addresses
 from monarch.backends.node import shared_memory
 from monarch.backends.node.inspection import ProcessInspector
 from monarch.backends.node.shared_memory import SharedMemory
@@ -29,6 +29,7 @@ from monarch.runtime.seam import (
     OsDoorbell,
     Receiver,
 )
+from monarch.runtime.util import held_back, run_held_back
 
 FAULT_DIRECTOR_VARIABLE = "MONARCH_FAULT_DIRECTOR"  # set by `monarch run --faults`
 
@@ -39,8 +40,10 @@ class _Doorbell(OsDoorbell):
     def wait(self, timeout_s: float | None, reason: object) -> bool:
         if self.io.unflushed:
             self.io.flush_all()
+            if held_back:
+                run_held_back()
         if timeout_s is None or timeout_s > SPIN_S:
-            self.io.spinner.spin_while(self.empty)
+            self.io.spinner.spin_while(self._silent.locked)
         return super().wait(timeout_s, reason)
 
 
@@ -123,6 +126,9 @@ class RealBackend(InProcessBackend):
             return _Unwatched()  # its answers would need a user's GIL
         return Heartbeat(self.network, ids.host_address(host), timeout_s, on_silent)
 
+    def silence_lag_s(self, timeout_s: float) -> float:
+        return 2 * timeout_s / BEATS_PER_TIMEOUT  # a beat out of step, and one to kill procs in
+
     def start_host(self, in_process: bool) -> str:
         host: HostProcess | InProcessHost
         if in_process:
@@ -163,8 +169,11 @@ class RealBackend(InProcessBackend):
     def exit(self, code: int) -> None:
         self._on_exit(code)
 
-    def interrupt_controller(self, failure: MeshFailure) -> None:
-        interrupt.interrupt_main_thread()
+    def let_script_meet_failure(self, is_over: Callable[[], bool]) -> bool:
+        return interrupt.let_script_meet_failure(is_over)
+
+    def interrupt_controller(self, failure: MeshFailure, is_over: bool) -> None:
+        interrupt.interrupt_script(is_over)
 
     def close(self) -> None:
         """On the I/O thread, for a node whose process lives on."""

@@ -23,7 +23,7 @@ from typing import Final
 from monarch.backends.system import IoLoop, Timer, syscalls
 from monarch.runtime.seam import Region, Ticket
 from monarch.runtime.settings import CROSS_MEMORY, MESSAGES, SHARED_MEMORY
-from monarch.runtime.util import linux
+from monarch.runtime.util import linux, uninterrupted
 
 _SLOTS: Final = 1 << 16
 _SLOT_BYTES: Final = 8
@@ -93,6 +93,7 @@ class _Owner:
         exited.register(self._descriptors[0], select.POLLIN)
         return not exited.poll(0)
 
+    @uninterrupted
     def hold(self, slot: int, change: int) -> None:
         with self._lock:
             holders = self._holders[slot] = self._holders[slot] + change
@@ -133,6 +134,7 @@ class SharedMemory:
         self._sweep_due = False
         self._lock = threading.Lock()
 
+    @uninterrupted
     def expose(self, region: Region, fastest: str) -> _Exposure | None:
         with self._lock:
             if self._table is None:

@@ -3,14 +3,13 @@
 import atexit
 import contextlib
 import os
-import sys
 from typing import Final
 
 from monarch.backends.control import RealControlServer
 from monarch.backends.net import addresses
 from monarch.backends.node import RealBackend
 from monarch.backends.programs.under_faults import submit_to_faults
-from monarch.backends.system import IoLoop, interrupt
+from monarch.backends.system import IoLoop, interrupt, signal_handlers
 from monarch.backends.trust import Credentials
 from monarch.runtime.nodes import Controller, start_controller
 from monarch.runtime.proc import Future, Mapped
@@ -24,6 +23,7 @@ _KILLING_S: Final = 10.0
 class ControllerProcess:
     def __init__(self, bind: str, tls: tuple[str, str] | None = None) -> None:
         interrupt.prepare()
+        signal_handlers.defer_in_critical_sections()
         self._bind = bind
         self._io = IoLoop()
         self._backend = RealBackend(self._io, Credentials.new(tls), bind)
@@ -55,7 +55,7 @@ class ControllerProcess:
         if os.getpid() != self._backend.pid:
             return  # a forked copy
         budget_s = settings.stop_timeout
-        if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
+        if interrupt.uncaught_error() is not None:
             budget_s = min(budget_s, _STOP_BUDGET_AFTER_ERROR_S)
         with contextlib.suppress(
             KeyboardInterrupt, TimeoutError

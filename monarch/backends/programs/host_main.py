@@ -3,9 +3,11 @@
 Both adopt orphans, so whichever outlives the other ends all that is left.
 """
 
+import contextlib
 import gc
 import importlib
 import os
+import signal
 import socket
 import sys
 from collections.abc import Callable
@@ -18,7 +20,7 @@ from monarch.backends.net import SocketConnection, addresses
 from monarch.backends.node import RealBackend
 from monarch.backends.programs import proc_main
 from monarch.backends.programs.under_faults import submit_to_faults
-from monarch.backends.system import IoLoop, processes
+from monarch.backends.system import IoLoop, notices, processes
 from monarch.backends.trust import Credentials
 from monarch.runtime import ids
 from monarch.runtime.errors import DIED, Cause, exit_cause
@@ -63,6 +65,16 @@ class TemplateLauncher(Launcher):
     def kill(self, proc: str) -> None:
         self._connection.write(self._pack((template.KILL, proc, None)))
 
+    def watch_lifeline(self, lifeline: socket.socket) -> None:
+        """The template watches it too, so the host ends even if one of the two is frozen."""
+        numbers = b""
+        with contextlib.suppress(ConnectionError):
+            numbers = lifeline.recv(64)
+        if not numbers:
+            self.closed()
+        for number in numbers:
+            self._connection.write(self._pack((template.NOTICE, "", number)))
+
     def received(self, data: Buffer) -> None:
         self._events.feed(data)
         for kind, proc, fact in self._events:
@@ -90,6 +102,7 @@ def _run_agent(
     bind: str,
     listener: socket.socket,
     sock: socket.socket,
+    lifeline: socket.socket,
     tenancy: Tenancy | None,
 ) -> None:
     io = IoLoop()
@@ -99,6 +112,7 @@ def _run_agent(
     mailbox = HostAgent(backend, host, launcher).mailbox
     if tenancy is not None:
         _end_with_owner(mailbox, tenancy, launcher)
+    io.loop.add_reader(lifeline.fileno(), launcher.watch_lifeline, lifeline)
     io.loop.run_forever()
 
 
@@ -124,10 +138,18 @@ def main(lifeline_descriptor: int) -> None:
     ours, agents = socket.socketpair()
     is_agent = os.fork() != 0
     processes.adopt_orphans()
+    processes.when_parent_dies(signal.SIGCONT)  # a frozen process could not clean up
     if is_agent:
+        notices.handle(lambda *_: None)
         ours.close()
         _run_agent(
-            Credentials(*credentials), host, bind, listener, agents, tenancy and Tenancy(*tenancy)
+            Credentials(*credentials),
+            host,
+            bind,
+            listener,
+            agents,
+            lifeline,
+            tenancy and Tenancy(*tenancy),
         )
         return
     listener.close()

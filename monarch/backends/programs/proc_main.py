@@ -17,7 +17,7 @@ from typing import IO, Any, Final, NoReturn
 from monarch.backends.hosts import ProcRequest, unnamed_file
 from monarch.backends.node import RealBackend, inspection
 from monarch.backends.programs.under_faults import submit_to_faults
-from monarch.backends.system import IoLoop, binding, processes
+from monarch.backends.system import IoLoop, binding, processes, signal_handlers
 from monarch.backends.trust import Credentials
 from monarch.runtime import ids
 from monarch.runtime.nodes import launched
@@ -107,6 +107,8 @@ def main(handover_descriptor: int) -> NoReturn:
 def _run(request: ProcRequest, stacks: IO[bytes]) -> NoReturn:
     credentials, bind, id, spec, options, bootstrap = request
     faulthandler.enable(stacks)
+    os.register_at_fork(after_in_child=faulthandler.disable)  # a fork's crash is not ours
+    signal_handlers.defer_in_critical_sections()
     inspection.allow_forced_stacks()
     with _reporting_to(stacks):
         with contextlib.suppress(FileNotFoundError, PermissionError):

@@ -5,8 +5,27 @@ Threads: `IoLoop` is the I/O thread, and any thread may give it work. The rest r
 Lock: nothing here uses it.
 """
 
-from monarch.backends.system import binding, interrupt, processes, syscalls
+from monarch.backends.system import (
+    binding,
+    interrupt,
+    notices,
+    processes,
+    signal_handlers,
+    syscalls,
+)
 from monarch.backends.system.io_loop import IoLoop, Timer
+from monarch.backends.system.processes import close_in_forks
 from monarch.backends.system.spinning import SPIN_S
 
-__all__ = ["SPIN_S", "IoLoop", "Timer", "binding", "interrupt", "processes", "syscalls"]
+__all__ = [
+    "SPIN_S",
+    "IoLoop",
+    "Timer",
+    "binding",
+    "close_in_forks",
+    "interrupt",
+    "notices",
+    "processes",
+    "signal_handlers",
+    "syscalls",
+]

@@ -1,13 +1,16 @@
 """The one event loop per process that reads sockets and runs timers."""
 
 import asyncio
+import os
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Protocol
 
 import uvloop
 
 from monarch.backends.system.spinning import Spinner
+from monarch.runtime.util import uninterrupted
 
 READ_BYTES_MAX = 256 << 10
 
@@ -51,6 +54,8 @@ class IoLoop:
         self.spinner = Spinner()  # for the threads that wait on this one
         self._thread = threading.current_thread()
         self._ident = threading.get_ident()
+        self._is_inherited = False
+        _loops.add(self)
 
     def start_thread(self) -> None:
         self._thread = threading.Thread(target=self._run, name="monarch-io", daemon=True)
@@ -67,6 +72,8 @@ class IoLoop:
         return threading.get_ident() == self._ident
 
     def call_soon(self, callback: Callable[..., object], *args: object) -> None:
+        if self._is_inherited:
+            return
         try:
             self.loop.call_soon_threadsafe(callback, *args)
         except RuntimeError:
@@ -77,6 +84,7 @@ class IoLoop:
             self.unflushed[connection] = None
             self.call_soon(self.flush_all)
 
+    @uninterrupted
     def flush_all(self) -> None:
         for connection in list(self.unflushed):
             self.unflushed.pop(connection, None)
@@ -86,3 +94,19 @@ class IoLoop:
         self._ident = threading.get_ident()
         self.loop.run_forever()
         self.loop.close()
+
+
+_loops: weakref.WeakSet[IoLoop] = weakref.WeakSet()
+_inherited: list[
+    IoLoop
+] = []  # kept for good: closing one would take its parent's sockets off epoll
+
+
+def _disown_loops() -> None:
+    for io in _loops:
+        io._is_inherited, io._ident = True, 0
+        io.unflushed.clear()
+        _inherited.append(io)
+
+
+os.register_at_fork(after_in_child=_disown_loops)

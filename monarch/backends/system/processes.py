@@ -5,7 +5,9 @@ import ctypes
 import os
 import resource
 import signal
+import socket
 import sys
+import weakref
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
@@ -13,9 +15,10 @@ _PR_SET_CHILD_SUBREAPER = 36
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
-def die_with_parent() -> None:
+def when_parent_dies(number: signal.Signals) -> None:
+    """The kernel then sends us that signal."""
     if _libc is not None:
-        _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+        _libc.prctl(_PR_SET_PDEATHSIG, number, 0, 0, 0)
 
 
 def adopt_orphans() -> None:
@@ -62,3 +65,18 @@ def end_all_descendants() -> None:
 
 def cpu_count() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def close_in_forks(sock: socket.socket) -> socket.socket:
+    """A fork's copy would keep it open after we had closed it or died, unknown to its peer."""
+    _not_for_forks.add(sock)
+    return sock
+
+
+def _close_inherited() -> None:
+    for sock in _not_for_forks:
+        sock.close()
+
+
+_not_for_forks: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_close_inherited)

@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import signal
 import socket
 from collections.abc import Callable
 from typing import Any, Final
@@ -20,7 +21,7 @@ from monarch.backends.net import (
     handover,
     heartbeat,
 )
-from monarch.backends.system import IoLoop, processes
+from monarch.backends.system import IoLoop, notices, processes
 from monarch.backends.trust import BANNER, Credentials, Rejected, tls
 from monarch.backends.workers import protocol
 from monarch.backends.workers.protocol import Conversation, Problem
@@ -33,6 +34,8 @@ logger = logging.getLogger("monarch")
 
 
 class WorkerServer:
+    NOTICES = notices.NOTICES
+
     def __init__(
         self, address: str, token: bytes, files: tls.Files | None, on_ended: Callable[[], None]
     ) -> None:
@@ -45,6 +48,7 @@ class WorkerServer:
         self._hosts: dict[str, HostProcess] = {}
         self._visits: set[asyncio.Task[None]] = set()
         self._strangers: dict[asyncio.Task[None], None] = {}  # those not yet trusted, oldest first
+        self._is_draining = False
         self._ending = False
         processes.allow_many_descriptors()
         self._listener, self.address = _listen(address)
@@ -60,6 +64,23 @@ class WorkerServer:
             self._finish()
 
         self._io.call_soon(lambda: self._visits.add(self._io.loop.create_task(end())))
+
+    def give_notice(self, number: int) -> None:
+        """From any thread. Passes a signal on to the procs. After SIGTERM it ends with them."""
+
+        async def pass_on() -> None:
+            hosts = list(self._hosts.values())
+            for host in hosts:
+                host.give_notice(number)
+            if number == signal.SIGTERM:
+                self._is_draining = True
+                for host in hosts:
+                    ended = asyncio.Event()
+                    host.when_ended(ended.set)
+                    await ended.wait()
+                self.end()
+
+        self._io.call_soon(lambda: self._visits.add(self._io.loop.create_task(pass_on())))
 
     async def _accept(self) -> None:
         while True:
@@ -131,7 +152,7 @@ class WorkerServer:
                     f"it runs {name} {ours}, and this program runs {name} {theirs}."
                     " Start the worker with the same version"
                 )
-        if self._ending:
+        if self._ending or self._is_draining:
             raise Problem("it is shutting down")
         credentials = Credentials(request["job"], token, os.getpid(), self._files)
         self._hosts = {id: process for id, process in self._hosts.items() if process.running}

@@ -21,6 +21,7 @@ from monarch.runtime.messages import (
     Addressed,
     Dying,
     Gone,
+    Kill,
     Launch,
     Listening,
     Pause,
@@ -58,6 +59,7 @@ class HostAgent:
         self._launcher = launcher
         self._directory = Directory(self.mailbox)
         self._launches: dict[str, _RunningLaunch] = {}
+        self._by_owner: dict[str, dict[str, _RunningLaunch]] = {}
         self._early: dict[str, list[Relay]] = {}  # casts that arrived before their launch
         self._paused: dict[tuple[str, str], None] = {}
         self._pids: dict[str, int] = {}  # of the procs that have started and not yet exited
@@ -67,6 +69,7 @@ class HostAgent:
         TreeRelay(self.mailbox, self._relay, self._procs_of)
         self.mailbox.on(Launch, self._on_launch)
         self.mailbox.on(StopLaunch, self._on_stop)
+        self.mailbox.on(Kill, lambda _, kill: launcher.kill(kill.proc))
         self.mailbox.on(Relay, lambda _, relay: self._relay(relay))
         self.mailbox.on(Listening, self._on_listening)
         self.mailbox.on(Dying, self._on_dying)
@@ -92,7 +95,7 @@ class HostAgent:
         launch = _RunningLaunch(
             id, owner, spec, {rank: ids.proc_id(host, name, rank) for rank in ranks}
         )
-        self._launches[id] = launch
+        self._launches[id] = self._by_owner.setdefault(owner, {})[id] = launch
         self._directory.expect(id)
         for proc, its_options in zip(launch.procs.values(), options, strict=True):
             self._directory.expect(proc)
@@ -135,18 +138,22 @@ class HostAgent:
             cause = launch.running.pop(proc) or cause
             self.mailbox.mark_gone(proc, cause)
             if not launch.running:
-                del self._launches[launch.id]
+                del self._launches[launch.id], self._by_owner[launch.owner][launch.id]
+                if not self._by_owner[launch.owner]:
+                    del self._by_owner[launch.owner]
                 if launch.kill_timer is not None:
                     launch.kill_timer.cancel()
                 self.mailbox.mark_gone(launch.id, cause if cause.kind == STOPPED else _NO_SUCH_PROC)
 
     def _on_gone(self, id: str, cause: Cause) -> None:
-        for launch in list(self._launches.values()):
-            if ids.contains(id, launch.owner):
-                self._foretell(launch, Cause(DIED, f"its owner is gone: {cause.summary}"))
-                self._kill(launch)
-            elif id in launch.running:
-                self._launcher.kill(id)  # given up as unreachable, so it must not run on
+        for owner in (
+            [id] if ids.is_proc(id) else [o for o in self._by_owner if ids.contains(id, o)]
+        ):
+            for orphan in list(self._by_owner.get(owner, {}).values()):
+                self._foretell(orphan, Cause(DIED, f"its owner is gone: {cause.summary}"))
+                self._kill(orphan)
+        if (launch := self._launches.get(ids.launch_of(id))) and id in launch.running:
+            self._launcher.kill(id)  # given up as unreachable, so it must not run on
         for early in self._early.pop(id, ()):
             self._bounce_launch(id, early, cause)
 

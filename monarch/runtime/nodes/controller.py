@@ -41,6 +41,7 @@ class Controller(Instance):
         super().__init__(proc, "root", "root")
         self._faults: deque[MeshFailure] = deque()  # the first is with the hook
         self._last_interrupt: tuple[object, float] = (None, 0.0)  # for which mesh, and when
+        self._script_died_of_it = False  # so its traceback is all the report that is needed
         self._shutdown: Promise[None] | None = None
         self._hook_idle: Callable[[], None] = lambda: None
         proc.mailbox.on(TraceBatch, lambda id, it: proc.feature(Collector).add(id, it.records))
@@ -101,16 +102,20 @@ class Controller(Instance):
                     return
 
     def _interrupt(self, failure: MeshFailure, error: BaseException) -> None:
-        text = f"Unhandled failure: {failure.report()}"
-        if not isinstance(error, UnhandledFault):
-            text += f"\nunhandled_fault_hook raised:\n{format_traceback(error).rstrip()}"
-        report(text)
+        backend = self.proc.backend
         # Ranks tend to fail together, and more interrupts would only break the user's `finally`.
-        mesh, now_s = (failure.mesh_name, failure._generation), self.proc.backend.now()
-        last_mesh, last_s = self._last_interrupt
-        if self.ending is None and (mesh != last_mesh or now_s - last_s > _BURST_S):
-            self._last_interrupt = (mesh, now_s)
-            self.proc.backend.interrupt_controller(failure)
+        mesh, (last_mesh, last_s) = (failure.mesh_name, failure._generation), self._last_interrupt
+        is_news = mesh != last_mesh or backend.now() - last_s > _BURST_S
+        if is_news and not self.proc.mailbox.is_locked():
+            self._script_died_of_it = backend.let_script_meet_failure(lambda: bool(self.ending))
+        if not isinstance(error, UnhandledFault):
+            raised = f"unhandled_fault_hook raised:\n{format_traceback(error).rstrip()}"
+            report(f"Unhandled failure: {failure.report()}\n{raised}")
+        elif not self._script_died_of_it:
+            report(f"Unhandled failure: {failure.report()}")
+        if is_news:
+            self._last_interrupt = (mesh, backend.now())
+            backend.interrupt_controller(failure, is_over=self.ending is not None)
 
 
 def start_controller(backend: Backend, host: str) -> Controller:

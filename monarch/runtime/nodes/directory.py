@@ -24,7 +24,7 @@ class Directory:
     def __init__(self, mailbox: Mailbox) -> None:
         self._mailbox = mailbox
         self._topics: dict[str, _Topic] = {}
-        self._by_host: dict[str, dict[str, None]] = {}  # the topics' ids
+        self._within: dict[str, dict[str, None]] = {}  # the topics' ids, by host and by launch
         self._watching: dict[str, dict[str, None]] = {}  # topics by watcher
         self._heartbeats: dict[str, _Topic] = {}
         self._heartbeat_timeout_s = 0.0  # what those were started with
@@ -82,7 +82,8 @@ class Directory:
             self._tell(watcher, message)
 
     def _add(self, id: str) -> _Topic:
-        self._by_host.setdefault(ids.host_of(id), {})[id] = None
+        for outer in _around(id):
+            self._within.setdefault(outer, {})[id] = None
         return self._topics.setdefault(id, _Topic())
 
     def _open(self, id: str) -> _Topic:
@@ -123,24 +124,24 @@ class Directory:
         message = Gone(id, cause)
         told: dict[str, None] = {}
         self._heartbeats.pop(id, None)
-        on_host = self._by_host.get(ids.host_of(id), {})
         if ids.is_proc(id):
             ended = [id] if id in self._topics else []
             if launch := self._topics.get(ids.launch_of(id)):
                 launch.news.append(message)
                 told.update(launch.watchers)
         else:
-            ended = [other for other in on_host if ids.contains(id, other)]
+            ended = list(self._within.get(id, ()))
         for other in ended:
             topic = self._topics.pop(other)
-            del on_host[other]
+            for outer in _around(other):
+                del self._within[outer][other]
+                if not self._within[outer]:
+                    del self._within[outer]
             told.update(topic.watchers)
             for watcher in topic.watchers:
                 self._watching.get(watcher, {}).pop(other, None)
             if topic.timer is not None:
                 topic.timer.cancel()
-        if not on_host:
-            self._by_host.pop(ids.host_of(id), None)
         for watched in self._watching.pop(id, ()):
             if watched in self._topics:
                 self._topics[watched].watchers.pop(id, None)
@@ -152,3 +153,10 @@ class Directory:
             self._mailbox.send(watcher, message)
         elif isinstance(message, Found):
             self._mailbox.found(message.proc, message.address)
+
+
+def _around(id: str) -> tuple[str, ...]:
+    """The host and the launch that it is in, or that it is."""
+    if ids.is_host(id):
+        return (id,)
+    return ids.host_of(id), ids.launch_of(id) if ids.is_proc(id) else id

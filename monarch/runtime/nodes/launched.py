@@ -21,7 +21,7 @@ from monarch.runtime.proc import Instance, Proc, context, unhandled
 from monarch.runtime.proc.pickling import INLINE_BYTES_MAX, send_script_to_children
 from monarch.runtime.seam import Backend, LaunchSpec, ProcOptions
 from monarch.runtime.transport import LAST_WORDS_S
-from monarch.runtime.util import Payload
+from monarch.runtime.util import Payload, end_fork
 from monarch.shape import Extent, Point
 
 
@@ -103,11 +103,15 @@ def run_bootstrap(proc: Proc, bootstrap: Payload) -> None:
     except ProcHalted:
         raise
     except BaseException as error:
+        if proc.is_inherited:
+            end_fork(error)
         message = f"Bootstrap of {proc.root} failed."
         packed = proc.serializer.pack_error(error, message, INLINE_BYTES_MAX)
         summary = f"its bootstrap raised {headline(error)}"
         proc.root.end(Cause(BOOTSTRAP, summary, format_traceback(error), error=packed))
     else:
+        if proc.is_inherited:
+            end_fork(None)
         proc.become_ready()
     finally:
         context.instance_var.reset(token)

@@ -1,5 +1,6 @@
 """Tells apart the output of procs that share one process, and so one `sys.stdout`."""
 
+import os
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -9,6 +10,7 @@ from monarch.runtime.proc import context
 from monarch.runtime.seam import STREAMS, Inspector, OnOutput, Pipe
 
 _pipes: "WeakValueDictionary[str, MemoryPipe]" = WeakValueDictionary()
+os.register_at_fork(after_in_child=_pipes.clear)  # a fork has no agent to read them
 
 
 class MemoryPipe:

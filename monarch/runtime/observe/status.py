@@ -62,7 +62,7 @@ def describe_proc(proc: Proc, answer: Answer, keys: Sequence[str], with_stacks: 
 
 
 def hosts_used_by(proc: Proc) -> list[str]:
-    hosts = [host for owned in proc.owned.hosts for host in owned.hosts]
+    hosts = list(proc.owned.hosts)
     hosts += [ids.host_of(id) for owned in proc.owned.procs.values() for id in owned.launches]
     return list(dict.fromkeys(hosts))
 

@@ -21,6 +21,7 @@ from monarch._public import public
 from monarch.runtime.errors import ProcHalted
 from monarch.runtime.proc import context
 from monarch.runtime.seam import Threads
+from monarch.runtime.util import uninterrupted
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -188,7 +189,7 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
         deadline = None if timeout is None else threads.now() + timeout
         bell = threads.doorbell()
         ring = bell.ring
-        self._wakers.append(ring)
+        self._add_waker(ring, None)
         try:
             while self._finish is None and not self._ready():
                 left_s = None if deadline is None else max(0.0, deadline - threads.now())
@@ -196,7 +197,7 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
                     text = f"no result from {self._reason} within {timeout} s; {self._holdup()}"
                     raise TimeoutError(text.removesuffix("; "))
         finally:
-            self._wakers.remove(ring)
+            self._remove_waker(ring, None)
 
     def _suspend(self) -> "asyncio.Future[None]":
         """An asyncio future that finishes when `_ready` is worth asking again."""
@@ -209,8 +210,8 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
             except RuntimeError:
                 pass  # the loop has closed, so nobody is waiting
 
-        self._wakers.append(wake)
-        waiter.add_done_callback(lambda _: self._wakers.remove(wake))
+        self._add_waker(wake, loop)
+        waiter.add_done_callback(lambda _: self._remove_waker(wake, loop))
         if self._lazy is not None:
             self._lazy.start_for_await(self, loop)
         if self._worth_asking():
@@ -221,6 +222,15 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
 
     def _worth_asking(self) -> bool:
         return self._finish is not None
+
+    def _add_waker(self, wake: Callable[[], None], loop: asyncio.AbstractEventLoop | None) -> None:
+        """`loop` is the waiter's, if it is a task."""
+        self._wakers.append(wake)
+
+    def _remove_waker(
+        self, wake: Callable[[], None], loop: asyncio.AbstractEventLoop | None
+    ) -> None:
+        self._wakers.remove(wake)
 
 
 class Promise(Future[T_co]):
@@ -249,7 +259,7 @@ def failed(threads: Threads, error: Exception) -> Future[Any]:
 def on_done(future: Future[Any], callback: Callable[[], None]) -> None:
     """For the runtime, under the lock of the mailbox that resolves `future`."""
     if not future._worth_asking():
-        future._wakers.append(callback)
+        future._add_waker(callback, None)
     else:
         callback()
 
@@ -277,7 +287,6 @@ class Mapped(Future[T_co]):
     def __init__(self, source: Future[T], finish: Callable[[Future[T]], T_co]) -> None:
         self._prepare(source._threads)
         self._reason = source._reason
-        self._wakers = source._wakers
         self._source = source
         self._compute = lambda: finish(source)
 
@@ -288,6 +297,14 @@ class Mapped(Future[T_co]):
 
     def _worth_asking(self) -> bool:
         return self._source._worth_asking()
+
+    def _add_waker(self, wake: Callable[[], None], loop: asyncio.AbstractEventLoop | None) -> None:
+        self._source._add_waker(wake, loop)
+
+    def _remove_waker(
+        self, wake: Callable[[], None], loop: asyncio.AbstractEventLoop | None
+    ) -> None:
+        self._source._remove_waker(wake, loop)
 
     def _holdup(self) -> str:
         return self._source._holdup()
@@ -327,6 +344,7 @@ class _Lazy:
             scope = contextvars.copy_context()
             future._threads.start_thread("future", lambda: scope.run(body))
 
+    @uninterrupted
     def _claim(self) -> bool:
         with _starting:
             started, self._started = self._started, True

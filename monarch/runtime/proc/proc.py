@@ -1,8 +1,10 @@
 """One proc's runtime: its mailbox and everything that hangs on it."""
 
 import itertools
+import os
+import weakref
 from collections.abc import Callable
-from typing import Any, Final, TypeVar
+from typing import Any, Final, NoReturn, TypeVar
 
 from monarch.runtime import messages
 from monarch.runtime.errors import FAILED, STOPPED, Cause
@@ -28,7 +30,31 @@ T = TypeVar("T")
 _DRAIN_TIMEOUT_S: Final = 1.0
 
 
+FORKED: Final = (
+    "this process is a fork, such as a DataLoader's worker, and cannot use the meshes, ports or"
+    " Futures that it inherited. Use them in its parent, and pass the results to the fork"
+)
+_procs: "weakref.WeakSet[Proc]" = weakref.WeakSet()
+
+
+def _refuse(*_: object) -> NoReturn:
+    raise RuntimeError(FORKED)
+
+
+class _Refusal:
+    __enter__ = __exit__ = _refuse
+
+
+def _disown_procs() -> None:
+    for proc in _procs:
+        proc.disown()
+
+
+os.register_at_fork(after_in_child=_disown_procs)
+
+
 class Proc:
+    is_inherited = False  # this is a fork's copy of it
     log_level: int | None = None  # from `logging_option`
 
     def __init__(
@@ -60,6 +86,7 @@ class Proc:
         self.roster = ProcRoster.of_one(self.job, self.root.name, id)
         self._features: dict[object, Any] = {}
         self._pings: list[Addressed] = []
+        _procs.add(self)
         self.before_exit: list[Callable[[], None]] = []  # called once everything has stopped
 
     def feature(self, kind: Callable[["Proc"], T]) -> T:
@@ -70,6 +97,14 @@ class Proc:
                     self._features[kind] = kind(self)
         feature: T = self._features[kind]
         return feature
+
+    def disown(self) -> None:
+        """In a fork. A handle is of no use without the lock, a wait or a feature, so all raise."""
+        self.is_inherited = True
+        self._features = {}
+        self.mailbox.lock._at_fork_reinit()  # type: ignore[attr-defined]
+        self.mailbox.lock = _Refusal()  # type: ignore[assignment]
+        vars(self.backend).update(doorbell=_refuse, on_await=_refuse)
 
     def become_ready(self) -> None:
         with self.mailbox.lock:
@@ -82,7 +117,7 @@ class Proc:
         if message.kind == messages.STOP:
             reason, budget_s = StopDetail(*message.detail)
             self.exit(Cause(STOPPED, reason), budget_s)
-        elif self.ready:
+        elif self.ready or message.origin == self.id:
             self.answer_ping(message)
         else:
             self._pings.append(message)

@@ -69,9 +69,13 @@ class Backend(Threads, ABC):
     def watch_host(self, host: str, timeout_s: float, on_silent: Callable[[], None]) -> Cancellable:
         """Calls back, once, if that host's agent cannot be heard for `timeout_s`."""
 
+    def silence_lag_s(self, timeout_s: float) -> float:
+        """How much later than the other one of two hosts may notice that they are cut off."""
+        return 0.0
+
     @abstractmethod
     def start_host(self, in_process: bool) -> str:
-        """Starts an agent that ends with this proc, and returns its host id at once."""
+        """Starts an agent that ends with this proc, and returns its id. It blocks for a moment."""
 
     @abstractmethod
     def end_host(self, host: str, on_ended: Callable[[], None]) -> None:
@@ -99,6 +103,10 @@ class Backend(Threads, ABC):
     def exit(self, code: int) -> None:
         """Ends this proc in good order."""
 
+    def let_script_meet_failure(self, is_over: Callable[[], bool]) -> bool:
+        """Blocks for a moment before an interrupt. True if the script has died of the failure."""
+        return False
+
     @abstractmethod
-    def interrupt_controller(self, failure: MeshFailure) -> None:
-        """Breaks into the controller's own code, because nobody handled `failure`."""
+    def interrupt_controller(self, failure: MeshFailure, is_over: bool) -> None:
+        """Breaks into the script, because nobody handled `failure`. Its job may be over by now."""

@@ -3,7 +3,6 @@
 import asyncio
 import threading
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Protocol
 
@@ -17,16 +16,22 @@ class Doorbell(Protocol):
         """False if the time ran out. `str(reason)` says what is awaited; None means idle."""
 
 
-class OsDoorbell(SimpleQueue[None]):
+class OsDoorbell:
+    """A bare lock, since `SimpleQueue.get` can wait for ever if its timeout passes as it starts."""
+
+    def __init__(self) -> None:
+        self._silent = threading.Lock()
+        self._silent.acquire()
+
     def ring(self) -> None:
-        self.put(None)
+        try:
+            self._silent.release()
+        except RuntimeError:
+            pass  # it has rung already
 
     def wait(self, timeout_s: float | None, reason: object) -> bool:
-        try:
-            self.get(True, None if timeout_s is None else min(timeout_s, threading.TIMEOUT_MAX))
-        except Empty:
-            return False
-        return True
+        limit_s = -1 if timeout_s is None else min(timeout_s, threading.TIMEOUT_MAX)
+        return self._silent.acquire(True, limit_s)
 
 
 class Threads:

@@ -1,12 +1,13 @@
 """Large messages, taken apart into chunks and put together again."""
 
+import pickle
 import struct
 from collections.abc import Iterator, Sequence
-from typing import Final
+from typing import Any, Final, NamedTuple, NoReturn
 
-from monarch.runtime.messages import Envelope
+from monarch.runtime.messages import KIND, PICKLED_KINDS, Envelope
 from monarch.runtime.transport.wire import ProtocolError
-from monarch.runtime.util import Buffer, allocate, allocate_bytes
+from monarch.runtime.util import Buffer, Payload, allocate, allocate_bytes
 
 CHUNK_BYTES: Final = 1 << 20
 BULK_ID = struct.Struct("<Q")
@@ -38,6 +39,29 @@ def chunks(buffers: Sequence[Buffer]) -> Iterator[memoryview]:
             yield view[start : start + CHUNK_BYTES]
 
 
+def _make_room(kind: int, sizes: Sequence[int]) -> tuple[Payload, Placement]:
+    try:
+        pairs = [allocate_bytes(-n) if n < 0 else (v := allocate(n), v) for n in sizes]
+    except (MemoryError, OSError):
+        if kind not in PICKLED_KINDS:
+            raise
+        return pickle.dumps(_NoRoom(sum(map(abs, sizes)))), Placement(None)
+    return [buffer for buffer, _ in pairs], Placement([view for _, view in pairs])
+
+
+class _NoRoom(NamedTuple):
+    """Stands for a payload that was thrown away. Unpickling it raises, and fails just one call."""
+
+    size_bytes: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _raise_no_room, tuple(self)
+
+
+def _raise_no_room(size_bytes: int) -> NoReturn:
+    raise MemoryError(f"its receiver had no memory for a message of {size_bytes:,} bytes")
+
+
 class Assembly:
     """A large message on its way in. Its payload is the placement, if it was given one.
 
@@ -45,12 +69,10 @@ class Assembly:
     """
 
     def __init__(self, head: Envelope, sizes: Sequence[int], placement: Placement | None) -> None:
+        payload: object = placement
         if placement is None:
-            pairs = [allocate_bytes(-n) if n < 0 else (v := allocate(n), v) for n in sizes]
-            self.message: Envelope = (*head, [buffer for buffer, _ in pairs])
-            placement = Placement([view for _, view in pairs])
-        else:
-            self.message = (*head, placement)
+            payload, placement = _make_room(head[KIND], sizes)
+        self.message: Envelope = (*head, payload)
         self._placement = placement
         self._holes = chunks(placement.buffers)
         self._hole = next(self._holes, None)

@@ -15,7 +15,8 @@ be safe to do twice. If it is interrupted, it has the I/O thread or the next sen
 lets the interrupt go on. So a link keeps a frame before writing it, and resets the connection to
 have it sent whole; a dial or a watch is simply tried again; and a numbered cast or switch is
 repeated, since its receiver heeds each number once. The interrupted call may or may not have been
-sent, and every later one works.
+sent, and every later one works. A user's own signal handler needs none of this, since it is held
+back until the lock is free (`util/critical.py`).
 
 **Forgetting.** Most verdicts are kept only in a bounded cache. Whoever asks about one that has been
 forgotten learns it again, after a timeout. A verdict that rests on silence alone is kept for good,
@@ -47,7 +48,7 @@ from monarch.runtime.seam import Backend, Cancellable, Connection
 from monarch.runtime.transport.bulk import Borrowed, Placement
 from monarch.runtime.transport.peering import Peer
 from monarch.runtime.transport.reader import Reader
-from monarch.runtime.util import Recent, new_packer
+from monarch.runtime.util import Recent, guarding_locks, new_packer
 
 # How long a node that has broken down stays up, so that the cause can get out.
 LAST_WORDS_S: Final = 0.5
@@ -83,6 +84,7 @@ class Mailbox:
         self.lock = threading.RLock()
         # Whether the calling thread holds the lock. Methods that need it assert this.
         self.is_locked: Callable[[], bool] = self.lock._is_owned  # type: ignore[attr-defined]
+        guarding_locks.add(self.lock)
         self.pack = new_packer()
         # By kind. `on` fills them for records, and calls and replies come as they are.
         self.handlers: dict[int, Handler] = {}

@@ -16,6 +16,8 @@ from monarch.runtime.util.buffers import (
     view_of,
 )
 from monarch.runtime.util.codec import new_packer, new_unpacker, unpack
+from monarch.runtime.util.critical import guarding_locks, held_back, run_held_back, uninterrupted
+from monarch.runtime.util.forks import end_fork
 from monarch.runtime.util.frames import MONARCH_FOLDER, PYTHON_FOLDER, Author, author_of
 from monarch.runtime.util.interpreter import python_command
 from monarch.runtime.util.proc_bind import parse_list
@@ -34,6 +36,9 @@ __all__ = [
     "allocate",
     "allocate_bytes",
     "author_of",
+    "end_fork",
+    "guarding_locks",
+    "held_back",
     "linux",
     "new_packer",
     "new_unpacker",
@@ -41,9 +46,11 @@ __all__ = [
     "proc_bind",
     "python_command",
     "report",
+    "run_held_back",
     "script",
     "size_of",
     "switch_loop",
+    "uninterrupted",
     "unpack",
     "view_of",
     "without_loop",

@@ -5,10 +5,13 @@ briefly, and not at all once a wait has been in vain.
 """
 
 import contextlib
+import os
 import sys
 import threading
 from collections import deque
 from typing import Any, Final
+
+from monarch.runtime.util.critical import uninterrupted
 
 _WAIT_S: Final = 0.5
 _BACKLOG_MAX: Final = 1000
@@ -19,6 +22,7 @@ _stalled = False
 _skipped = 0
 
 
+@uninterrupted
 def report(text: str) -> None:
     global _stalled, _skipped
     written = threading.Event()
@@ -55,3 +59,13 @@ def _write_backlog() -> None:
             more = bool(_backlog)
             _stalled &= more
         written.set()
+
+
+def _start_afresh() -> None:
+    """A fork has no thread that is writing, and its parent's reports are not its own."""
+    global _lock, _stalled, _skipped
+    _lock, _stalled, _skipped = threading.RLock(), False, 0
+    _backlog.clear()
+
+
+os.register_at_fork(after_in_child=_start_afresh)

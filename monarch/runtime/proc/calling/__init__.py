@@ -17,7 +17,8 @@ from monarch.runtime.proc.calling.calls import (
     Stopping,
     StreamedCall,
 )
-from monarch.runtime.proc.calling.ports import Claim, Port, PortReceiver, Ports, Queue
+from monarch.runtime.proc.calling.ports import Port, PortReceiver, Ports
+from monarch.runtime.proc.calling.queue import Claim, Queue
 
 __all__ = [
     "Call",

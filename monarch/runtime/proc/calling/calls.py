@@ -17,10 +17,11 @@ from monarch.runtime import messages
 from monarch.runtime.errors import BOOTSTRAP, DIED, LOST, Cause, SupervisionError, supervision_error
 from monarch.runtime.messages import CALL, NO_REPLY, VALUE, Ended, Envelope, Pooled
 from monarch.runtime.proc.calling.backpressure import wait_for_room
+from monarch.runtime.proc.calling.pending import PendingIndex
 from monarch.runtime.proc.future import Future, Promise, raising
 from monarch.runtime.roster import Target
 from monarch.runtime.routing.tree import DIRECT_REPLIES_MAX
-from monarch.runtime.util import Payload, Recent
+from monarch.runtime.util import Payload, Recent, held_back, run_held_back
 
 if TYPE_CHECKING:
     from monarch.runtime.proc.instance import Instance
@@ -216,6 +217,7 @@ class Calls:
         self._proc = proc
         self._mailbox = proc.mailbox
         self._pending: dict[int, Call[Any]] = {}
+        self._index = PendingIndex(self._pending)
         self._ended: Recent[str, dict[str, Cause]] = Recent()  # by key, then proc
         proc.mailbox.handlers[messages.REPLY] = self._on_reply
         proc.mailbox.on(Pooled, self._on_pooled)
@@ -244,21 +246,28 @@ class Calls:
                 tag = observer.sent(sender.id, what := f"{target.roster.name}.{method}", 0)
                 if call is not None:
                     call.on_finished = partial(observer.answered, sender.id, what, tag)
-            if call is not None:
+            if call is None:
+                detail = (method, extent, None, explicit_port, tag, gate, 0)
+                self._tell(sender, target, method, detail, payload)
+            else:
                 floor = 0
                 if target.count > DIRECT_REPLIES_MAX and call.is_poolable:
                     floor = self._proc.tree.floor(next(self._proc.port_numbers))
-                detail = (method, extent, call.redirect, explicit_port, tag, gate, floor)
-                self.start(sender, call, CALL, detail, payload)
-                return
-            detail = (method, extent, None, explicit_port, tag, gate, 0)
-            missed = self._proc.router.send(target, CALL, sender.id, NO_REPLY, detail, payload)
-            if self._ended:
-                missed += self._known_ended(target)
-            if missed:
-                position, cause = missed[0]
-                self._proc.owned.seen(target, position)
-                raise call_error(target, position, method, cause)
+                full_detail = (method, extent, call.redirect, explicit_port, tag, gate, floor)
+                self.start(sender, call, CALL, full_detail, payload)
+        if held_back:
+            run_held_back()
+
+    def _tell(
+        self, sender: "Instance", target: Target, method: str, detail: object, payload: Payload
+    ) -> None:
+        missed = self._proc.router.send(target, CALL, sender.id, NO_REPLY, detail, payload)
+        if self._ended:
+            missed += self._known_ended(target)
+        if missed:
+            position, cause = missed[0]
+            self._proc.owned.seen(target, position)
+            raise call_error(target, position, method, cause)
 
     def start(
         self, sender: "Instance", call: Call[Any], kind: int, detail: object, payload: Payload = b""
@@ -327,7 +336,9 @@ class Calls:
 
     def _lose_all(self, id: str, cause: Cause, key: str | None = None) -> None:
         positions: dict[Target, list[int]] = {}
-        for port, call in list(self._pending.items()):
+        for port in self._index.ports_concerning(id, key):
+            if (call := self._pending.get(port)) is None:
+                continue
             if call.target not in positions:
                 positions[call.target] = call.target.positions_in(id, key)
             for position in positions[call.target]:

@@ -2,9 +2,6 @@
 
 import threading
 import weakref
-from collections import deque
-from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, overload
 
 from monarch._public import public
@@ -14,61 +11,15 @@ from monarch.runtime.messages import LINK_QUEUE
 from monarch.runtime.proc import context
 from monarch.runtime.proc.calling.backpressure import wait_for_room
 from monarch.runtime.proc.calling.calls import decode_reply
-from monarch.runtime.proc.future import Future, raising
+from monarch.runtime.proc.calling.queue import SPENT, Claim, Queue
+from monarch.runtime.proc.future import Future
 from monarch.runtime.transport import Gauge
-from monarch.runtime.util import Payload
+from monarch.runtime.util import Payload, held_back, run_held_back
 
 if TYPE_CHECKING:
     from monarch.runtime.proc.proc import Proc
 
 T = TypeVar("T")
-
-_SPENT = "this port was opened with once=True, and its message was received"
-
-
-class Queue:
-    """Items that waiters claim, one each. A wait that ends empty-handed takes nothing."""
-
-    def __init__(
-        self, proc: "Proc", on_claim: Callable[[Any], None] = lambda item: None, once: bool = False
-    ) -> None:
-        self.once = once
-        self.spent = False
-        self.proc = proc
-        self.items: deque[Any] = deque()
-        self.wakers: list[Callable[[], None]] = []
-        self.on_claim = on_claim
-
-    def put(self, item: object) -> None:
-        self.items.append(item)
-        for wake in self.wakers.copy():
-            wake()
-
-
-class Claim(Future[T]):
-    """The next item of a queue at the time that someone waits."""
-
-    _reason = "a port"
-
-    def __init__(self, queue: Queue, finish: Callable[[Any], T]) -> None:
-        self._prepare(queue.proc.backend)
-        self._wakers = queue.wakers
-        self._queue = queue
-        self._finish_item = finish
-
-    def _ready(self) -> bool:
-        queue = self._queue
-        with queue.proc.mailbox.lock:
-            if self._finish is None and queue.spent:
-                self._resolve(raising(ValueError(_SPENT)))
-            elif self._finish is None and queue.items:
-                item, queue.spent = queue.items.popleft(), queue.once
-                queue.on_claim(item)
-                self._resolve(partial(self._finish_item, item))
-        return self._finish is not None
-
-    def _worth_asking(self) -> bool:
-        return self._finish is not None or self._queue.spent or bool(self._queue.items)
 
 
 @public("monarch.actor")
@@ -147,6 +98,8 @@ class Port(Generic[T]):
             # A caller that has gone is no fault of the actor that answers it.
             if not arrives and self._position is None:
                 raise SupervisionError(f"this port's receiver is gone: {mailbox.fate(proc)}")
+        if held_back:
+            run_held_back()
 
     def _use(self) -> None:
         if self._once and not self._used.acquire(blocking=False):
@@ -186,7 +139,7 @@ class PortReceiver(Generic[T]):
             ValueError: The channel was opened with `once=True`, and its message was received.
         """
         if self._queue.spent:
-            raise ValueError(_SPENT)
+            raise ValueError(SPENT)
         return Claim(self._queue, self._open)
 
     def ranked(self) -> "PortReceiver[tuple[int, T]]":

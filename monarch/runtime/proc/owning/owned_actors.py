@@ -7,7 +7,7 @@ that was meant for the old actor can never reach it.
 
 import dataclasses
 
-from monarch.runtime import messages
+from monarch.runtime import ids, messages
 from monarch.runtime.errors import ABANDONED, FAILED, STOPPED, Cause
 from monarch.runtime.messages import SpawnDetail, StopDetail
 from monarch.runtime.proc.calling import Stopping
@@ -130,6 +130,9 @@ class OwnedActors(Owned):
     def _start(self, key: str, targets: list[Target], gate: str | None = None) -> None:
         self._keys.append(key)
         self.proc.owned.actors[key] = self
+        procs = (self.roster.procs.proc(rank) for target in targets for rank in target.ranks)
+        for launch in dict.fromkeys(map(ids.launch_of, procs)):
+            self.proc.owned.place(self, launch)
         for rank, cause in send_spawn(self.owner, targets, self._interleave, self._spawn, gate):
             summary = f"error spawning actor mesh: {cause.summary}"
             self.proc_ended(rank, cause._replace(summary=summary))

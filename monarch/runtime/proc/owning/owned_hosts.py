@@ -17,11 +17,8 @@ class OwnedHosts(Owned):
     def __init__(self, owner: Instance, transient: bool) -> None:
         super().__init__(owner)
         self.hosts: tuple[str, ...] = ()
-        self._host_set: set[str] = set()
-        self.lost_hosts: set[str] = set()
         self.transient = transient
         self.shutting_down = False  # by request, rather than with their owner
-        self.proc.owned.hosts[self] = None
 
     def __str__(self) -> str:
         return f"a mesh of {len(self.hosts)} hosts"
@@ -38,10 +35,8 @@ class OwnedHosts(Owned):
             self._end_host(host, lambda: None)
             raise RuntimeError(f"{self.owner} has ended, so the host that it started was stopped")
         self.hosts += (host,)
-        self._host_set.add(host)
-
-    def has_used(self, hosts: Sequence[str]) -> bool:
-        return any(host in self._host_set for host in hosts)
+        self.proc.owned.hosts[host] = self
+        self.proc.owned.place(self, host)
 
     def users(self) -> list[OwnedProcs]:
         return procs_on(self.owner, self.hosts)
@@ -61,7 +56,8 @@ class OwnedHosts(Owned):
             on_done(all_done(backend, self, list(ends)), self._stopped)
 
         backend = self.proc.backend
-        self.proc.owned.hosts.pop(self, None)
+        for host in self.hosts:
+            self.proc.owned.hosts.pop(host, None)
         stops = [procs.stop(reason, budget_s) for procs in self.users()]
         on_done(all_done(backend, self, stops), end_hosts)
 
@@ -75,4 +71,5 @@ class OwnedHosts(Owned):
 
 def procs_on(instance: Instance, hosts: Sequence[str]) -> list[OwnedProcs]:
     """The proc meshes owned from this proc that have, or had, a rank on any of `hosts`."""
-    return [procs for procs in instance.proc.owned.procs.values() if procs.has_used(hosts)]
+    at = instance.proc.owned.at
+    return list({procs: None for host in hosts for procs in at(host, OwnedProcs)})

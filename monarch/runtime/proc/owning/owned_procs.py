@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from monarch.runtime import ids
 from monarch.runtime.errors import BOOTSTRAP, STOPPED, Cause
-from monarch.runtime.messages import Launch, StopLaunch
+from monarch.runtime.messages import Kill, Launch, StopLaunch
 from monarch.runtime.proc.calling import Queue
 from monarch.runtime.proc.future import all_done, on_done
 from monarch.runtime.proc.instance import Instance
@@ -37,8 +37,8 @@ class OwnedProcs(Owned):
         super().__init__(owner)
         self.roster = roster
         self.launches: dict[str, None] = {}  # those that still run
-        self.lost_hosts: set[str] = set()
-        self._hosts_used: set[str] = set()
+        self._safe_at_s: dict[int, float] = {}  # by rank: when its old proc is sure to have ended
+        self._held_back: dict[str, Cancellable] = {}  # launches that wait for that
         self._spec = spec
         self._options = options
         self._bootstrap = bootstrap
@@ -59,6 +59,12 @@ class OwnedProcs(Owned):
         if rank in self.ended:
             return
         self.ended[rank] = cause
+        if cause.presumed:  # in the lane of our launches, so that it comes before any replacement
+            proc = self.roster.proc(rank)
+            if not self.mailbox.send(ids.host_of(proc), Kill(proc), self.roster.launch):
+                # Its host is cut off. That ends its procs when it misses us, which may be later.
+                backend, timeout_s = self.proc.backend, self.proc.settings.host_liveness_timeout
+                self._safe_at_s[rank] = backend.now() + backend.silence_lag_s(timeout_s)
         if self.stopping is not None or cause.kind == STOPPED:
             if self._events is not None:
                 self._events.put((False, rank, cause.summary))
@@ -69,10 +75,6 @@ class OwnedProcs(Owned):
             # A failed bootstrap is for `initialized` to raise.
             escalate = self._escalate and cause.kind != BOOTSTRAP
             self._tell_owner(rank, failure, escalate, monitored)
-
-    def has_used(self, hosts: Sequence[str]) -> bool:
-        """Whether it has, or had, a rank on any of them."""
-        return not self._hosts_used.isdisjoint(hosts)
 
     def gone(self, id: str) -> None:
         if ids.is_host(id):
@@ -102,7 +104,7 @@ class OwnedProcs(Owned):
         for rank, reasons in self._crashes.items():
             for reason in reasons.values():
                 self._events.put((True, rank, reason))
-            for mesh in (self, *self.proc.owned.actors_on(self.roster.launch)):
+            for mesh in (self, *self.proc.owned.actors_on(self)):
                 mesh.seen(rank)
         return self._events
 
@@ -117,7 +119,7 @@ class OwnedProcs(Owned):
         self.require_running()
         dead = sorted(self.ended if ranks is None else self.ended.keys() & set(ranks))
         hosts = self._hosts_for(dead, spares)
-        launch = self.proc.backend.unique_name()
+        launch, now_s = self.proc.backend.unique_name(), self.proc.backend.now()
         fresh = {rank: ids.proc_id(hosts[rank], launch, rank) for rank in dead}
         self.roster = dataclasses.replace(self.roster, replaced=self.roster.replaced | fresh)
         self._tell_observer()
@@ -126,7 +128,12 @@ class OwnedProcs(Owned):
             del self.ended[rank]
             self.forget_crashes(rank)
         for host in dict.fromkeys(hosts.values()):
-            self._launch(host, launch, [rank for rank in dead if hosts[rank] == host])
+            ranks_there = [rank for rank in dead if hosts[rank] == host]
+            wait_s = max(self._safe_at_s.pop(rank, 0) for rank in ranks_there) - now_s
+            if wait_s > 0:
+                self._launch_later(wait_s, host, launch, ranks_there)
+            else:
+                self._launch(host, launch, ranks_there)
         return dead
 
     def _tell_observer(self) -> None:
@@ -147,10 +154,21 @@ class OwnedProcs(Owned):
         moves = dict(zip(lost, free, strict=False))
         return {rank: moves.get(host, host) for rank, host in hosts.items()}
 
+    def _launch_later(self, wait_s: float, host: str, name: str, ranks: list[int]) -> None:
+        id = ids.launch_id(host, name)
+
+        def launch() -> None:
+            del self._held_back[id]
+            if not any(rank in self.ended for rank in ranks):  # else the new host was lost too
+                self._launch(host, name, ranks)
+
+        self.proc.owned.place(self, id)
+        self._held_back[id] = self.mailbox.call_later(wait_s, launch)
+
     def _launch(self, host: str, name: str, ranks: list[int]) -> None:
         assert all(self.roster.proc(rank) == ids.proc_id(host, name, rank) for rank in ranks)
-        self._hosts_used.add(host)
         launch = ids.launch_id(host, name)
+        self.proc.owned.place(self, launch)
         options = [self._options[rank] for rank in ranks]
         spec = self._spec
         if ids.worker_of(host) != ids.worker_of(self.proc.id):
@@ -170,6 +188,10 @@ class OwnedProcs(Owned):
     def _stop(self, reason: str, budget_s: float) -> None:
         backend = self.proc.backend
         deadline_s = backend.now() + budget_s
+        while self._held_back:
+            launch, timer = self._held_back.popitem()
+            timer.cancel()
+            self.mailbox.mark_gone(launch, Cause(STOPPED, reason))
         self._tell_observer()
 
         def stop_procs() -> None:
@@ -181,7 +203,7 @@ class OwnedProcs(Owned):
             if not self.launches:
                 self._finish()
 
-        meshes = self.proc.owned.actors_on(self.roster.launch)
+        meshes = self.proc.owned.actors_on(self)
         stops = [mesh.stop(reason, budget_s * ACTORS_SHARE) for mesh in meshes]
         on_done(all_done(backend, self, stops), stop_procs)
 
@@ -190,10 +212,9 @@ class OwnedProcs(Owned):
         self._timer.cancel()
         self._timer = None
         del self.proc.owned.procs[self.roster.launch]
+        self.proc.owned.remove(self)
         if self._events is not None:
             self._events.put(None)
-        # Only ours: another thread may have started hosts, and not yet launched their procs.
-        ours = [it for it in self.proc.owned.hosts if it.transient and self.has_used(it.hosts)]
-        unused = [hosts for hosts in ours if not hosts.users()]
+        unused = self.proc.owned.unused_hosts_of(self)
         stops = [hosts.stop("its procs were stopped", 0.0) for hosts in unused]
         on_done(all_done(self.proc.backend, self, stops), self._stopped)

@@ -29,6 +29,8 @@ class Owned(ABC):
         self.mailbox = owner.proc.mailbox
         self.stopping: Promise[None] | None = None
         self.ended: dict[int, Cause] = {}
+        self.places: dict[str, None] = {}  # the launches and hosts that it has had a part in
+        self.lost_hosts: set[str] = set()
         self._unseen: dict[int, tuple[MeshFailure, Cancellable]] = {}
         owner.owns[self] = None
 
@@ -61,6 +63,7 @@ class Owned(ABC):
 
     def _stopped(self) -> None:
         self.owner.owns.pop(self, None)
+        self.proc.owned.remove(self)
         if self.stopping is None:
             self.stopping = Promise(self.proc.backend, self)
         self.stopping.resolve()

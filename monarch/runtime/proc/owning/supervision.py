@@ -9,7 +9,7 @@ turn. For the script it is `Controller.supervise`, which runs the fault hook.
 A death is one failure for each owner, however many of its meshes had a rank there.
 """
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from monarch.runtime import ids
 from monarch.runtime.errors import Cause
@@ -17,10 +17,14 @@ from monarch.runtime.proc.instance import Instance
 from monarch.runtime.proc.owning.owned_actors import OwnedActors
 from monarch.runtime.proc.owning.owned_hosts import OwnedHosts
 from monarch.runtime.proc.owning.owned_procs import OwnedProcs
+from monarch.runtime.proc.owning.ownership import Owned
 from monarch.runtime.roster import Target
 
 if TYPE_CHECKING:
     from monarch.runtime.proc.proc import Proc
+
+
+M = TypeVar("M", bound=Owned)
 
 
 class OwnedMeshes:
@@ -29,16 +33,40 @@ class OwnedMeshes:
     def __init__(self, proc: "Proc") -> None:
         self.actors: dict[str, OwnedActors] = {}  # by key; replaced ranks add keys
         self.procs: dict[str, OwnedProcs] = {}  # by first launch
-        self.hosts: dict[OwnedHosts, None] = {}
+        self.hosts: dict[str, OwnedHosts] = {}  # by each host's id
+        self._at: dict[str, dict[Owned, None]] = {}
         self._mailbox = proc.mailbox
         proc.mailbox.on_gone.append(self._on_gone)
 
-    def actors_on(self, launch: str) -> list[OwnedActors]:
-        return [mesh for mesh in self._actor_meshes() if mesh.roster.procs.launch == launch]
+    def place(self, mesh: Owned, id: str) -> None:
+        """That mesh has a part in that launch or host, until it has stopped."""
+        for place in (id, ids.host_of(id)):
+            mesh.places[place] = None
+            self._at.setdefault(place, {})[mesh] = None
+
+    def remove(self, mesh: Owned) -> None:
+        for place in mesh.places:
+            meshes = self._at.get(place, {})
+            meshes.pop(mesh, None)
+            if not meshes:
+                self._at.pop(place, None)
+
+    def at(self, place: str, kind: type[M]) -> list[M]:
+        """The meshes of that kind that have, or had, a part in that launch or host."""
+        return [mesh for mesh in self._at.get(place, ()) if isinstance(mesh, kind)]
+
+    def actors_on(self, procs: OwnedProcs) -> list[OwnedActors]:
+        launches = [place for place in procs.places if not ids.is_host(place)]
+        return list({mesh: None for launch in launches for mesh in self.at(launch, OwnedActors)})
+
+    def unused_hosts_of(self, procs: OwnedProcs) -> list[OwnedHosts]:
+        """The transient ones that it was the last to use."""
+        owned = dict.fromkeys(self.hosts.get(place) for place in procs.places)
+        return [hosts for hosts in owned if hosts and hosts.transient and not hosts.users()]
 
     def is_lost(self, host: str) -> bool:
         """For a host that any mesh here has used, this holds however long ago it was lost."""
-        recorded = any(host in mesh.lost_hosts for mesh in self._users_of_hosts())
+        recorded = any(host in mesh.lost_hosts for mesh in self._at.get(host, ()))
         return recorded or self._mailbox.fate(host) is not None
 
     def is_owner(self, instance: Instance, key: str) -> bool:
@@ -57,23 +85,17 @@ class OwnedMeshes:
         if procs := self.procs.get(target.roster.procs.launch):
             procs.seen(rank)
 
-    def _users_of_hosts(self) -> list[OwnedProcs | OwnedHosts]:
-        return [*self.procs.values(), *self.hosts]
-
-    def _actor_meshes(self) -> list[OwnedActors]:
-        return list(dict.fromkeys(self.actors.values()))
-
     def _on_gone(self, id: str, cause: Cause) -> None:
+        place = ids.launch_of(id) if ids.is_proc(id) else id
         if ids.is_host(id):
-            for mesh in self._users_of_hosts():
-                if mesh.has_used([id]):
-                    mesh.lost_hosts.add(id)
+            for mesh in self._at.get(id, ()):
+                mesh.lost_hosts.add(id)
         told = set()
-        for actors in self._actor_meshes():
+        for actors in self.at(place, OwnedActors):
             for rank in actors.roster.procs.ranks_in(id):
                 if rank in actors.roster.shape.ndslice and actors.proc_ended(rank, cause):
                     told.add((actors.owner, actors.roster.procs.proc(rank)))
-        for procs in list(self.procs.values()):
+        for procs in self.at(place, OwnedProcs):
             for rank in procs.roster.ranks_in(id):
                 # One death is one failure: an actor's, if the same owner had any there.
                 procs.rank_ended(rank, cause, (procs.owner, procs.roster.proc(rank)) in told)

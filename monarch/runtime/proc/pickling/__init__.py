@@ -10,11 +10,12 @@ never unpickles one.
 Lock: it must not be held, since pickling runs the user's code.
 """
 
+from monarch.runtime.proc.pickling import supplied
 from monarch.runtime.proc.pickling.children import send_script_to_children
 from monarch.runtime.proc.pickling.pickler import displaced
 from monarch.runtime.proc.pickling.script import MainModule, share_main_between_procs
 from monarch.runtime.proc.pickling.serialization import INLINE_BYTES_MAX, NONE, Serializer
-from monarch.runtime.proc.pickling.supplied import NeedsGate, Supplier, supplied, supplying
+from monarch.runtime.proc.pickling.supplied import NeedsGate, Supplier, supplying
 
 __all__ = [
     "INLINE_BYTES_MAX",

@@ -10,7 +10,6 @@ Lock: cells decide with it held. Runners never hold it, and the methods of a cel
 take it for themselves.
 """
 
-from monarch.runtime.proc.serving import gates
 from monarch.runtime.proc.serving.cell import Cell
 from monarch.runtime.proc.serving.cells import Cells
 from monarch.runtime.proc.serving.executor import Executor
@@ -26,6 +25,5 @@ __all__ = [
     "Gates",
     "LoopRunner",
     "gate_id",
-    "gates",
     "is_async",
 ]

@@ -49,7 +49,7 @@ from monarch.runtime.roster import ProcRoster, Roster
 from monarch.runtime.routing import RouteMerger
 from monarch.runtime.seam import Cancellable
 from monarch.runtime.transport import Gauge
-from monarch.runtime.util import Payload, report
+from monarch.runtime.util import Payload, end_fork, report
 from monarch.shape import Shape
 
 if TYPE_CHECKING:
@@ -189,6 +189,8 @@ class Cell(Instance):
     # The rest is for the executor, which does not hold the lock.
 
     def started(self) -> None:
+        if self.proc.is_inherited:
+            end_fork(None)
         with self._mailbox.lock:
             if self.ending is None or self.ending.kind == STOPPED:
                 pings, self._pings = self._pings or [], None
@@ -215,6 +217,8 @@ class Cell(Instance):
                 send(call[ORIGIN], reply, self.key)
 
     def fail(self, error: BaseException, where: str) -> None:
+        if self.proc.is_inherited:
+            end_fork(error)
         cause = Cause(FAILED, f"{where} raised {headline(error)}", format_traceback(error))
         if isinstance(error, SystemExit):
             code = error.code or 0
@@ -237,6 +241,8 @@ class Cell(Instance):
                 self._timers.append(self._mailbox.call_later(timeout_s, overdue))
 
     def finish(self) -> None:
+        if self.proc.is_inherited:
+            end_fork(None)
         with self._mailbox.lock:
             if self.ended:
                 return

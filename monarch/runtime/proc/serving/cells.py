@@ -125,7 +125,7 @@ class Cells:
                 observer.actor_spawned(cell.id, self._proc.id)
             if cell.owner_proc != self._proc.id:
                 self._mailbox.watch(cell.owner_proc)
-            if self._proc.ready:
+            if self._proc.ready or cell.owner_proc == self._proc.id:  # the bootstrap's own actors
                 cell.executor.start()
         if key in self._early:
             early, timer = self._early.pop(key)

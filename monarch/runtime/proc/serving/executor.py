@@ -35,15 +35,20 @@ class Executor:
         self._cell = cell
         self._spawn = [spawn]
         self._gate = gate
+        self._is_started = False
 
     def start(self) -> None:
+        if self._is_started:
+            return
+        self._is_started = True
         log_prefix.install()
         body = partial(contextvars.Context().run, self._run)
         backend = self._cell.proc.backend
-        # The main thread is for the user's first actor, and not for one of ours.
-        is_ours = self._cell.name.startswith("monarch.")
+        # The main thread is for the user's first actor, unless the bootstrap is still using it.
+        may_have_main = self._cell.proc.ready and not self._cell.name.startswith("monarch.")
+        start = backend.start_actor_thread if may_have_main else backend.start_thread
         try:
-            (backend.start_thread if is_ours else backend.start_actor_thread)(self._cell.id, body)
+            start(self._cell.id, body)
         except RuntimeError as error:
             self._cell.fail(error, "starting its thread")
             self._cell.finish()

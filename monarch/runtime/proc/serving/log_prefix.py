@@ -1,6 +1,7 @@
 """Starts each log record that an actor makes with that actor's name."""
 
 import logging
+import sys
 from functools import cache
 from typing import Any
 
@@ -18,9 +19,23 @@ def install() -> None:
             return record
         # Any other message is data for some handler, which text would spoil.
         is_text = isinstance(record.msg, str | BaseException)
-        if is_text and actor.proc.settings.prefix_python_logs_with_actor:
+        is_wanted = actor.proc.settings.prefix_python_logs_with_actor
+        if is_wanted and is_text and record.msg != "" and _is_for_people(record.name):
             prefix = f"[actor={actor}] "
             record.msg = (prefix.replace("%", "%%") if record.args else prefix) + str(record.msg)
         return record
 
     logging.setLogRecordFactory(make_prefixed_record)
+
+
+def _is_for_people(name: str) -> bool:
+    """A logger that reaches neither the root nor the console writes data, as TORCH_TRACE's does."""
+    consoles = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
+    logger = logging.root.manager.loggerDict.get(name)
+    while isinstance(logger, logging.Logger):
+        if any(getattr(handler, "stream", False) in consoles for handler in logger.handlers):
+            return True
+        if not logger.propagate:
+            return False
+        logger = logger.parent
+    return True

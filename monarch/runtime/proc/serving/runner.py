@@ -37,7 +37,7 @@ from monarch.runtime.proc.calling import Port
 from monarch.runtime.proc.instance import unhandled
 from monarch.runtime.proc.pickling import NONE, supplying
 from monarch.runtime.proc.serving.gates import Gates
-from monarch.runtime.util import Payload, report
+from monarch.runtime.util import Payload, end_fork, report
 
 if TYPE_CHECKING:
     from monarch.runtime.proc.serving.cell import Cell
@@ -75,6 +75,7 @@ class Runner:
 
     def __init__(self, cell: "Cell") -> None:
         self._cell = cell
+        self._proc = cell.proc
         self._serializer = cell.proc.serializer
         self._backend = cell.proc.backend
         self._actor: Any = None
@@ -90,7 +91,7 @@ class Runner:
         del self.constructor
         if self._actor is not None:
             if self.spawn_gate:
-                self._cell.proc.feature(Gates).close(self.spawn_gate, None, None)
+                self._proc.feature(Gates).close(self.spawn_gate, None, None)
             self._cell.started()
 
     def _look_up(self, name: str) -> tuple[Callable[..., Any], bool, bool]:
@@ -123,8 +124,10 @@ class Runner:
         return method(*args, **kwargs)
 
     def _returned(self, call: Envelope, value: object) -> None:
+        if self._proc.is_inherited:
+            end_fork(None)
         method, _, redirect, explicit_port, tag, gate, _ = call[DETAIL]
-        is_kept = gate and self._cell.proc.feature(Gates).keeps_outcome(gate)
+        is_kept = gate and self._proc.feature(Gates).keeps_outcome(gate)
         wanted = call[PORT] != NO_REPLY and not explicit_port
         to = "" if redirect else call[ORIGIN]
         payload = self._serializer.dumps(None if is_kept else value, to) if wanted else None
@@ -132,12 +135,14 @@ class Runner:
             observer.call_finished(self._cell.id, method, tag, False)
         self._cell.active.pop(id(call), None)
         if gate:
-            self._cell.proc.feature(Gates).close(gate, value, None)
+            self._proc.feature(Gates).close(gate, value, None)
         self._cell.reply(call, messages.VALUE, payload)
 
     def _raised(self, call: Envelope, error: BaseException) -> None:
         if isinstance(error, _UNWINDING):
             raise error
+        if self._proc.is_inherited:
+            end_fork(error)
         cell = self._cell
         method, _, redirect, explicit_port, tag, gate, _ = call[DETAIL]
         if (on_raise := context.on_raise_var.get()) and on_raise[0] is call:
@@ -146,11 +151,14 @@ class Runner:
         cell.active.pop(id(call), None)
         if observer := self._backend.observer:
             observer.call_finished(cell.id, method, tag, True)
-        if isinstance(error, asyncio.CancelledError) and cell.ending is not None:
+        is_cancelled = isinstance(error, asyncio.CancelledError)
+        if is_cancelled and cell.ending is not None:
             return
+        # Unless the actor is ending, a cancellation came from a task that the endpoint awaited.
+        is_fatal = not (is_cancelled or isinstance(error, Exception))
         if gate and cell.proc.feature(Gates).close(gate, None, error):
             cell.reply(call, messages.VALUE, NONE)
-        elif call[PORT] == NO_REPLY or explicit_port or not isinstance(error, Exception):
+        elif call[PORT] == NO_REPLY or explicit_port or is_fatal:
             cell.fail(error, f"{method}()")
         else:
             message = f"Actor call {cell.name}.{method} failed."
@@ -183,6 +191,8 @@ class Runner:
     def _cleanup_raised(self, error: BaseException) -> None:
         if isinstance(error, _UNWINDING):
             raise error
+        if self._proc.is_inherited:
+            end_fork(error)
         report(f"{self._cell}: __cleanup__ raised\n{format_traceback(error)}".rstrip())
 
     def _release(self) -> None:
