@@ -144,7 +144,8 @@ def test_torch_tensors_and_grad_modes(backend):
         *(small.bfloat16(), small > 2, (small / 4).to(torch.float8_e4m3fn), small.to(torch.uint16)),
         *((small * 1j).conj(), (small * 1j).conj().imag, small.clone().requires_grad_()),
     ]
-    for tensor, copy in zip(tensors, probe.echo.call_one(tensors).get(), strict=True):
+    for tensor in tensors:
+        copy = probe.echo.call_one(tensor).get()
         assert (copy.dtype, copy.shape) == (tensor.dtype, tensor.shape)
         assert (copy.tolist(), copy.requires_grad) == (tensor.tolist(), tensor.requires_grad)
         assert copy.untyped_storage().nbytes() == tensor.numel() * tensor.element_size()

@@ -17,7 +17,7 @@ import cloudpickle
 from monarch.runtime.errors import ActorError, clip, format_traceback, headline, safe_str
 from monarch.runtime.proc import context
 from monarch.runtime.proc.pickling.classes import ClassTable
-from monarch.runtime.proc.pickling.tensors import reduce_tensor
+from monarch.runtime.proc.pickling.tensors import TorchReducer
 from monarch.runtime.transport import bulk
 from monarch.runtime.util import Buffer, Payload, allocate, size_of
 
@@ -92,7 +92,7 @@ class Serializer:
         for form in (error, _Uninitialized(error)):
             try:
                 stream = io.BytesIO()
-                _Pickler(stream, self.classes, None).dump(form)
+                _dump(form, stream, self.classes, None, [])
                 if stream.tell() <= pickle_bytes_max:
                     forms.append(stream.getvalue())
             except Exception:
@@ -126,7 +126,7 @@ class Serializer:
             return False
 
         try:
-            _Pickler(stream, self.classes, keep_in_band).dump(value)
+            _dump(value, stream, self.classes, keep_in_band, buffers)
         except Exception as error:
             error.add_note(f"while pickling a message ({headline(error)})")
             raise
@@ -195,9 +195,24 @@ def _rebuild_code(data: bytes, constants: tuple[Any, ...]) -> Any:
     return marshal.loads(data).replace(co_consts=constants)
 
 
+def _dump(
+    value: object, file: io.BytesIO, classes: ClassTable | None, callback: Any, buffers: list[Any]
+) -> None:
+    torch = TorchReducer()
+    _Pickler(file, classes, callback, torch).dump(value)
+    if torch.needs_second_pass():
+        file.seek(0)
+        file.truncate()
+        buffers.clear()
+        _Pickler(file, classes, callback, torch).dump(value)
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, classes: ClassTable | None, buffer_callback: Any) -> None:
-        super().__init__(file, 5, buffer_callback)
+    def __init__(
+        self, file: io.BytesIO, classes: ClassTable | None, callback: Any, torch: TorchReducer
+    ) -> None:
+        super().__init__(file, 5, callback)
+        self._torch = torch
         self._classes = classes
 
     def reducer_override(self, obj: Any) -> Any:
@@ -206,11 +221,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(obj)
         if kind is types.CodeType:
             return _reduce_code(obj)
-        if kind is getattr(sys.modules.get("torch"), "Tensor", None):
-            return reduce_tensor(obj)
+        if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
+            return self._torch.reduce(obj)
         if kind is getattr(sys.modules.get("numpy"), "ndarray", None) and not obj.flags.writeable:
             return obj.copy(order="K").__reduce_ex__(5)  # the receiver's copy is its own to change
         reduced = super().reducer_override(obj)
+        by_name = kind is types.FunctionType and reduced is NotImplemented
+        if not by_name and (wrapper := self._torch.reduce_compiled(obj)) is not None:
+            return wrapper
         by_value = isinstance(obj, type) and isinstance(reduced, tuple) and len(reduced) == 6
         if by_value and self._classes is not None:
             return self._classes.reduce(obj, reduced, _fingerprint)
@@ -219,5 +237,5 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def _fingerprint(cls: type) -> bytes:
     stream = io.BytesIO()
-    _Pickler(stream, None, None).dump(cls)
+    _dump(cls, stream, None, None, [])
     return hashlib.blake2b(stream.getbuffer(), digest_size=8).digest()
