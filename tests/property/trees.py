@@ -27,6 +27,7 @@ OWNERS = {}  # by actor id
 CLEANUPS = []  # ("begin" or "end", actor id)
 SUPERVISED = []  # (owner, failed actor)
 DOOMED = set()  # actors that were ever asked to stop
+RETIRED = set()  # those that stopped themselves, so that losing their host is no failure of theirs
 
 index = st.integers(0, 30)
 grow = st.tuples(
@@ -52,6 +53,8 @@ scenarios = st.tuples(
 
 
 class Node(Actor):
+    has_quit = False
+
     def __init__(self, forgiving):
         self.forgiving = forgiving
         self.children = []
@@ -78,6 +81,7 @@ class Node(Actor):
             context().actor_instance.abort()
         elif verb == "quit":
             context().actor_instance.stop()
+            self.has_quit = True
         elif verb == "throw":
             raise ValueError("thrown")
         elif verb.startswith("stop") and self.children:
@@ -93,6 +97,8 @@ class Node(Actor):
         CLEANUPS.append(("begin", self.id))
         time.sleep(0.01)
         CLEANUPS.append(("end", self.id))
+        if self.has_quit and error is None:
+            RETIRED.add(self.id)
 
 
 class AsyncNode(Node):
@@ -137,7 +143,7 @@ def only_bounces(failure):
 
 def check(scenario):
     steps, plan = scenario
-    for ledger in (OWNERS, CLEANUPS, SUPERVISED, DOOMED):
+    for ledger in (OWNERS, CLEANUPS, SUPERVISED, DOOMED, RETIRED):
         ledger.clear()
     with (
         mock.patch("monarch.actor.unhandled_fault_hook", only_bounces),
@@ -168,7 +174,7 @@ def check(scenario):
     assert len(set(cleanups)) == len(cleanups), "a cleanup ran twice"
     for id, error in errors.items():
         assert (error is None) == (id in alive), f"{id}: callers and its proc disagree"
-        failed = error is not None and "have failed" in str(error)
+        failed = error is not None and "have failed" in str(error) and id not in RETIRED
         if failed and OWNERS.get(id) in alive and id.partition("[")[0] not in DOOMED:
             assert (OWNERS[id], id) in supervised, f"the owner of {id} was never told"
     if calm:  # a stop waits only so long for a child that is frozen or cut off

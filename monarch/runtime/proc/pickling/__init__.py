@@ -2,7 +2,8 @@
 
 `serialization` is the way in, and `pickler` does the work. The rest handle what pickle alone would
 get wrong. For the user's script those are `script`, `definitions`, `sharing`, `source` and
-`children`, and for other values they are `wrappers`, `tensors` and `supplied`.
+`children`, and for other values they are `wrappers`, `compiled`, `tensors` and
+`supplied`.
 
 Threads: a value is pickled on its sender's thread and unpickled on its receiver's. The I/O thread
 never unpickles one.

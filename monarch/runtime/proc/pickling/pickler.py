@@ -19,13 +19,13 @@ from typing import Any, Final, NamedTuple
 
 import cloudpickle
 
-from monarch.runtime.proc.pickling import sharing, wrappers
+from monarch.runtime.proc.pickling import compiled, sharing, wrappers
 from monarch.runtime.proc.pickling.definitions import Entry
 from monarch.runtime.proc.pickling.script import MAIN, Namespace, Scripts, receiving
 from monarch.runtime.proc.pickling.sharing import Place
 from monarch.runtime.proc.pickling.source import source_of
 from monarch.runtime.proc.pickling.supplied import NeedsGate, supplied
-from monarch.runtime.proc.pickling.tensors import reduce_tensor
+from monarch.runtime.proc.pickling.tensors import TorchReducer
 from monarch.runtime.proc.pickling.wrappers import Recipe
 
 BufferCallback = Callable[[pickle.PickleBuffer], object] | None
@@ -47,11 +47,15 @@ def dumps(value: object, scripts: Scripts, to: str = "", in_band: bool = False) 
     """`to` is the proc that it is for, if that is known. With `in_band` it has no buffers."""
     pickler = _MessagePickler(scripts, to, in_band)
     pickled = pickler.pickle(value)
-    if places := pickler.places_of_shared_objects():
-        again = _PlacingPickler(scripts, to, in_band)
-        again.fingerprints, again.places = pickler.fingerprints, places
-        placed = sharing.WithPlaces(*again.pickle(value))
-        return _MessagePickler(scripts, to, in_band).pickle(placed)
+    # Only now is it known which objects are shared, and which tensors overlap.
+    places = pickler.places_of_shared_objects()
+    if not (pickler.torch.needs_second_pass() or places):
+        return pickled
+    again = (_PlacingPickler if places else _MessagePickler)(scripts, to, in_band)
+    again.torch, again.fingerprints, again.places = pickler.torch, pickler.fingerprints, places
+    pickled = again.pickle(value)
+    if places:
+        return _MessagePickler(scripts, to, in_band).pickle(sharing.WithPlaces(*pickled))
     return pickled
 
 
@@ -64,6 +68,7 @@ class _Base(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: Any, scripts: Scripts, on_buffer: BufferCallback) -> None:
         super().__init__(file, 5, on_buffer)
         self._scripts = scripts
+        self.torch = TorchReducer()
 
     def reducer_override(self, obj: Any) -> Any:
         if displaced and id(obj) in displaced:
@@ -75,11 +80,11 @@ class _Base(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_class(obj)
         if kind is CodeType:
             return _reduce_code(obj)
-        if kind is getattr(sys.modules.get("torch"), "Tensor", None):
-            return reduce_tensor(obj)
+        if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
+            return self.torch.reduce(obj)
         if kind is getattr(sys.modules.get("numpy"), "ndarray", None) and not obj.flags.writeable:
             return obj.copy(order="K").__reduce_ex__(5)  # the receiver's copy is its own to change
-        return NotImplemented
+        return compiled.reduce(obj) or NotImplemented
 
     def _reduce_class(self, cls: type) -> Any:
         reduced = super().reducer_override(cls)
@@ -164,6 +169,7 @@ class _MessagePickler(_Base):
         self.fingerprints: dict[
             object, _Fingerprint
         ] = {}  # by a definition's id, or a global's key
+        self.places: dict[int, list[Place]] = {}  # by the id() of each shared object
         self._to = to
         self._globals: dict[tuple[Namespace, str], _Global | None] = {}
         self._sources: list[object] = []  # for the function that is being reduced
@@ -234,7 +240,6 @@ class _MessagePickler(_Base):
 class _PlacingPickler(_MessagePickler):
     """Sends each shared object with its places, at the cost of a call for every object."""
 
-    places: dict[int, list[Place]]
     _passing: object = None
 
     def persistent_id(self, obj: object) -> object:

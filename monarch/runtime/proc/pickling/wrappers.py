@@ -1,4 +1,4 @@
-"""How the standard library's wrappers are rebuilt, since pickle can only send them by name.
+"""How the wrappers of functools and torch are rebuilt, since pickle can only send them by name.
 
 Each reducer gives a function that makes the wrapper, its arguments, and the wrapper's state with a
 function that sets it. A cache starts empty.
@@ -10,9 +10,11 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any, Final, NamedTuple
 
+from monarch.runtime.proc.pickling import compiled
 
-def _set_attributes(wrapper: object, attributes: dict[str, Any]) -> None:
-    vars(wrapper).update(attributes)
+
+def _set_attributes(wrapper: object, attributes: dict[str, Any] | None) -> None:
+    vars(wrapper).update(attributes or {})
 
 
 class Recipe(NamedTuple):
@@ -45,6 +47,8 @@ def recipe_for(wrapper: Any) -> Recipe | None:
         return Recipe(kind, (wrapper.func,), dict(wrapper.dispatcher.registry), _register_all)
     if kind is typing.NewType:
         return Recipe(kind, (wrapper.__name__, wrapper.__supertype__), vars(wrapper))
+    if reduced := compiled.reduce(wrapper):
+        return Recipe(*reduced)
     return None
 
 

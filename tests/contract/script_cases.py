@@ -1,0 +1,272 @@
+"""Cases that must be code of `__main__`. test_script_module.py runs this file on each backend."""
+
+import dataclasses
+import functools
+import inspect
+import os
+import pickle
+import sys
+import threading
+import traceback
+import typing
+
+from monarch.actor import Actor, ActorError, endpoint, local_proc_mesh, proc_mesh, this_host
+from monarch.sim import Simulation
+
+
+class Runner(Actor):
+    @endpoint
+    def run(self, function, *args):
+        return function(*args)
+
+
+def spawn(procs=None):
+    """Gives a function that runs another on a new actor."""
+    actor = (PROCS if procs is None else procs).spawn("runner", Runner)
+    return lambda function, *args: actor.run.call_one(function, *args).get()
+
+
+REGISTRY = {}
+STEPS = 0
+
+
+def fill_registry(context):
+    REGISTRY["tokenizer"] = "ready"
+
+
+def step():
+    global STEPS
+    STEPS += 1
+    return STEPS
+
+
+def case_bootstrap_fills_a_global():
+    assert spawn(make_procs(gpus=1, setup=fill_registry))(lambda: REGISTRY) == {
+        "tokenizer": "ready"
+    }
+    assert REGISTRY == {}
+
+
+def case_a_global_is_replaced_only_when_it_changes():
+    global STEPS
+    run = spawn()
+    assert [run(step), run(lambda: step()), spawn()(step)] == [1, 2, 3]
+    STEPS = 10
+    assert [run(step), run(step)] == [11, 12]
+    assert STEPS == 10
+
+
+SETTINGS = {"lr": 1}
+
+
+def case_a_change_in_place_counts_and_disturbs_no_other_name():
+    run = spawn()
+    before = run(step)
+    for lr in (2, 3):
+        SETTINGS["lr"] = lr
+        assert run(lambda: (SETTINGS["lr"], step())) == (lr, before + lr - 1)
+
+
+def helper():
+    return "old"
+
+
+class Caller(Actor):
+    count = 0
+
+    @endpoint
+    def ask(self):
+        Caller.count += 1
+        return helper(), Caller.count
+
+
+def case_a_redefined_function_reaches_a_running_actor():
+    caller = PROCS.spawn("caller", Caller)
+    assert caller.ask.call_one().get() == ("old", 1)
+    exec("def helper(): return 'new'", globals())
+    PROCS.spawn("second", Caller).get()
+    assert caller.ask.call_one().get() == ("new", 2)
+
+
+MISSING = object()
+LAYERS = {"first": [0.0]}
+
+
+def is_missing(value=MISSING):
+    return value is MISSING
+
+
+def case_globals_that_arrive_apart_stay_tied():
+    global OPTIMIZER
+    run = spawn()
+    run(lambda: (MISSING, LAYERS["first"].append(1.0)) and None)
+    OPTIMIZER = {"parameters": [LAYERS["first"]]}
+    assert run(lambda: is_missing())
+    assert run(lambda: OPTIMIZER["parameters"][0] is LAYERS["first"] and LAYERS["first"]) == [0, 1]
+
+
+RANK = None
+CONNECTION = None
+
+
+@dataclasses.dataclass
+class Batch:
+    size: int
+
+    def where(self):
+        return RANK, CONNECTION is not None
+
+
+def set_up(rank):
+    global RANK, CONNECTION
+    RANK, CONNECTION = rank, threading.Lock()
+    return Batch(rank)
+
+
+def case_peers_and_replies_leave_each_others_globals_alone():
+    actors = make_procs(gpus=2).spawn("peers", Runner).slice(hosts=0)
+    first, second = actors.slice(gpus=0).run, actors.slice(gpus=1).run
+    assert [it.call_one(set_up, n).get() for n, it in enumerate((first, second))] == [
+        Batch(0),
+        Batch(1),
+    ]
+    for _ in range(2):
+        assert first.call_one(lambda: second.call_one(Batch.where, Batch(9)).get()).get() == (
+            1,
+            True,
+        )
+        first.call_one(set_up, 5).get()
+    assert Batch(0).where() == (None, False)
+
+
+def drive_a_child():
+    run = spawn(this_host().spawn_procs())
+    return [(step(), run(lambda: STEPS)) for _ in range(2)]
+
+
+def case_an_actors_changes_reach_the_procs_that_it_launched():
+    assert all(ours == theirs for ours, theirs in spawn()(drive_a_child))
+
+
+@dataclasses.dataclass
+class NeverSent:
+    lr: float
+
+    @dataclasses.dataclass
+    class Inner:
+        depth: int
+
+
+def case_stock_pickle_finds_the_scripts_code():
+    run, saved = spawn(), [Batch(3), step, NeverSent.Inner(2)]
+    assert run(pickle.loads, pickle.dumps(NeverSent(0.5))) == NeverSent(0.5)
+    assert pickle.loads(run(pickle.dumps, saved)) == saved
+    assert run(lambda: hasattr(sys.modules["__main__"], "nonesuch")) is False
+
+
+UserId = typing.NewType("UserId", int)
+
+
+@functools.lru_cache(maxsize=50)
+def fibonacci(n: UserId):
+    return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+
+@functools.singledispatch
+def describe(value):
+    return "thing"
+
+
+describe.register(int, lambda value: "number")
+
+
+class Wrapped:
+    @functools.cached_property
+    def table(self):
+        return []
+
+    @functools.cache  # noqa: B019
+    def rows(self):
+        return []
+
+    @functools.singledispatchmethod
+    def kind(self, value):
+        return "thing"
+
+    @kind.register
+    def _(self, value: int):
+        return "number"
+
+    def check(self):
+        return self.table is self.table, self.rows() is self.rows(), self.kind(1), self.kind("")
+
+
+def case_the_standard_wrappers_travel():
+    run = spawn()
+    assert run(fibonacci, 20) == 6765
+    assert run(lambda: fibonacci.cache_info()[2:]) == (50, 21)
+    assert run(lambda: (describe(1), describe(""), describe.__name__)) == (
+        "number",
+        "thing",
+        "describe",
+    )
+    assert run(Wrapped.check, Wrapped()) == (True, True, "number", "thing")
+    assert pickle.loads(run(pickle.dumps, [fibonacci, describe])) == [fibonacci, describe]
+
+
+def fail():
+    raise ValueError("on purpose")
+
+
+def case_source_lines_arrive_without_the_file():
+    run, expected = spawn(), (inspect.getsource(fail), inspect.getsource(Batch))
+    os.unlink(__file__)
+    assert run(lambda: (inspect.getsource(fail), inspect.getsource(Batch))) == expected
+    try:
+        run(fail)
+    except ActorError as error:
+        assert 'raise ValueError("on purpose")' in error.remote_traceback
+    else:
+        raise AssertionError("no error")
+
+
+LOCK = threading.Lock()
+
+
+def case_a_global_that_cannot_travel_is_named():
+    try:
+        spawn()(lambda: LOCK)
+    except TypeError as error:
+        assert "global 'LOCK'" in "".join(error.__notes__)
+    else:
+        raise AssertionError("no error")
+
+
+class ByName:
+    def __reduce__(self):
+        return "BY_NAME"
+
+
+BY_NAME = ByName()
+
+
+def case_what_only_the_script_has_is_missing_on_every_backend():
+    error = PROCS.spawn("runner", Runner).run.call_one(id, BY_NAME).exception()
+    assert "BY_NAME" in str(error)
+
+
+def run_cases():
+    global PROCS
+    PROCS = make_procs(gpus=1)
+    for name, case in list(globals().items()):
+        if name.startswith("case_"):
+            try:
+                case()
+                print(f"{name}: holds")
+            except Exception:
+                print(f"{name}: {traceback.format_exc()!r}")
+
+
+if __name__ == "__main__":
+    make_procs = local_proc_mesh if sys.argv[1] == "in-process" else proc_mesh
+    Simulation().run(run_cases) if sys.argv[1] == "sim" else run_cases()
