@@ -16,6 +16,7 @@ from monarch.actor import (
     shutdown_context,
     this_host,
 )
+from monarch.backends.system import processes
 from workers.support import PATIENCE_S, Attacher, Runner, ask, on_each
 
 
@@ -130,7 +131,7 @@ def test_procs_start_from_their_own_machines_surroundings(
         return sys.executable, os.getcwd(), *map(os.environ.get, names)
 
     command = default_bootstrap_cmd().with_env({"ASKED_FOR": "yes"})
-    cores = str(len(os.sched_getaffinity(0)))
+    cores = str(processes.cpu_count())
     expected = (python, os.getcwd(), "3", None, "yes", cores)
     assert on_each(hosts, look, bootstrap_command=command) == [expected] * 2
 

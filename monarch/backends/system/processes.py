@@ -8,6 +8,8 @@ import signal
 import sys
 from pathlib import Path
 
+from monarch.backends.system import cgroups
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
@@ -61,4 +63,6 @@ def end_all_descendants() -> None:
 
 
 def cpu_count() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    """How many this process can keep busy."""
+    cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min(cpus, cgroups.cpu_quota() or cpus)
