@@ -9,11 +9,12 @@ from monarch.debugger._parked_ranks import ParkedRank, Pause
 _ACTOR: Final = r"""(?:(?P<actor>"[^"]*"|'[^']*'|\S+)\s+)??"""
 _ATTACH: Final = re.compile(_ACTOR + r"(?P<ranks>\d{1,18})")
 _CASTS: Final = (
-    re.compile(_ACTOR + r"ranks\s*\((?P<ranks>(?:[^()]|\([^()]*\))*)\)\s*(?P<command>.*)"),
-    re.compile(_ACTOR + r"(?P<ranks>\*|[\d:]+(?:\s*,\s*[\d:]+)*)(?:\s+|$)(?P<command>.*)"),
+    re.compile(_ACTOR + r"ranks\s*\((?P<ranks>(?:[^()]|\([^()]*\))*)\)\s*+(?P<command>.*)"),
+    re.compile(_ACTOR + r"(?P<ranks>\*|[\d:]++(?:\s*,\s*[\d:]+)*+)(?:\s++|$)(?P<command>.*)"),
 )
 _INDICES: Final = re.compile(r"(\d{0,18})(?::(\d{0,18})(?::(\d{0,18}))?)?")
-_DIMENSION: Final = re.compile(r"([^=,()]+)=(?:\(([^()]*)\)|([^=,()]*))(?:,|$)")
+# It starts only after a comma, or a search would try again at each letter of a long word.
+_DIMENSION: Final = re.compile(r"(?<![^,])([^=,()]+)=(?:\(([^()]*)\)|([^=,()]*))(?:,|$)")
 _NO_END: Final = 1 << 62
 
 

@@ -30,6 +30,7 @@ from monarch.job._worker_job import (
 
 _BATCH_VARIABLE: Final = "MONARCH_BATCH_JOB"  # set for a client_script
 _COMPLETING_S: Final = 10.0
+_FAILED_TASK: Final = re.compile(r"srun: error: (?:(?!srun: ).)*: tasks? ")
 _PROBE_TIMEOUT_S: Final = 10.0
 _SQUEUE_FAILURES_MAX: Final = 5
 
@@ -292,7 +293,7 @@ class SlurmJob(WorkerJob):
             if not (hosts := [host for host in hosts if not self._listens(host)]):
                 return
             self._require_alive(self._status())
-            failed = re.search(r"srun: error: .*: tasks? ", end_of(self._allocation["log"]))
+            failed = _FAILED_TASK.search(end_of(self._allocation["log"]))
             if failed or waited_s > START_TIMEOUT_S:
                 raise _Useless(
                     f"{self._describe()} started no worker on {', '.join(hosts)}. python_exe, now"

@@ -15,19 +15,20 @@ RDMA_ROUTES = (SHARED_MEMORY, CROSS_MEMORY, MESSAGES)  # fastest first
 
 _SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _BYTES = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
-_TERM = r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]+)\s*"
+# Possessive, since trying each way to split digits or spaces between terms takes exponential time.
+_TERM = r"\s*+(\d++\.?+\d*+|\.\d++)\s*+([a-z]++)\s*+"
 
 
 def _quantity(value: object, units: Mapping[str, float], example: str) -> float:
     """A number in the base unit, or text such as "1m 30s"."""
     amount = math.nan
-    if isinstance(value, str) and re.fullmatch(f"(?:{_TERM})+", value.lower()):
+    if isinstance(value, str) and re.fullmatch(f"(?:{_TERM})++", value.lower()):
         terms = re.findall(_TERM, value.lower())
         amount = sum(float(number) * units.get(unit, math.nan) for number, unit in terms)
     elif isinstance(value, int | float) and not isinstance(value, bool):
         amount = value
     if not 0 <= amount < math.inf:
-        raise ValueError(f"expected {example}, got {value!r}")
+        raise ValueError(f"expected {example}, got {value!r:.100}")
     return amount
 
 

@@ -10,7 +10,7 @@ def parse_list(text: str) -> set[int]:
     """ "0-2,8" gives {0, 1, 2, 8}."""
     numbers: set[int] = set()
     for part in text.split(","):
-        match = re.fullmatch(r"\s*(\d+)(?:-(\d+))?\s*", part)
+        match = re.fullmatch(r"\s*(\d{1,5})(?:-(\d{1,5}))?\s*", part)
         span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else None
         if not span:
             raise ValueError(f'proc_bind: {text!r} is not a list such as "0-3,8"')
