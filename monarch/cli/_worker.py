@@ -1,7 +1,9 @@
 """`monarch worker`."""
 
+import io
 import signal
 import sys
+from typing import cast
 
 import click
 
@@ -24,9 +26,15 @@ def worker(listen: str, ca: str | None, private_key: str | None, token_stdin: bo
     Clients need the same token: MONARCH_TOKEN, or else ~/.monarch/token.
     """
     from monarch.actor._workers import Worker
+    from monarch.backends.trust import token
 
     try:
-        running = Worker(listen, ca, private_key, sys.stdin.readline() if token_stdin else None)
+        text = (
+            token.first_line(cast(io.BufferedReader, sys.stdin.buffer), "stdin")
+            if token_stdin
+            else None
+        )
+        running = Worker(listen, ca, private_key, text)
     except (ValueError, OSError) as error:
         raise click.ClickException(
             " ".join([str(error), *getattr(error, "__notes__", ())])

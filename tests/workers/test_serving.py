@@ -40,7 +40,8 @@ def test_a_killed_clients_procs_end_and_the_next_is_served(real_backend, start_w
     worker = start_worker(
         "--token-stdin", listen="tcp://localhost:0@tcp://127.0.0.1:0", env={"MONARCH_TOKEN": "no"}
     )
-    print(os.environ["MONARCH_TOKEN"], file=worker.process.stdin, flush=True)
+    as_windows_saves_it = f"{os.environ['MONARCH_TOKEN']}\r\n".encode("utf-16")
+    os.write(worker.process.stdin.fileno(), as_windows_saves_it)
     assert worker.address.startswith("tcp://localhost:")
     script = Script(
         tmp_path / "client.py",

@@ -2,10 +2,13 @@
 
 import contextlib
 import hashlib
+import io
+import json
 import os
 import secrets
 import stat
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Final
 
@@ -20,7 +23,8 @@ def user_token() -> bytes:
 def user_token_text() -> str:
     """`MONARCH_TOKEN`, or else the line in `~/.monarch/token`, which is made on first use."""
     if TOKEN_VARIABLE in os.environ:
-        return _checked(os.environ[TOKEN_VARIABLE], TOKEN_VARIABLE)
+        value = io.BytesIO(os.fsencode(os.environ[TOKEN_VARIABLE]))
+        return _decoded(io.BufferedReader(value), io.TextIOWrapper.read, TOKEN_VARIABLE)
     path = Path(os.path.expanduser("~/.monarch/token"))
     try:
         if not path.is_absolute():
@@ -37,6 +41,25 @@ def user_token_text() -> str:
 
 def token_from_text(text: str, source: str) -> bytes:
     return hashlib.sha256(os.fsencode(_checked(text, source))).digest()
+
+
+def first_line(stream: io.BufferedReader, source: str) -> str:
+    """A token's text. It does not wait for the stream to end."""
+    return _decoded(stream, io.TextIOWrapper.readline, source)
+
+
+def _decoded(
+    stream: io.BufferedReader, read: Callable[[io.TextIOWrapper], str], source: str
+) -> str:
+    """Windows saves text with a byte order mark, and often as UTF-16."""
+    reader = io.TextIOWrapper(stream, json.detect_encoding(stream.peek()), "surrogateescape", "\n")
+    try:
+        # By way of bytes, so that the token does not depend on the locale.
+        return _checked(os.fsdecode(read(reader).encode(errors="surrogateescape")), source)
+    except UnicodeError:
+        raise ValueError(f"{source} is not valid {reader.encoding}. Save it as UTF-8") from None
+    finally:
+        reader.detach()
 
 
 def _checked(text: str, source: str) -> str:
@@ -67,4 +90,4 @@ def _read(path: Path) -> str:
         if mode := stat.S_IMODE(status.st_mode) & 0o077:
             verb = "read" if mode & 0o044 else "change"
             raise PermissionError(f"other users can {verb} it (chmod 600 {path})")
-        return _checked(os.fsdecode(file.read()), str(path))
+        return _decoded(file, io.TextIOWrapper.read, str(path))
