@@ -61,7 +61,8 @@ class Cache:
                 f"{self.path} names commands to run, and another user can change it."
                 " If you trust it, make it yours, with mode 600"
             )
-        return data or None
+        # A user may have made an empty file to pass as `cached_path`. Ours is never written so.
+        return data if data or self.path.name == _DEFAULT.name else None
 
 
 def write_private(path: StrPath, data: bytes) -> None:
@@ -72,6 +73,8 @@ def write_private(path: StrPath, data: bytes) -> None:
     try:
         with open(descriptor, "wb") as file:
             file.write(data)
+            file.flush()
+            os.fsync(descriptor)  # or a power cut could leave the name with nothing behind it
         os.replace(draft, path)
     except BaseException:
         os.unlink(draft)

@@ -57,13 +57,18 @@ class DetachedJob(WorkerJob):
         self._allocation = started
 
     def _restore(self, allocation: Any) -> None:
-        counts = {machine: len(allocation[machine]) for machine in allocation or {}}
-        if counts != Counter(self._machines()):
+        if not isinstance(allocation, dict) or {*map(type, allocation.values())} - {list}:
+            raise TypeError("its allocation must list the workers of each machine")
+        counts = {machine: len(workers) for machine, workers in allocation.items()}
+        # The totals first, since a damaged size could be too large to list.
+        adds_up = sum(counts.values()) == sum(self._sizes().values())
+        if not adds_up or counts != Counter(self._machines()):
             raise ValueError("its workers do not match its meshes")
         for worker in (worker for workers in allocation.values() for worker in workers):
             checked_number("a worker's pid", worker["pid"], least=1)
             for key in ("address", "started", "log"):
                 checked_text(f"a worker's {key}", worker[key])
+            _backend_choice.dialled_address(worker["address"])
         self._allocation = allocation
 
     def _addresses(self) -> list[str]:

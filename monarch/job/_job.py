@@ -290,7 +290,11 @@ def job_load(file: StrPath = DEFAULT_PATH) -> JobTrait:
     """
     cache = Cache(file)
     is_cache = os.fspath(file) == DEFAULT_PATH  # a kill removes no file of the user's own
-    return JobTrait._load(cache.path.read_bytes(), str(cache.path), cache if is_cache else None)
+    try:
+        data = cache.path.read_bytes()
+    except IsADirectoryError as error:
+        raise JobError(f"cannot read {cache.path}: {error.strerror}") from None
+    return JobTrait._load(data, str(cache.path), cache if is_cache else None)
 
 
 def cached_job(cache: Cache) -> JobTrait | None:

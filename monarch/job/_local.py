@@ -56,7 +56,8 @@ class LocalJob(JobTrait):
         pass
 
     def _restore(self, allocation: Any) -> None:
-        pass
+        if allocation is not None:
+            raise ValueError("a local job has no allocation")
 
 
 @public("monarch.job")

@@ -11,6 +11,7 @@ import contextlib
 import dataclasses
 import json
 import pickle
+import reprlib
 from typing import Any, Final, NamedTuple
 
 import cloudpickle
@@ -34,7 +35,8 @@ def encode(record: Record) -> bytes:
     job = record.job
     fields = {"format": _FORMAT, "version": _VERSION, "run": record.run}
     if kind := next((kind for kind, Class in KINDS.items() if Class is type(job)), None):
-        fields |= {"kind": kind, "spec": dataclasses.asdict(job), "allocation": job._allocation}
+        allocation = job._allocation if record.run else None
+        fields |= {"kind": kind, "spec": dataclasses.asdict(job), "allocation": allocation}
     else:
         name = f"{type(job).__module__}.{type(job).__qualname__}"
         fields |= {"kind": _CUSTOM, "class": name, "pickles": _pickles(job)}
@@ -48,18 +50,37 @@ def run_of(data: bytes) -> object:
 def decode(data: bytes | str, source: str) -> Record:
     fields = _fields(data, source)
     try:
-        if fields["kind"] == _CUSTOM:
-            return Record(_unpickle(fields, source), fields["run"])
-        if fields["kind"] not in KINDS:
-            raise ValueError(f"{fields['kind']!r} is not a kind of job")
-        job = KINDS[fields["kind"]](**fields["spec"])
-        if fields["run"]:
-            job._restore(fields["allocation"])
-        return Record(job, fields["run"])
+        run = fields["run"]
+        if run is not None and not _field(fields, "run", str):
+            raise ValueError("its run is empty")
+        if _field(fields, "kind", str) == _CUSTOM:
+            return Record(_unpickle(fields, source), run)
+        return Record(_rebuild(fields), run)
     except KeyError as error:
         raise JobError(f"{source} is damaged: it lacks {error}") from None
-    except (TypeError, ValueError) as error:
-        raise JobError(f"{source} is damaged: {error}") from None
+    except (TypeError, ValueError, RecursionError) as error:
+        raise JobError(f"{source} is damaged: {error!s:.500}") from None
+
+
+def _field(fields: dict[str, Any], name: str, kind: type) -> Any:
+    if type(value := fields[name]) is not kind:
+        raise TypeError(f"its {name} must be a {kind.__name__}, not {value!r}")
+    return value
+
+
+def _rebuild(fields: dict[str, Any]) -> Any:
+    if fields["kind"] not in KINDS:
+        raise ValueError(f"{fields['kind']!r} is not a kind of job")
+    spec = _field(fields, "spec", dict)
+    job = KINDS[fields["kind"]](**spec)
+    for name, value in spec.items():
+        if value is not None:  # a constructor would take a dict for a list, or [] for a default
+            _field(spec, name, type(getattr(job, name)))
+    if fields["run"]:
+        job._restore(fields["allocation"])
+    elif fields.get("allocation") is not None:
+        raise ValueError("it has an allocation, but no run")
+    return job
 
 
 def _fields(data: bytes | str, source: str) -> dict[str, Any]:
@@ -69,12 +90,13 @@ def _fields(data: bytes | str, source: str) -> dict[str, Any]:
         fields = json.loads(data)
     except ValueError as error:
         raise JobError(f"{source} is not valid JSON: {error}") from None
+    except RecursionError:
+        raise JobError(f"{source} is damaged: it is nested too deeply") from None
     if not isinstance(fields, dict) or fields.get("format") != _FORMAT:
         raise JobError(f'{source} is not a job: it lacks "format": "{_FORMAT}"')
     if fields.get("version") != _VERSION:
-        raise JobError(
-            f"{source} has version {fields.get('version')!r}, and this Monarch reads {_VERSION}"
-        )
+        version = reprlib.repr(fields.get("version"))
+        raise JobError(f"{source} has version {version}, and this Monarch reads {_VERSION}")
     return fields
 
 
@@ -91,12 +113,15 @@ def _pickles(job: object) -> list[str]:
 
 
 def _unpickle(fields: dict[str, Any], source: str) -> Any:
+    name, texts = _field(fields, "class", str), _field(fields, "pickles", list)
+    if not texts or not all(isinstance(text, str) for text in texts):
+        raise TypeError(f"its pickles must be one or more strings, not {texts!r}")
     problem = None
-    for text in fields["pickles"]:
+    for text in texts:
         try:
             return pickle.loads(base64.b64decode(text))
         except Exception as error:
             problem = error
     raise JobError(
-        f"{source} holds a {fields['class']}, which cannot be loaded here: {problem!r}"
+        f"{source} holds a {name}, which cannot be loaded here: {problem!r}"
     ) from problem

@@ -105,6 +105,8 @@ class SlurmJob(WorkerJob):
         for name, value in self._options().items():
             if not isinstance(value, int | None):
                 checked_text(f"the value for --{name}", value)
+        if not isinstance(self.exclusive, int | None):
+            raise TypeError(f"exclusive must be True or False, not {self.exclusive!r}")
         timeout = self.job_start_timeout
         if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
             raise ValueError(f"job_start_timeout must be seconds above zero, not {timeout!r}")
@@ -192,7 +194,17 @@ class SlurmJob(WorkerJob):
             raise ValueError("it has no allocation")
         if not checked_text("its job", allocation["job"]).isdecimal():
             raise ValueError(f"{allocation['job']!r} is not the number of a Slurm job")
-        self._allocation = {key: allocation[key] for key in _Allocation.__annotations__}
+        kept = {key: allocation[key] for key in _Allocation.__annotations__}
+        checked_text("its log", kept["log"])
+        for key in ("cluster", "submitted"):
+            if kept[key] is not None:
+                checked_text(f"its {key}", kept[key])
+        if (hosts := kept["hosts"]) is not None:
+            if not isinstance(hosts, list) or len(hosts) != sum(self.meshes.values()):
+                raise ValueError("its hosts do not match its meshes")
+            for host in checked_words("its hosts", hosts):
+                _backend_choice.dialled_address(f"tcp://{host}:{self.monarch_port}")
+        self._allocation = kept
 
     def _state(self) -> JobState:
         if self._attached_state():

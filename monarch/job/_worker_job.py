@@ -1,6 +1,7 @@
 """Jobs that start a worker on each host and attach to them."""
 
 import dataclasses
+import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -155,10 +156,13 @@ def checked_text(what: str, text: Any) -> str:
         raise TypeError(f"{what} must be a string, not {text!r}")
     if "\0" in text:
         raise ValueError(f"{what} must hold no NUL character: {text!r}")
+    os.fsencode(text)  # a ValueError, if no command could be given it
     return text
 
 
 def checked_env(env: Mapping[str, str] | None) -> dict[str, str]:
+    if env and not isinstance(env, Mapping):
+        raise TypeError(f"env maps the names of variables to their values: {env!r}")
     checked = dict(default_bootstrap_cmd().with_env(env or {}).env)
     if "MONARCH_TOKEN" in checked:
         raise ValueError("env is saved with the job, so set MONARCH_TOKEN in your own environment")
