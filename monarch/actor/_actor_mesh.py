@@ -11,7 +11,7 @@ from monarch.runtime.proc import Future, Mapped, Proc, all_done, context
 from monarch.runtime.proc.calling import Readiness
 from monarch.runtime.proc.owning import OwnedActors
 from monarch.runtime.roster import Roster, Target
-from monarch.runtime.util import report
+from monarch.runtime.util import one_line, report
 from monarch.shape import Shape
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ class ActorMesh(Mesh[OwnedActors], Generic[T]):
             owned = deed.owned
             ranks, owned.unconfirmed = sorted(owned.unconfirmed), []
             if ranks:
-                report(f"{owned}: ranks {ranks} had not finished within stop_timeout")
+                report(one_line(f"{owned}: ranks {ranks} had not finished within stop_timeout"))
 
         return Mapped(deed.stop(reason), finish)
 
@@ -114,7 +114,7 @@ class ActorMesh(Mesh[OwnedActors], Generic[T]):
     def __repr__(self) -> str:
         roster = self._target.roster
         facts = f"{self._shape.extent}{self._condition()}"
-        return f"<ActorMesh {roster.name} of {roster.class_name} {facts}>"
+        return one_line(f"<ActorMesh {roster.name} of {roster.class_name} {facts}>")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _receive, (self._target.roster, self._shape, self._interface)

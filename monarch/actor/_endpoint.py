@@ -15,7 +15,7 @@ from monarch.runtime.proc import Future, Instance, Proc, context
 from monarch.runtime.proc.calling import Call, CallOnAll, Fold, Port, Redirected, StreamedCall
 from monarch.runtime.proc.serving import NeedsGate
 from monarch.runtime.roster import Roster, Target
-from monarch.runtime.util import Payload
+from monarch.runtime.util import Payload, one_line
 from monarch.shape import Shape
 
 P = ParamSpec("P")
@@ -189,7 +189,7 @@ class Endpoint(Generic[P, R]):
 
     @property
     def _label(self) -> str:
-        return f"{self._target.roster.name}.{self._name}"
+        return one_line(f"{self._target.roster.name}.{self._name}")
 
     @functools.cached_property
     def _to_value_mesh(self) -> Callable[[list[R]], ValueMesh[R]]:

@@ -16,7 +16,7 @@ from monarch.runtime.proc import Future, Mapped, Proc, all_done, context, resolv
 from monarch.runtime.proc.owning import OwnedActors, OwnedProcs
 from monarch.runtime.proc.serving import NeedsGate
 from monarch.runtime.roster import ProcRoster, Roster, Target, one_rank
-from monarch.runtime.util import Payload
+from monarch.runtime.util import Payload, one_line
 from monarch.shape import Shape, rank_table
 
 if TYPE_CHECKING:
@@ -243,7 +243,7 @@ class ProcMesh(Mesh[OwnedProcs]):
         await self._deed.stop(None)  # even if the block replaced some ranks
 
     def __repr__(self) -> str:
-        return f"<ProcMesh {self._roster.name} {self._shape.extent}{self._condition()}>"
+        return one_line(f"<ProcMesh {self._roster.name} {self._shape.extent}{self._condition()}>")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _receive, (self._roster, self._shape, self._options)

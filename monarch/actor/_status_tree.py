@@ -8,6 +8,7 @@ from typing import NamedTuple
 from monarch._public import public
 from monarch.runtime.messages import INTERNAL
 from monarch.runtime.observe import rank_list
+from monarch.runtime.util import one_line
 from monarch.shape import Point
 
 
@@ -66,7 +67,7 @@ class ActorStatus(NamedTuple):
         facts = [f"{self.state} {', '.join(calls)}".strip()]
         facts += [f"{self.queued} queued"] * bool(self.queued) + [self.detail] * bool(self.detail)
         kind = self.class_name.rpartition(".")[2]
-        return f"actor {self.name}[{self.rank}] ({kind}): {', '.join(facts)}"
+        return one_line(f"actor {self.name}[{self.rank}] ({kind}): {', '.join(facts)}")
 
 
 class ProcStatus(NamedTuple):
@@ -153,9 +154,9 @@ class StackGroup(NamedTuple):
 
     def _lines(self) -> Iterator[str]:
         for filename, line, function in self.frames:
-            yield f'File "{filename}", line {line}, in {function}'
+            yield one_line(f'File "{filename}", line {line}, in {function}')
             if source := linecache.getline(filename, line).strip():
-                yield f"  {source}"
+                yield f"  {one_line(source)}"
 
 
 @public("monarch.actor")
@@ -187,4 +188,4 @@ class MeshStatus(NamedTuple):
 
 
 def _branch(head: str, children: "Iterator[object] | tuple[object, ...]") -> str:
-    return "\n".join([head, *(textwrap.indent(str(child), "  ") for child in children)])
+    return "\n".join([one_line(head), *(textwrap.indent(str(child), "  ") for child in children)])

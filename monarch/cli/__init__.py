@@ -12,6 +12,7 @@ import click
 
 from monarch import config
 from monarch.cli import _debug, _jobs, _status, _worker
+from monarch.cli._output import Commands, echo
 from monarch.cli._script import Script
 from monarch.faults.kinds import KINDS, Fault
 from monarch.faults.plan import FaultPlan
@@ -19,7 +20,7 @@ from monarch.runtime.errors import headline
 from monarch.runtime.settings import check_trace_path
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
 def main() -> None:
     """Runs Monarch scripts: simulated, in search of a bug, or for real under a fault plan.
 
@@ -77,7 +78,7 @@ _trace_option = click.option(
 
 
 def _say(text: str) -> None:
-    click.echo(f"monarch: {text}", err=True)
+    echo(f"monarch: {text}", err=True)
 
 
 @contextlib.contextmanager
@@ -191,11 +192,11 @@ def explore(
         raise click.ClickException(str(error)) from None
     except Counterexample as found:
         program.print_error(found.error)
-        click.echo(f"\nmonarch: {found._describe(headline(found.error))}")
+        echo(f"\nmonarch: {found._describe(headline(found.error))}")
         found.plan.save(destination)
-        click.echo(f"The plan is saved in {path}.")
+        echo(f"The plan is saved in {path}.")
         sys.exit(1)
-    click.echo(f"monarch: no failure in {report}")
+    echo(f"monarch: no failure in {report}")
 
 
 def _unused_path(stem: str) -> Path:

@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING
 
 import click
 
+from monarch.cli._output import echo
+from monarch.runtime.util import one_line
+
 if TYPE_CHECKING:
     from monarch.actor import HostMesh
     from monarch.job import JobTrait
@@ -49,7 +52,7 @@ def apply(name: str) -> None:
     """Starts the job that a module defines, unless it is running, and waits for its hosts."""
     job = _import_job(name)
     for mesh, hosts in job.state()._hosts.items():
-        click.echo(f"{mesh}: {hosts.size()} host{'s' * (hosts.size() != 1)}")
+        echo(f"{one_line(mesh)}: {hosts.size()} host{'s' * (hosts.size() != 1)}")
 
 
 def _import_job(name: str) -> "JobTrait":
@@ -82,7 +85,7 @@ def kill() -> None:
     job = _current_job()
     name = job._describe()
     job.kill()
-    click.echo(f"killed {name}")
+    echo(f"killed {one_line(name)}")
 
 
 def _pairs(_: object, __: object, words: tuple[str, ...]) -> dict[str, str]:
@@ -223,7 +226,7 @@ def ls() -> None:
         except JobError as error:
             about = str(error)
         mark = "*" if name == _cache.current_context() else " "
-        click.echo(f"{mark} {name:{max(map(len, names))}}  {about}")
+        echo(f"{mark} {name:{max(map(len, names))}}  {one_line(about)}")
 
 
 COMMANDS: list[click.Command] = [apply, exec_, shell, kill, context]

@@ -7,6 +7,7 @@ import shlex
 import sys
 import traceback
 
+from monarch.cli._output import echo
 from monarch.runtime.util import Author, author_of
 
 _modules_of_last_run: set[str] = set()
@@ -43,4 +44,5 @@ class Script:
         start = error.__traceback__
         while start is not None and start.tb_frame.f_code.co_filename != self.path:
             start = start.tb_next
-        traceback.print_exception(type(error), error, start)
+        text = "".join(traceback.format_exception(type(error), error, start))
+        echo(text.removesuffix("\n"), err=True)

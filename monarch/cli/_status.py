@@ -5,6 +5,8 @@ from typing import Final
 
 import click
 
+from monarch.cli._output import echo
+
 _PATIENCE_S: Final = 30.0  # beyond the time that the job gives its own procs
 
 
@@ -34,14 +36,14 @@ def status(pid: int | None, stacks: bool, timeout: float) -> None:
         raise click.ClickException(f"no job's controller has pid {pid}. These are running:{others}")
     failed = False
     for job in jobs:
-        click.echo(f"job {job}" if job is jobs[0] else f"\njob {job}")
+        echo(f"job {job}" if job is jobs[0] else f"\njob {job}")
         try:
             entered = visit(job, "status")
             entered.send((stacks, timeout))
-            click.echo(entered.receive(timeout + _PATIENCE_S))
+            echo(entered.receive(timeout + _PATIENCE_S))
             entered.close()
         except (ControlError, TimeoutError, EOFError) as error:
-            click.echo(f"monarch: pid {job.pid} gave no status: {error}", err=True)
+            echo(f"monarch: pid {job.pid} gave no status: {error}", err=True)
             failed = True
     sys.exit(int(failed))
 

@@ -7,6 +7,8 @@ from typing import cast
 
 import click
 
+from monarch.cli._output import echo
+
 _FILE = click.Path(exists=True, dir_okay=False)
 
 
@@ -40,7 +42,7 @@ def worker(listen: str, ca: str | None, private_key: str | None, token_stdin: bo
             " ".join([str(error), *getattr(error, "__notes__", ())])
         ) from None
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    click.echo(f"monarch worker listening at {running.address}")
+    echo(f"monarch worker listening at {running.address}")
     running.wait()
 
 

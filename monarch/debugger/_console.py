@@ -11,6 +11,7 @@ from typing import Final, NamedTuple, TypeVar
 from monarch.debugger._parked_ranks import RESUME, ParkedRanks, Pause
 from monarch.debugger._selection import BadInput, labels, parse_attach, parse_cast
 from monarch.debugger._terminals import Terminal
+from monarch.runtime.util import one_line, printable
 
 PROMPT: Final = "monarch_dbg> "
 PATIENCE_S: Final = 5.0  # with a rank that may be waiting for one that is parked
@@ -41,8 +42,10 @@ class Console:
     def __init__(self, ranks: ParkedRanks, terminal: Terminal) -> None:
         self._ranks = ranks
         self._terminal = terminal
-        self._write = terminal.write
         self._known: set[Pause] = set()
+
+    def _write(self, text: str) -> None:
+        self._terminal.write(printable(text))
 
     def enter(self, stays_open: bool) -> Steps[None]:
         """`stays_open`: after `continue`."""
@@ -91,7 +94,7 @@ class Console:
                     case _:
                         raise BadInput(f"there is no command `{name}`; `help` lists them")
             except BadInput as error:
-                self._write(f"Error: {error}\n")
+                self._write(f"Error: {one_line(str(error))}\n")
             except EOFError:
                 return
 
@@ -161,7 +164,7 @@ class Console:
                 if typed_ahead:
                     self._ranks.tell(pause, typed_ahead.pop(0))
                     continue
-                line = self._terminal.read(prompt)
+                line = self._terminal.read(printable(prompt))
                 if line.strip() != "detach":
                     self._ranks.tell(pause, line)
                     continue
@@ -237,7 +240,7 @@ def _seconds(text: str) -> float:
 
 
 def _grid(rows: list[tuple[object, ...]]) -> str:
-    cells = [[str(cell) for cell in row] for row in rows]
+    cells = [[one_line(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     rule = "+" + "+".join("-" * (width + 2) for width in widths) + "+"
     lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells]

@@ -12,6 +12,7 @@ from monarch._public import public
 from monarch.runtime import ids
 from monarch.runtime.errors import Cause
 from monarch.runtime.proc import Proc
+from monarch.runtime.util import one_line
 
 RESUME: Final = None  # in place of a line for pdb: clear your breakpoints and go on
 
@@ -75,12 +76,13 @@ class Pause:
         return self.last_words is not None
 
     def __str__(self) -> str:
-        return f"{self.report.place.actor_name} rank {self.report.place.rank}"
+        return f"{one_line(self.report.place.actor_name)} rank {self.report.place.rank}"
 
     def news(self) -> str:
         report = self.report
         why = "is parked" if report.error is None else f"raised {report.error}, and is parked"
-        return f"{self} {why} in {report.place.function} ({report.filename}:{report.place.lineno})"
+        place = f"{report.place.function} ({report.filename}:{report.place.lineno})"
+        return one_line(f"{self} {why} in {place}")
 
 
 class ParkedRanks:

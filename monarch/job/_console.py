@@ -14,6 +14,7 @@ from typing import Final
 from monarch.actor import ActorError, HostMesh, SupervisionError
 from monarch.job._commands import STDERR, STDOUT, Command, command_on, finish
 from monarch.job._errors import JobError, say
+from monarch.runtime.util import colours_only, one_line
 
 _NOT_STARTED: Final = 127  # as a shell has it
 _HOST_LOST: Final = 255  # as ssh has it
@@ -100,7 +101,7 @@ class _Lines:
     """Whole lines, so that those of different hosts do not mix."""
 
     def __init__(self, prefix: str) -> None:
-        self._prefix = os.fsencode(prefix)
+        self._prefix = one_line(prefix)
         self._unfinished = {STDOUT: b"", STDERR: b""}
 
     def show(self, stream: int, data: bytes) -> None:
@@ -108,4 +109,6 @@ class _Lines:
         if rest and (not data or len(rest) > _LINE_BYTES_MAX):
             lines, rest = [*lines, rest], b""
         self._unfinished[stream] = rest
-        _show(stream, b"".join(self._prefix + line + b"\n" for line in lines))
+        # Each state of a progress bar gets a line, since a bare CR would go back over the prefix.
+        parts = (part for line in lines for part in os.fsdecode(line).strip("\r").split("\r"))
+        _show(stream, os.fsencode("".join(f"{self._prefix}{colours_only(p)}\n" for p in parts)))

@@ -6,7 +6,7 @@ import traceback
 from typing import Any, NamedTuple
 
 from monarch._public import public
-from monarch.runtime.util import Author, author_of
+from monarch.runtime.util import Author, author_of, one_line, printable
 
 STOPPED = "stopped"  # on request; the only kind that is no failure
 FAILED = "failed"  # an actor, whose proc lives on
@@ -37,7 +37,8 @@ class Cause(NamedTuple):
     def __str__(self) -> str:
         facts = [f"{k} {v}" for k, v in (("host", self.host), ("pid", self.pid)) if v is not None]
         place = f" ({', '.join(facts)})" if facts else ""
-        return f"{self.summary}{place}\n{self.detail}".rstrip()
+        summary = str(self.summary).replace("\n", "\n    ")  # so that no line of it passes for ours
+        return printable(f"{summary}{place}\n{self.detail}").rstrip()
 
 
 def exit_cause(returncode: int, host: str, pid: int, stacks: str = "") -> Cause:
@@ -105,7 +106,7 @@ class ActorError(Exception):
         self.remote_traceback = remote_traceback
 
     def __str__(self) -> str:
-        return f"{self.message}\n{self.remote_traceback}".rstrip()
+        return printable(f"{one_line(str(self.message))}\n{self.remote_traceback}").rstrip()
 
 
 @public("monarch.actor")
@@ -125,7 +126,7 @@ class MeshFailure:
         self._generation = generation  # changes whenever ranks are replaced
         self.mesh_name = mesh_name
         self.crashed_ranks = [rank]
-        self._subject = subject
+        self._subject = one_line(subject)
         self._cause = cause
 
     def report(self) -> str:
@@ -137,8 +138,8 @@ class MeshFailure:
 
     def __repr__(self) -> str:
         return (
-            f"MeshFailure(mesh_name={self.mesh_name}, crashed_ranks={self.crashed_ranks}, "
-            f"event={self.report()})"
+            f"MeshFailure(mesh_name={one_line(self.mesh_name)}, "
+            f"crashed_ranks={self.crashed_ranks}, event={self.report()})"
         )
 
 
@@ -170,7 +171,7 @@ class SupervisionError(RuntimeError):
 
 def supervision_error(action: str, failure: MeshFailure, endpoint: str | None) -> SupervisionError:
     cause = failure._cause
-    error = SupervisionError(f"{action} failed, {failure.report()}")
+    error = SupervisionError(f"{one_line(action)} failed, {failure.report()}")
     facts: dict[str, Any] = {
         "mesh_name": failure.mesh_name,
         "endpoint": endpoint,

@@ -14,7 +14,7 @@ from typing import Any, Final, NamedTuple
 from monarch.runtime import ids, messages
 from monarch.runtime.errors import Cause, MeshFailure
 from monarch.runtime.messages import LINK_QUEUE, RELAY_QUEUE
-from monarch.runtime.util import new_packer
+from monarch.runtime.util import new_packer, one_line
 from monarch.shape import NDSlice, Point, Shape
 
 DIRECT_CAST_MAX: Final = 8  # a cast to more actors goes through their hosts' agents
@@ -101,8 +101,8 @@ class Roster:
 
     def describe(self, rank: int) -> str:
         if self.creator is None:
-            return f"{self.name}{self.point(rank)}"
-        return f"{self.creator}.<{self.class_name} {self.name}{self.point(rank)}>"
+            return one_line(f"{self.name}{self.point(rank)}")
+        return one_line(f"{self.creator}.<{self.class_name} {self.name}{self.point(rank)}>")
 
     def failure(self, rank: int, cause: Cause) -> MeshFailure:
         subject = f"{'proc' if self.creator is None else 'actor'} {self.describe(rank)}"

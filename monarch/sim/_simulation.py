@@ -22,7 +22,7 @@ from monarch.runtime.nodes import Controller, start_controller
 from monarch.runtime.observe import Trace
 from monarch.runtime.proc import context
 from monarch.runtime.settings import settings
-from monarch.runtime.util import without_loop
+from monarch.runtime.util import one_line, without_loop
 from monarch.sim import _patching, _process_state
 from monarch.sim._by_hand import ByHand
 from monarch.sim._carriers import here
@@ -259,12 +259,13 @@ class Simulation(ByHand):
         if error is None and not self._plan._may_miss:
             for fault, why, fits_no_mesh in misses:
                 if fits_no_mesh:
-                    raise ValueError(f"{fault} cannot strike: {why}")
-                warnings.warn(f"{fault} never fired: {why}", stacklevel=users_stack_level())
+                    raise ValueError(f"{fault} cannot strike: {one_line(why)}")
+                text = f"{fault} never fired: {one_line(why)}"
+                warnings.warn(text, stacklevel=users_stack_level())
         elif error is None and self._plan._is_blind:
             for spot in world.injector.blind_spots():
                 text = f"fault_plans drew a fault that could not strike: {spot}. Pass it meshes="
-                warnings.warn(text, stacklevel=users_stack_level())
+                warnings.warn(one_line(text), stacklevel=users_stack_level())
 
 
 def require_outside() -> None:

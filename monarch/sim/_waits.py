@@ -9,7 +9,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from monarch.runtime.proc import Future
-from monarch.runtime.util import author_of
+from monarch.runtime.util import author_of, one_line
 from monarch.sim._event_loop import SimLoop
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def describe(world: "World", controller_reason: object) -> str:
         lines.append("a partition is holding messages")
     if len(lines) > _LINES_MAX:
         lines[_LINES_MAX:] = [f"... and {len(lines) - _LINES_MAX} more"]
-    return "\n".join(f"  {line}" for line in lines)
+    return "\n".join(f"  {one_line(line)}" for line in lines)
 
 
 def _waits(who: str, frame: FrameType | None, reason: object) -> Iterator[str]:

@@ -12,6 +12,7 @@ from typing import Any, Final, NamedTuple, Self
 
 from monarch.actor._constructors import _start_hosts
 from monarch.runtime.messages import INTERNAL
+from monarch.runtime.util import printable
 from monarch.sim import Network, Simulation
 from monarch.sim._devices import Span
 from monarch.simulator import _reports
@@ -127,7 +128,7 @@ class Simulator:
         if not self.mesh._engine.exited:
             self._last_step()
         assert self._last is not None
-        print(_reports.table(self._last[0].seconds, self._last[1], self.peak_mb_by_rank))
+        print(printable(_reports.table(self._last[0].seconds, self._last[1], self.peak_mb_by_rank)))
 
     def export_ir(self, path: str | os.PathLike[str]) -> None:
         """Writes every op so far, with its rank, stream and times, as JSON."""

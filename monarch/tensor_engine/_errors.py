@@ -5,6 +5,7 @@ from traceback import FrameSummary
 from typing import Any
 
 from monarch.runtime.errors import safe_str
+from monarch.runtime.util import printable
 
 
 class RemoteException(Exception):
@@ -35,7 +36,7 @@ class RemoteException(Exception):
         return "\n".join([_format(self.worker_frames) + headline, *notes])
 
     def __str__(self) -> str:
-        return (
+        return printable(
             f"{self.message}\nThe controller issued it here (most recent call last):\n"
             f"{_format(self.controller_frames)}On the worker (most recent call last):\n"
             f"{self.worker_error_string}"
@@ -55,7 +56,7 @@ class DeviceException(Exception):
         self.message = message
 
     def __str__(self) -> str:
-        return f"{self.message}\n{_format(self.frames)}{safe_str(self.exception)}"
+        return printable(f"{self.message}\n{_format(self.frames)}{safe_str(self.exception)}")
 
 
 def _format(frames: list[FrameSummary]) -> str:

@@ -11,6 +11,8 @@ import stat
 from pathlib import Path
 from typing import Final, NamedTuple
 
+from monarch.runtime.util import one_line
+
 FOLDER_VARIABLE: Final = "MONARCH_RUNTIME_DIR"
 VERSION: Final = 1
 
@@ -37,7 +39,7 @@ class RunningJob(NamedTuple):
         return RunningJob(*(fields[name] for name in RunningJob._fields))
 
     def __repr__(self) -> str:
-        return f"pid {self.pid} ({self.command})"  # never the key
+        return f"pid {self.pid} ({one_line(self.command)})"  # never the key
 
 
 def _folder() -> Path:

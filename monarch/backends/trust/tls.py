@@ -4,18 +4,15 @@ Both ends show a certificate that the given authority signed. Names in it are no
 peer it is, and of which job, the token settles.
 """
 
-import logging
 import ssl
 import threading
 from typing import Final, NoReturn
 
 from monarch.runtime.seam import Connection, Receiver
-from monarch.runtime.util import Buffer
+from monarch.runtime.util import Buffer, warn
 
 Files = tuple[str, str]  # the authority's certificate; and our key, with its certificate
 _READ_BYTES: Final = 1 << 16
-
-logger = logging.getLogger("monarch")
 
 
 class Contexts:
@@ -103,7 +100,7 @@ class TlsLayer:
             except ssl.SSLWantReadError:
                 pass
             except ssl.SSLError as error:
-                logger.warning("a connection of this job failed its TLS checks: %s", error)
+                warn(f"a connection of this job failed its TLS checks: {error}")
                 self.close()
             self._flush()
         if parts:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import errno
-import logging
 import os
 import secrets
 import socket
@@ -25,6 +24,7 @@ from monarch.backends.workers import protocol
 from monarch.backends.workers.protocol import Conversation, Problem, versions
 from monarch.runtime import ids
 from monarch.runtime.settings import Settings
+from monarch.runtime.util import printable, warn
 
 _RETRY_S: Final = 0.1
 _DETACH_TIMEOUT_S: Final = 2.0  # a host that is not told ends all the same, once its owner has
@@ -33,8 +33,6 @@ _HINT: Final = (
     "Check that `monarch worker --listen` runs there, on an address that this machine can reach:"
     " where a machine's own name means 127.0.1.1, it must listen at tcp://0.0.0.0:PORT"
 )
-
-logger = logging.getLogger("monarch")
 
 
 class Attachment:
@@ -116,7 +114,7 @@ class Attachment:
                 raise Problem("the host that it started does not answer. See the worker's output")
             problem = None
         except Problem as error:
-            problem = str(error)
+            problem = printable(str(error))
         finally:
             on_attached(problem and f"cannot attach to the worker at {self._worker}: {problem}")
 
@@ -158,7 +156,7 @@ class Attachment:
             pass  # it has ended already
         except (OSError, EOFError, Problem) as error:
             why = _plain_words(error) if isinstance(error, OSError) else error
-            logger.warning("the worker at %s may still be running: %s", self._worker, why)
+            warn(f"the worker at {self._worker} may still be running: {why}")
         on_ended()
 
     async def _ask(self, request: dict[str, Any], connect_s: float | None) -> None:

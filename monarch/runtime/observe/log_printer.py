@@ -10,9 +10,11 @@ from typing import Any, Final
 from monarch.runtime.observe.log_forwarding import Line
 from monarch.runtime.observe.questions import Answer
 from monarch.runtime.proc import Proc
+from monarch.runtime.util import COLOUR, colours_only, one_line
 
 _HELD_LINES_MAX: Final = 100_000  # then the window ends early
-_NUMBER: Final = re.compile(r"((?:(?<![\w.])-)?\d+(?:\.\d+)?(?:e[+-]\d+)?)")
+_NUMBER: Final = r"(?:(?<![\w.])-)?\d+(?:\.\d+)?(?:e[+-]\d+)?"
+_TOKEN: Final = re.compile(f"({COLOUR}|{_NUMBER})")  # the digits of a colour are no number
 
 
 def rank_list(ranks: Iterable[int]) -> str:
@@ -31,7 +33,9 @@ def merge(lines: Iterable[Line]) -> list[list[Line]]:
     groups: dict[object, list[Line]] = {}
     seen: Counter[object] = Counter()
     for line in lines:
-        kind = (line.mesh, line.stream, *_NUMBER.split(line.text)[::2])
+        parts = _TOKEN.split(line.text)
+        colours = (token if token.endswith("m") else "" for token in parts[1::2])
+        kind = (line.mesh, line.stream, *parts[::2], *colours)
         seen[kind, line.rank] += 1
         groups.setdefault((kind, seen[kind, line.rank]), []).append(line)
     return list(groups.values())
@@ -40,7 +44,7 @@ def merge(lines: Iterable[Line]) -> list[list[Line]]:
 def render(group: Sequence[Line]) -> str:
     """Numbers that differ show as their range."""
     first, parts = group[0], []
-    for forms in zip(*(_NUMBER.split(line.text) for line in group), strict=True):
+    for forms in zip(*(_TOKEN.split(line.text) for line in group), strict=True):
         same = len(set(forms)) == 1
         parts.append(forms[0] if same else f"{{{min(forms, key=float)}..{max(forms, key=float)}}}")
     return f"[{first.time} {first.mesh} {rank_list(line.rank for line in group)}] {''.join(parts)}"
@@ -84,6 +88,7 @@ class LogPrinter:
         while self._batches:
             answer, lines, flush = self._batches.popleft()
             for line in map(Line._make, lines):
+                line = line._replace(mesh=one_line(line.mesh), text=colours_only(line.text))
                 if line.window_s is None:
                     _print([line])
                 else:

@@ -20,10 +20,12 @@ from monarch.runtime.util.frames import MONARCH_FOLDER, PYTHON_FOLDER, Author, a
 from monarch.runtime.util.interpreter import python_command
 from monarch.runtime.util.proc_bind import parse_list
 from monarch.runtime.util.recent import Recent
-from monarch.runtime.util.reporting import report
+from monarch.runtime.util.reporting import report, warn
 from monarch.runtime.util.running_loop import switch_loop, without_loop
+from monarch.runtime.util.terminal import COLOUR, colours_only, one_line, printable
 
 __all__ = [
+    "COLOUR",
     "MONARCH_FOLDER",
     "PYTHON_FOLDER",
     "Author",
@@ -34,10 +36,13 @@ __all__ = [
     "allocate",
     "allocate_bytes",
     "author_of",
+    "colours_only",
     "linux",
     "new_packer",
     "new_unpacker",
+    "one_line",
     "parse_list",
+    "printable",
     "proc_bind",
     "python_command",
     "report",
@@ -46,5 +51,6 @@ __all__ = [
     "switch_loop",
     "unpack",
     "view_of",
+    "warn",
     "without_loop",
 ]

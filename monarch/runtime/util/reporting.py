@@ -5,10 +5,13 @@ briefly, and not at all once a wait has been in vain.
 """
 
 import contextlib
+import logging
 import sys
 import threading
 from collections import deque
 from typing import Any, Final
+
+from monarch.runtime.util.terminal import printable
 
 _WAIT_S: Final = 0.5
 _BACKLOG_MAX: Final = 1000
@@ -19,6 +22,11 @@ _stalled = False
 _skipped = 0
 
 
+def warn(text: str) -> None:
+    """For the log, where a program can silence it."""
+    logging.getLogger("monarch").warning(printable(text), stacklevel=2)
+
+
 def report(text: str) -> None:
     global _stalled, _skipped
     written = threading.Event()
@@ -26,7 +34,7 @@ def report(text: str) -> None:
         if len(_backlog) >= _BACKLOG_MAX:
             _skipped += 1
             return
-        _backlog.append((sys.stderr, text, written))
+        _backlog.append((sys.stderr, printable(text), written))
         is_first = len(_backlog) == 1
     if is_first:
         try:

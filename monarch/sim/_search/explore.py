@@ -22,6 +22,7 @@ from monarch._public import public
 from monarch.faults.kinds import Fault, checked_kinds
 from monarch.faults.plan import FaultPlan
 from monarch.runtime.errors import safe_str
+from monarch.runtime.util import printable
 from monarch.sim import _simulation
 from monarch.sim._errors import Nondeterminism
 from monarch.sim._search.fresh import FreshInterpreter
@@ -88,7 +89,7 @@ class Counterexample(AssertionError):
         )
         if lines := self.output.splitlines()[-_OUTPUT_LINES_MAX:]:
             text += "\nIts last output:\n" + "\n".join(f"  {line}" for line in lines)
-        return text
+        return printable(text)
 
 
 class Progress:
