@@ -13,6 +13,7 @@ from monarch.actor._host_mesh import HostMesh
 from monarch.actor._mesh import Deed
 from monarch.runtime.proc import Future, Promise, context
 from monarch.runtime.proc.owning import AttachedHosts, OwnedHosts
+from monarch.runtime.util import standard_streams
 from monarch.shape import Shape
 
 __all__ = [
@@ -73,7 +74,7 @@ def run_worker_loop_forever(
     """
     Worker(address, ca, private_key).wait()
     if threading.current_thread() is not threading.main_thread():
-        sys.stdout.flush()
+        standard_streams.flush()
         os._exit(0)
     sys.exit(0)
 

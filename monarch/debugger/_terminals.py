@@ -40,14 +40,19 @@ class OwnTerminal:
             except UnicodeDecodeError as error:
                 print(f"Error: that line is not text: {error}")
             except (EOFError, OSError, ValueError, RuntimeError):  # no stdin, or it is closed
-                print(flush=True)
+                _show("\n")
                 self.exhausted = not is_interactive()
                 raise EOFError from None
         return self.read(prompt)
 
     def write(self, text: str) -> None:
         with _uncaptured():
-            print(text, end="", flush=True)
+            _show(text)
+
+
+def _show(text: str) -> None:
+    if not getattr(sys.stdout, "closed", False):
+        print(text, end="", flush=True)
 
 
 class VisitorsTerminal:

@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 
 from monarch.backends.net import handover
 from monarch.runtime.ids import split_extension
+from monarch.runtime.util import standard_streams
 
 LOOPBACK = "tcp://127.0.0.1:0"
 _ABSTRACT = "ipc://#"  # a Linux socket with no file, so nothing is left behind
@@ -67,6 +68,7 @@ def beside(address: str) -> str:
 
 def bind(address: str, chosen_by: str = "enable_transport()") -> tuple[socket.socket, str]:
     """A listening socket, and the address to dial it at."""
+    standard_streams.plug()
     if extension := split_extension(address)[1]:
         return handover.listen(extension), address
     advertised, bound = split(address)

@@ -13,6 +13,8 @@ import sys
 import tempfile
 from typing import Final
 
+from monarch.runtime.util import standard_streams
+
 EXTENSION_BYTES: Final = 8
 TO_THE_WORKER: Final = bytes(EXTENSION_BYTES)
 NO_SUCH_EXTENSION: Final = bytes(24)  # as long as the greeting that the dialler waits for
@@ -38,6 +40,7 @@ def give(sock: socket.socket, extension: str) -> None:
 
 def accept(listener: socket.socket) -> socket.socket:
     """The next connection, from either kind of listener."""
+    standard_streams.plug()
     if listener.type != socket.SOCK_DGRAM:
         return listener.accept()[0]
     _, descriptors, _, _ = socket.recv_fds(listener, 1, 1)

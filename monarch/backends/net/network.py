@@ -12,7 +12,7 @@ from monarch.backends.system import IoLoop, Timer
 from monarch.backends.trust import Contexts, Handshake, TlsLayer
 from monarch.runtime import ids
 from monarch.runtime.seam import Connection, Receiver
-from monarch.runtime.util import Buffer
+from monarch.runtime.util import Buffer, standard_streams
 
 HANDSHAKE_TIMEOUT_S: Final = 10.0
 HANDSHAKES_MAX: Final = 256  # then the oldest is dropped, so idle strangers cannot starve us
@@ -71,6 +71,7 @@ class Network:
         worker, extension = ids.split_extension(address)
         # A worker's address may lead to it only from outside, so neighbours do without it.
         next_door = worker == self.worker
+        standard_streams.plug()
         try:
             sock, theirs = socket.socketpair() if next_door else (socket.socket(family), None)
         except OSError as error:

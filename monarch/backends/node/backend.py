@@ -29,6 +29,7 @@ from monarch.runtime.seam import (
     OsDoorbell,
     Receiver,
 )
+from monarch.runtime.util import standard_streams
 
 FAULT_DIRECTOR_VARIABLE = "MONARCH_FAULT_DIRECTOR"  # set by `monarch run --faults`
 
@@ -97,6 +98,7 @@ class RealBackend(InProcessBackend):
         return bell
 
     def new_event_loop(self) -> asyncio.AbstractEventLoop:
+        standard_streams.plug()
         return uvloop.new_event_loop()
 
     def unique_name(self) -> str:

@@ -25,7 +25,7 @@ from monarch.runtime.errors import DIED, Cause, exit_cause
 from monarch.runtime.nodes import HostAgent
 from monarch.runtime.seam import Launcher, LaunchSpec, ProcOptions
 from monarch.runtime.transport import Mailbox
-from monarch.runtime.util import Buffer, Payload, new_packer, new_unpacker
+from monarch.runtime.util import Buffer, Payload, new_packer, new_unpacker, standard_streams
 
 _WARM_MODULES = ("monarch.actor",)  # every proc will want these
 
@@ -120,6 +120,7 @@ def main(lifeline_descriptor: int) -> None:
     credentials, host, bind, listener_descriptor, tenancy = msgpack.unpackb(lifeline.recv(1 << 16))
     listener = socket.socket(fileno=listener_descriptor)
     del sys.argv[1:]
+    standard_streams.replace_missing()
     processes.allow_many_descriptors()  # a host holds a few for each proc
     ours, agents = socket.socketpair()
     is_agent = os.fork() != 0

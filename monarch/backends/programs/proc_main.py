@@ -24,7 +24,7 @@ from monarch.runtime.nodes import launched
 from monarch.runtime.proc import context
 from monarch.runtime.seam import LaunchSpec, ProcOptions
 from monarch.runtime.settings import settings
-from monarch.runtime.util import new_packer, parse_list, python_command, unpack
+from monarch.runtime.util import new_packer, parse_list, python_command, standard_streams, unpack
 
 # Variables that act only as a process starts, so that a fork would ignore a change in them.
 _STARTUP_PREFIXES: Final = ("LD_", "DYLD_", "PYTHON", "MALLOC_")
@@ -68,7 +68,7 @@ class ProcBackend(RealBackend):
 
 def _exit_without_finalizing(code: int) -> NoReturn:
     atexit._run_exitfuncs()
-    _flush_output()
+    standard_streams.flush()
     os._exit(code)
 
 
@@ -153,9 +153,3 @@ def _threads_per_proc(proc: str, spec: LaunchSpec, options: ProcOptions) -> int:
 
 def _startup_part(environment: Any) -> dict[str, str]:
     return {key: environment[key] for key in environment if key.startswith(_STARTUP_PREFIXES)}
-
-
-def _flush_output() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError):
-            stream.flush()

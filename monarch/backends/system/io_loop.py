@@ -8,6 +8,7 @@ from typing import Protocol
 import uvloop
 
 from monarch.backends.system.spinning import Spinner
+from monarch.runtime.util import standard_streams
 
 READ_BYTES_MAX = 256 << 10
 
@@ -45,6 +46,7 @@ class Timer:
 
 class IoLoop:
     def __init__(self) -> None:
+        standard_streams.plug()
         self.loop = uvloop.new_event_loop()
         self.read_buffer = memoryview(bytearray(READ_BYTES_MAX))
         self.unflushed: dict[Flushable, None] = {}

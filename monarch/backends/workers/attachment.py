@@ -24,7 +24,7 @@ from monarch.backends.workers import protocol
 from monarch.backends.workers.protocol import Conversation, Problem, versions
 from monarch.runtime import ids
 from monarch.runtime.settings import Settings
-from monarch.runtime.util import printable, warn
+from monarch.runtime.util import printable, standard_streams, warn
 
 _RETRY_S: Final = 0.1
 _DETACH_TIMEOUT_S: Final = 2.0  # a host that is not told ends all the same, once its owner has
@@ -174,6 +174,7 @@ class Attachment:
     async def _connect(self) -> Conversation:
         family, location = addresses.parse(self._address)
         contexts = self._network.tls
+        standard_streams.plug()
         with socket.socket(family) as sock, contextlib.ExitStack() as on_failure:
             sock.setblocking(False)
             await self._network.io.loop.sock_connect(sock, location)

@@ -5,7 +5,7 @@ Threads: any. `report` starts a short-lived thread, so that a blocked stderr sta
 Lock: nothing here needs it, and all but `script` may be used while it is held.
 """
 
-from monarch.runtime.util import linux, proc_bind, script
+from monarch.runtime.util import linux, proc_bind, script, standard_streams
 from monarch.runtime.util.buffers import (
     Buffer,
     Payload,
@@ -48,6 +48,7 @@ __all__ = [
     "report",
     "script",
     "size_of",
+    "standard_streams",
     "switch_loop",
     "unpack",
     "view_of",

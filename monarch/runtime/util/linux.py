@@ -4,11 +4,14 @@ import ctypes
 import os
 from typing import Final
 
+from monarch.runtime.util import standard_streams
+
 _MFD_CLOEXEC: Final = 1
 _SYS_PIDFD_OPEN: Final = 434  # on every architecture that torch runs on
 
 
 def memfd_create(name: str) -> int:
+    standard_streams.plug()
     if hasattr(os, "memfd_create"):
         return os.memfd_create(name)
     return _call("memfd_create", name.encode(), _MFD_CLOEXEC)

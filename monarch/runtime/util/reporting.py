@@ -24,7 +24,8 @@ _skipped = 0
 
 def warn(text: str) -> None:
     """For the log, where a program can silence it."""
-    logging.getLogger("monarch").warning(printable(text), stacklevel=2)
+    with contextlib.suppress(ValueError):  # stderr is closed
+        logging.getLogger("monarch").warning(printable(text), stacklevel=2)
 
 
 def report(text: str) -> None:

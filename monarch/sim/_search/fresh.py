@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import cloudpickle
 
-from monarch.runtime.util import python_command
+from monarch.runtime.util import python_command, standard_streams
 
 
 class FreshInterpreter:
@@ -19,6 +19,7 @@ class FreshInterpreter:
         except Exception as error:
             error.add_note("The program must be picklable, since it runs in another interpreter.")
             raise
+        standard_streams.plug()
         readable, writable = os.pipe()
         self._results: IO[bytes] = open(readable, "rb")  # noqa: SIM115
         self._process = subprocess.Popen(
@@ -47,6 +48,7 @@ class FreshInterpreter:
 
 
 def main(descriptor: int) -> None:
+    standard_streams.replace_missing()
     del sys.argv[1:]
     work = pickle.loads(sys.stdin.buffer.read())
     with open(descriptor, "wb") as results:

@@ -98,7 +98,7 @@ class Trials:
         return self._run(sim)
 
     def _run(self, sim: Simulation) -> Outcome:
-        output, overrides = io.StringIO(), settings.overrides
+        output, overrides = _Output(), settings.overrides
         error: BaseException | None = None
         try:
             with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
@@ -114,6 +114,11 @@ class Trials:
         signature = None if error is None else _signature(error)
         elsewhere = sim._world.folder.written_elsewhere
         return Outcome(signature, len(sim.fired), elsewhere, output.getvalue(), error)
+
+
+class _Output(io.StringIO):
+    def close(self) -> None:
+        """A program may close its stdout, and we still read it afterwards."""
 
 
 def _signature(error: BaseException) -> tuple[str, str, int]:
