@@ -11,6 +11,7 @@ from monarch._public import public
 from monarch.runtime.nodes import Controller
 from monarch.runtime.proc import Future, Instance, context, resolved
 from monarch.runtime.settings import settings
+from monarch.runtime.util import open_files
 
 if TYPE_CHECKING:
     from monarch.backends.programs import ControllerProcess
@@ -150,6 +151,7 @@ def user_token_text() -> str:
     return token.user_token_text()
 
 
+@open_files.explained()
 def start_worker(
     address: str, tls: tuple[str, str] | None, token_text: str | None, on_ended: Callable[[], None]
 ) -> "WorkerServer":
@@ -187,6 +189,7 @@ def shutdown_context() -> Future[None]:
     return process.shut_down(settings.stop_timeout)
 
 
+@open_files.explained()
 def _start_controller(workers: Sequence[str] = (), tls: tuple[str, str] | None = None) -> Instance:
     from monarch.backends.programs import ControllerProcess
 

@@ -6,7 +6,7 @@ import traceback
 from typing import Any, NamedTuple
 
 from monarch._public import public
-from monarch.runtime.util import Author, author_of, one_line, printable
+from monarch.runtime.util import Author, author_of, one_line, open_files, printable
 
 STOPPED = "stopped"  # on request; the only kind that is no failure
 FAILED = "failed"  # an actor, whose proc lives on
@@ -134,6 +134,9 @@ class MeshFailure:
         if self._cause.kind == STOPPED:
             return f"The {self._subject} was stopped: {self._cause}"
         cause = textwrap.indent(str(self._cause), "  ")
+        # The words are all that a proc which could not start, or reach its agent, leaves behind.
+        if self._cause.kind in (DIED, LOST) and open_files.RAN_OUT in cause:
+            return f"The {self._subject} cannot be used, for lack of open files:\n{cause}"
         return f"The {self._subject} and all its descendants have failed:\n{cause}"
 
     def __repr__(self) -> str:

@@ -85,7 +85,7 @@ class _Visit:
         except (ValueError, TypeError, msgpack.UnpackException):
             self._connection.close()
 
-    def closed(self, refused: bool = False) -> None:
+    def closed(self, refused: bool = False, why: str = "") -> None:
         self._inbox.put((_GOODBYE, None))
 
 

@@ -17,7 +17,7 @@ from typing import IO, Any, Final, NamedTuple, NoReturn
 from monarch.backends.system import processes
 from monarch.runtime.errors import clip
 from monarch.runtime.seam import LaunchSpec, ProcOptions
-from monarch.runtime.util import Payload, new_packer, new_unpacker
+from monarch.runtime.util import Payload, new_packer, new_unpacker, open_files
 
 # Its messages are (kind, proc, fields). From the agent: SPAWN with a `ProcRequest`, and KILL.
 # To the agent: STARTED with the pid, EXITED with an `Exit`, and UNSTARTED with the reason.
@@ -90,7 +90,7 @@ class Template:
             stacks = unnamed_file()
             pid = os.fork()
         except OSError as error:
-            self._tell_agent(UNSTARTED, proc, str(error))
+            self._tell_agent(UNSTARTED, proc, open_files.shortage(error) or str(error))
             return None
         if pid:
             self._procs[pid] = (proc, stacks)

@@ -72,7 +72,7 @@ class FaultAgent(Observer):
             connection.reset()
         self._tell(OBEYED)
 
-    def closed(self, refused: bool) -> None:
+    def closed(self, refused: bool, why: str = "") -> None:
         while self._answers:
             self._answers.popitem()[1].put(None)
 

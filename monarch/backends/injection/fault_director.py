@@ -52,7 +52,7 @@ class _Node:
         for kind, *fields in self._messages:
             self._director.handlers[kind](self, *fields)
 
-    def closed(self, refused: bool) -> None:
+    def closed(self, refused: bool, why: str = "") -> None:
         self._director.forget(self)
 
     def tell(self, *message: object) -> None:

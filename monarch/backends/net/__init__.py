@@ -6,7 +6,7 @@ Lock: the mailbox's may be held by a writer, so nothing here blocks. Each connec
 its own for writes, which is taken after the mailbox's and never before it.
 """
 
-from monarch.backends.net import addresses, handover, heartbeat
+from monarch.backends.net import addresses, handover, heartbeat, overflow
 from monarch.backends.net.connection import SocketConnection
 from monarch.backends.net.heartbeat import Echo, Heartbeat
 from monarch.backends.net.network import HANDSHAKE_TIMEOUT_S, HANDSHAKES_MAX, Accept, Network
@@ -22,4 +22,5 @@ __all__ = [
     "addresses",
     "handover",
     "heartbeat",
+    "overflow",
 ]

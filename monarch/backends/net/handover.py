@@ -13,7 +13,7 @@ import sys
 import tempfile
 from typing import Final
 
-from monarch.runtime.util import standard_streams
+from monarch.runtime.util import open_files, standard_streams
 
 EXTENSION_BYTES: Final = 8
 TO_THE_WORKER: Final = bytes(EXTENSION_BYTES)
@@ -43,6 +43,7 @@ def accept(listener: socket.socket) -> socket.socket:
     standard_streams.plug()
     if listener.type != socket.SOCK_DGRAM:
         return listener.accept()[0]
+    open_files.require(1)  # without one, the kernel would silently drop the connection
     _, descriptors, _, _ = socket.recv_fds(listener, 1, 1)
     try:
         (descriptor,) = descriptors

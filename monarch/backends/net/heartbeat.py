@@ -8,7 +8,7 @@ from monarch.backends.net.network import Network
 from monarch.backends.system import Timer
 from monarch.backends.trust import handshake
 from monarch.runtime.seam import Connection
-from monarch.runtime.util import Buffer
+from monarch.runtime.util import Buffer, open_files
 
 BEATS_PER_TIMEOUT: Final = 8
 
@@ -20,7 +20,7 @@ class Echo:
     def received(self, data: Buffer) -> None:
         self._connection.write(b".")
 
-    def closed(self, refused: bool) -> None:
+    def closed(self, refused: bool, why: str = "") -> None:
         pass
 
 
@@ -29,22 +29,30 @@ class _Line:
 
     def __init__(self, network: Network, address: str, report: Callable[["_Line", bool], None]):
         self._report = report
+        self.why_closed = ""
         self.connection = network.dial(address, handshake.HEARTBEAT, self)
 
     def received(self, data: Buffer) -> None:
         self._report(self, True)
 
-    def closed(self, refused: bool) -> None:
+    def closed(self, refused: bool, why: str = "") -> None:
+        self.why_closed = why
         self._report(self, False)
 
 
 async def answers(network: Network, address: str, timeout_s: float) -> bool:
-    """Whether a node of this job can be reached there. On the I/O thread."""
+    """Whether a node of this job can be reached there. On the I/O thread.
+
+    ConnectionError if there is no telling, as for lack of open files.
+    """
     reports: asyncio.Queue[bool] = asyncio.Queue()
     line = _Line(network, address, lambda _, answered: reports.put_nowait(answered))
     line.connection.write(b".")
     try:
-        return await asyncio.wait_for(reports.get(), timeout_s)
+        answered = await asyncio.wait_for(reports.get(), timeout_s)
+        if line.why_closed:
+            raise ConnectionError(line.why_closed)
+        return answered
     except TimeoutError:
         return False
     finally:
@@ -83,6 +91,8 @@ class Heartbeat:
             for other in self._lines:
                 other.connection.close()
             self._lines = [line]
+        elif open_files.RAN_OUT in line.why_closed and not self._lines:
+            self._unanswered = max(0, self._unanswered - 1)  # that beat was never sent
 
     def _beat(self) -> None:
         if self._network.closed:

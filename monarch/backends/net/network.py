@@ -1,18 +1,17 @@
 """The sockets of one node: its listener, the connections it dials, and their end."""
 
 import errno
-import logging
 import socket
 from collections.abc import Callable
 from typing import Final
 
-from monarch.backends.net import addresses, handover
+from monarch.backends.net import addresses, handover, overflow
 from monarch.backends.net.connection import SocketConnection
 from monarch.backends.system import IoLoop, Timer
 from monarch.backends.trust import Contexts, Handshake, TlsLayer
 from monarch.runtime import ids
 from monarch.runtime.seam import Connection, Receiver
-from monarch.runtime.util import Buffer, standard_streams
+from monarch.runtime.util import Buffer, open_files, standard_streams
 
 HANDSHAKE_TIMEOUT_S: Final = 10.0
 HANDSHAKES_MAX: Final = 256  # then the oldest is dropped, so idle strangers cannot starve us
@@ -20,7 +19,6 @@ _ACCEPT_RETRY_S: Final = 1.0
 _HANDOVER_RETRY_S: Final = 0.02
 
 Accept = Callable[[Connection], Receiver]
-logger = logging.getLogger("monarch")
 
 
 class _NoConnection(Connection):
@@ -41,12 +39,14 @@ class Network:
         self.on_dial: Callable[[SocketConnection, str], None] | None = None
         self.closed = False
         self._listener: socket.socket | None = None
+        self._reserve: overflow.Reserve | None = None
         self._services: dict[int, Accept] = {}
         self._handshakes: dict[SocketConnection, Timer] = {}
 
     def serve(self, listener: socket.socket, services: dict[int, Accept]) -> None:
         listener.setblocking(False)
         self._listener = listener
+        self._reserve = overflow.Reserve()
         self._services = services
         self.io.call_soon(self._start_accepting)
 
@@ -63,7 +63,8 @@ class Network:
         def on_close(connection: SocketConnection, refused: bool) -> None:
             self.connections.pop(connection, None)
             if not self.closed:
-                receiver.closed(refused)
+                why = overflow.reason(handshake.heard, address)
+                receiver.closed(refused and not why, why)
 
         if self.closed:
             return _NoConnection()
@@ -75,8 +76,7 @@ class Network:
         try:
             sock, theirs = socket.socketpair() if next_door else (socket.socket(family), None)
         except OSError as error:
-            logger.warning("cannot open a connection to %s: %s", address, error)
-            self.io.call_soon(receiver.closed, False)
+            self.io.call_soon(receiver.closed, False, open_files.shortage(error) or str(error))
             return _NoConnection()
         handshake = Handshake(self.token, service, "" if next_door else extension)
         connection = SocketConnection(self.io, sock, handshake, lambda _: receiver, on_close)
@@ -109,7 +109,11 @@ class Network:
             )
             return
         except OSError as error:
-            connection.close(refused=error.errno in (errno.ECONNREFUSED, errno.ENOENT))
+            if notice := overflow.notice(error):
+                theirs.send(notice)
+                self.io.call_soon(connection.start)
+            else:
+                connection.close(refused=error.errno in (errno.ECONNREFUSED, errno.ENOENT))
         theirs.close()
 
     def close(self) -> None:
@@ -119,6 +123,8 @@ class Network:
             self.io.loop.remove_reader(self._listener.fileno())
             self._listener.close()
             self._listener = None
+        if self._reserve is not None:
+            self._reserve.close()
         for connection in list(self.connections):
             connection.flush()
             connection.receiver = None
@@ -129,15 +135,16 @@ class Network:
             self.io.loop.add_reader(self._listener.fileno(), self._accept)
 
     def _accept(self) -> None:
-        assert self._listener is not None
+        assert self._listener is not None and self._reserve is not None
+        self._reserve.refill()
         try:
             sock = handover.accept(self._listener)
         except (BlockingIOError, ConnectionError):
             return
         except OSError as error:
-            logger.warning("cannot accept a connection: %s", error)
-            self.io.loop.remove_reader(self._listener.fileno())
-            Timer(self.io, _ACCEPT_RETRY_S, self._start_accepting)
+            if not self._reserve.turn_away(self._listener, error):
+                self.io.loop.remove_reader(self._listener.fileno())
+                Timer(self.io, _ACCEPT_RETRY_S, self._start_accepting)
             return
         if len(self._handshakes) >= HANDSHAKES_MAX:
             oldest = next(iter(self._handshakes))

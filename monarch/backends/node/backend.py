@@ -29,7 +29,7 @@ from monarch.runtime.seam import (
     OsDoorbell,
     Receiver,
 )
-from monarch.runtime.util import standard_streams
+from monarch.runtime.util import open_files, standard_streams
 
 FAULT_DIRECTOR_VARIABLE = "MONARCH_FAULT_DIRECTOR"  # set by `monarch run --faults`
 
@@ -86,6 +86,7 @@ class RealBackend(InProcessBackend):
 
         return RealDevices(self, self.address)
 
+    @open_files.explained()
     def sibling(self, on_exit: Callable[[int], None]) -> "RealBackend":
         """The backend of another node in this process."""
         sibling = RealBackend(self.io, self._credentials, addresses.beside(self._bind), on_exit)
@@ -97,6 +98,7 @@ class RealBackend(InProcessBackend):
         bell.io = self.io
         return bell
 
+    @open_files.explained()
     def new_event_loop(self) -> asyncio.AbstractEventLoop:
         standard_streams.plug()
         return uvloop.new_event_loop()
@@ -125,6 +127,7 @@ class RealBackend(InProcessBackend):
             return _Unwatched()  # its answers would need a user's GIL
         return Heartbeat(self.network, ids.host_address(host), timeout_s, on_silent)
 
+    @open_files.explained()
     def start_host(self, in_process: bool) -> str:
         host: HostProcess | InProcessHost
         if in_process:

@@ -11,12 +11,14 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Final
+from typing import IO, Final
 
 from monarch.backends.system import IoLoop, Timer
+from monarch.runtime.errors import Cause
 from monarch.runtime.observe import SharedProcessInspector, stacks
 from monarch.runtime.seam import STREAMS, Frame, OnOutput, Pipe, Stack, Vitals
-from monarch.runtime.util import linux
+from monarch.runtime.transport import Mailbox
+from monarch.runtime.util import linux, open_files
 
 _DUMP_FILE: Final = "monarch-live-stacks"
 _DUMP_SIGNAL: Final = getattr(signal, "SIGRTMIN", 0) + 11  # nothing common uses it
@@ -31,6 +33,17 @@ def allow_forced_stacks() -> None:
         descriptor = linux.memfd_create(_DUMP_FILE)
         fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)  # so that the agent can empty it
         faulthandler.register(_DUMP_SIGNAL, descriptor)
+
+
+def record_shortage(mailbox: Mailbox, stacks: IO[bytes]) -> None:
+    """A proc that cannot reach its agent exits, and that file is then its only way to say why."""
+
+    def on_gone(id: str, cause: Cause) -> None:
+        if id == mailbox.host and open_files.RAN_OUT in cause.summary:
+            stacks.write(f"Its host's agent at {cause.summary}".encode(errors="replace"))
+
+    with mailbox.lock:
+        mailbox.on_gone.insert(0, on_gone)  # before the one that exits
 
 
 class ProcessInspector(SharedProcessInspector):

@@ -10,7 +10,7 @@ from monarch.backends.control import RealControlServer
 from monarch.backends.net import addresses
 from monarch.backends.node import RealBackend
 from monarch.backends.programs.under_faults import submit_to_faults
-from monarch.backends.system import IoLoop, interrupt
+from monarch.backends.system import IoLoop, interrupt, processes
 from monarch.backends.trust import Credentials
 from monarch.runtime.nodes import Controller, start_controller
 from monarch.runtime.proc import Future, Mapped
@@ -24,6 +24,7 @@ _KILLING_S: Final = 10.0
 class ControllerProcess:
     def __init__(self, bind: str, tls: tuple[str, str] | None = None) -> None:
         interrupt.prepare()
+        processes.allow_many_descriptors()  # it holds one for each proc that it calls
         self._bind = bind
         self._io = IoLoop()
         self._backend = RealBackend(self._io, Credentials.new(tls), bind)

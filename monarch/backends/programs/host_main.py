@@ -77,7 +77,7 @@ class TemplateLauncher(Launcher):
                 summary = f"its process could not be started: {fact}"
                 self._on_exit.pop(proc)(Cause(DIED, summary, host=host))
 
-    def closed(self, refused: bool = False) -> NoReturn:
+    def closed(self, refused: bool = False, why: str = "") -> NoReturn:
         for pid in self._pids.values():
             processes.kill_with_group(pid)
         processes.end_all_descendants()

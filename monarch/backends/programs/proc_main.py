@@ -24,7 +24,14 @@ from monarch.runtime.nodes import launched
 from monarch.runtime.proc import context
 from monarch.runtime.seam import LaunchSpec, ProcOptions
 from monarch.runtime.settings import settings
-from monarch.runtime.util import new_packer, parse_list, python_command, standard_streams, unpack
+from monarch.runtime.util import (
+    new_packer,
+    open_files,
+    parse_list,
+    python_command,
+    standard_streams,
+    unpack,
+)
 
 # Variables that act only as a process starts, so that a fork would ignore a change in them.
 _STARTUP_PREFIXES: Final = ("LD_", "DYLD_", "PYTHON", "MALLOC_")
@@ -127,6 +134,7 @@ def _run(request: ProcRequest, stacks: IO[bytes]) -> NoReturn:
         backend = ProcBackend(io, Credentials(*credentials), bind)
         submit_to_faults(backend, id)
         proc = launched.boot(backend, id, spec)
+    inspection.record_shortage(proc.mailbox, stacks)
     context.default_roots.append(proc.root)
     launched.run_bootstrap(proc, bootstrap)
     backend.run_main_thread()
@@ -138,7 +146,8 @@ def _reporting_to(stacks: IO[bytes]) -> Any:
     try:
         yield
     except Exception as error:
-        stacks.write(f"It could not start: {error!r}".encode(errors="replace"))
+        why = open_files.shortage(error) or repr(error)
+        stacks.write(f"It could not start: {why}".encode(errors="replace"))
         os._exit(1)
 
 

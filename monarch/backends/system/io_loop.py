@@ -8,7 +8,7 @@ from typing import Protocol
 import uvloop
 
 from monarch.backends.system.spinning import Spinner
-from monarch.runtime.util import standard_streams
+from monarch.runtime.util import open_files, standard_streams
 
 READ_BYTES_MAX = 256 << 10
 
@@ -47,6 +47,7 @@ class Timer:
 class IoLoop:
     def __init__(self) -> None:
         standard_streams.plug()
+        open_files.require(12)  # libuv aborts the process if it runs out as it starts
         self.loop = uvloop.new_event_loop()
         self.read_buffer = memoryview(bytearray(READ_BYTES_MAX))
         self.unflushed: dict[Flushable, None] = {}

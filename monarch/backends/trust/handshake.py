@@ -39,12 +39,14 @@ class Handshake:
         self._expected = b""
         self._extension = extension
         self.pad = b""  # at the end, a secret that is this connection's alone
+        self.heard = b""  # the latest message, which may say why it is no greeting
         self.opening = b"" if self._dialling else self._greeting
         self.wanted = len(self._greeting) + (0 if self._dialling else 1 + _PROOF_BYTES)
         if extension:
             self.wanted = BANNER_BYTES
 
     def step(self, data: bytes) -> bytes:
+        self.heard = data
         if self._extension:
             if not data.startswith(BANNER):
                 raise Rejected

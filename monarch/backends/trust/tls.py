@@ -106,9 +106,9 @@ class TlsLayer:
         if parts:
             self.above.received(b"".join(parts))
 
-    def closed(self, refused: bool) -> None:
+    def closed(self, refused: bool, why: str = "") -> None:
         self._broken = True
-        self.above.closed(refused)
+        self.above.closed(refused, why)
 
     def _flush(self) -> None:
         if self._outgoing.pending:

@@ -12,6 +12,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Final
 
+from monarch.runtime.util import open_files
+
 TOKEN_VARIABLE: Final = "MONARCH_TOKEN"
 _FORMAT: Final = "v1-"  # begins the tokens that we make; a user's own may be any line of text
 
@@ -33,6 +35,8 @@ def user_token_text() -> str:
             _create(path)
         return _read(path)
     except OSError as error:
+        if why := open_files.shortage(error):
+            raise OSError(error.errno, why) from None
         raise type(error)(
             f"cannot use the token file {path}: {error.strerror or error}."
             f" Repair it, or set {TOKEN_VARIABLE} to a secret of your own"

@@ -10,7 +10,7 @@ import ssl
 from collections.abc import Callable, Iterable
 from typing import Any, Final
 
-from monarch.backends.net import Network, addresses, handover, heartbeat
+from monarch.backends.net import Network, addresses, handover, heartbeat, overflow
 from monarch.backends.trust import (
     BANNER,
     BANNER_BYTES,
@@ -24,7 +24,7 @@ from monarch.backends.workers import protocol
 from monarch.backends.workers.protocol import Conversation, Problem, versions
 from monarch.runtime import ids
 from monarch.runtime.settings import Settings
-from monarch.runtime.util import printable, standard_streams, warn
+from monarch.runtime.util import open_files, printable, standard_streams, warn
 
 _RETRY_S: Final = 0.1
 _DETACH_TIMEOUT_S: Final = 2.0  # a host that is not told ends all the same, once its owner has
@@ -58,7 +58,7 @@ class Attachment:
         try:
             self._address = _locate(worker, ids.host_address(ids.host_of(owner)))
         except OSError as error:
-            self._address, self._unresolved = worker, error.strerror
+            self._address, self._unresolved = worker, open_files.shortage(error) or error.strerror
         self._is_private = addresses.is_private_to_machine(self._address)
         self._is_remote = _is_remote(self._address) if self._unresolved is None else False
         for other in others:
@@ -113,7 +113,7 @@ class Attachment:
             ):
                 raise Problem("the host that it started does not answer. See the worker's output")
             problem = None
-        except Problem as error:
+        except (Problem, ConnectionError) as error:
             problem = printable(str(error))
         finally:
             on_attached(problem and f"cannot attach to the worker at {self._worker}: {problem}")
@@ -130,6 +130,8 @@ class Attachment:
             except EOFError:
                 why = "it hung up"
             except OSError as error:
+                if shortage := open_files.shortage(error):
+                    raise Problem(shortage) from None
                 why = _plain_words(error)
                 if error.errno == errno.ENETUNREACH:
                     raise Problem(f"{why}. {_HINT}") from None
@@ -179,6 +181,8 @@ class Attachment:
             sock.setblocking(False)
             await self._network.io.loop.sock_connect(sock, location)
             banner = await protocol.receive_exactly(sock, BANNER_BYTES)
+            if why := overflow.reason(banner, self._worker):
+                raise Problem(why)
             _check_banner(banner, contexts is not None)
             sock.send(handover.TO_THE_WORKER)
             options: dict[str, Any] = {}

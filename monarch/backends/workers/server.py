@@ -8,7 +8,7 @@ import contextlib
 import logging
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Final
 
 from monarch.backends.hosts import HostProcess, Tenancy
@@ -19,12 +19,14 @@ from monarch.backends.net import (
     addresses,
     handover,
     heartbeat,
+    overflow,
 )
 from monarch.backends.system import IoLoop, processes
 from monarch.backends.trust import BANNER, Credentials, Rejected, tls
 from monarch.backends.workers import protocol
 from monarch.backends.workers.protocol import Conversation, Problem
 from monarch.runtime import ids
+from monarch.runtime.util import open_files
 
 _ACCEPT_RETRY_S: Final = 0.1
 _HANDOVER_RETRY_MAX_S: Final = 0.1
@@ -49,6 +51,7 @@ class WorkerServer:
         processes.allow_many_descriptors()
         self._listener, self.address = _listen(address)
         self._io = IoLoop()
+        self._reserve = overflow.Reserve()
         self._accepting = self._io.loop.create_task(self._accept())
         self._io.start_thread()
 
@@ -63,10 +66,11 @@ class WorkerServer:
 
     async def _accept(self) -> None:
         while True:
+            self._reserve.refill()
             try:
                 sock, _ = await self._io.loop.sock_accept(self._listener)
             except OSError as error:
-                logger.warning("cannot accept a connection: %s", error)
+                self._reserve.turn_away(self._listener, error)
                 await asyncio.sleep(_ACCEPT_RETRY_S)
                 continue
             if len(self._strangers) >= HANDSHAKES_MAX:
@@ -85,13 +89,16 @@ class WorkerServer:
     async def _visit(self, sock: socket.socket) -> None:
         with sock, contextlib.suppress(OSError, EOFError, Rejected):
             sock.setblocking(False)
+            with _telling_of_shortage(sock):
+                open_files.require(1)  # either way on takes a second one
             sock.send(BANNER + bytes([self._tls is not None]))
             async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
                 extension = await protocol.receive_exactly(sock, handover.EXTENSION_BYTES)
             if extension == handover.TO_THE_WORKER:
                 await self._converse(sock)
             else:
-                await _hand_over(sock, extension.hex())
+                with _telling_of_shortage(sock):
+                    await _hand_over(sock, extension.hex())
 
     async def _converse(self, sock: socket.socket) -> None:
         loop, reader = self._io.loop, asyncio.StreamReader()
@@ -142,10 +149,16 @@ class WorkerServer:
                     self._io, credentials, ids.host_address(host), tenancy
                 )
             except OSError as error:
-                raise Problem(f"it could not start a host: {error}") from None
+                why = open_files.shortage(error) or error
+                raise Problem(f"it could not start a host: {why}") from None
         address = ids.host_address(ids.host_of(owner))
         network = Network(self._io, token, self._tls)
-        if not await heartbeat.answers(network, address, request["timeout_s"]):
+        try:
+            answered = await heartbeat.answers(network, address, request["timeout_s"])
+        except ConnectionError as error:
+            await self._end_host(host)
+            raise Problem(str(error)) from None
+        if not answered:
             await self._end_host(host)
             raise Problem(
                 f"it cannot reach this program back at {address}. Let that through the firewall,"
@@ -166,6 +179,7 @@ class WorkerServer:
             await asyncio.wait([self._accepting])
             location = self._listener.getsockname()
             self._listener.close()
+            self._reserve.close()
             if isinstance(location, str):
                 with contextlib.suppress(OSError):
                     os.unlink(location)
@@ -196,6 +210,15 @@ def _listen(address: str) -> tuple[socket.socket, str]:
             f"{advertised}@{addresses.with_host(advertised, '0.0.0.0')}",
         )
     return listener, advertised
+
+
+@contextlib.contextmanager
+def _telling_of_shortage(caller: socket.socket) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        caller.send(overflow.notice(error))
+        raise
 
 
 async def _hand_over(sock: socket.socket, extension: str) -> None:

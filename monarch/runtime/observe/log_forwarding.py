@@ -15,6 +15,7 @@ from monarch.runtime import ids
 from monarch.runtime.observe.questions import Answer, Questions
 from monarch.runtime.seam import STREAMS, Cancellable, Pipe
 from monarch.runtime.transport import Mailbox
+from monarch.runtime.util import open_files
 
 STARTED: Final = "started"
 LOGGING: Final = "logging"
@@ -155,7 +156,7 @@ class LogForwarder:
                         tap = tap or self._open(proc)
                         tap.mesh, tap.window_s = mesh, window_s
                 except OSError as error:
-                    problems.append(str(error))
+                    problems.append(open_files.shortage(error) or str(error))
                 options[proc] = (level, tap and tap.pipe.address, stream)
             self._questions.ask(LOGGING, options, finish)
 

@@ -23,8 +23,11 @@ class Receiver(Protocol):
     def received(self, data: Buffer) -> None:
         """`data` is valid only during the call."""
 
-    def closed(self, refused: bool) -> None:
-        """`refused` means that nothing of this job listens at the address that was dialled."""
+    def closed(self, refused: bool, why: str = "") -> None:
+        """`refused` means that nothing of this job listens at the address that was dialled.
+
+        `why` explains a dial that failed though the peer may be well, as for lack of open files.
+        """
 
 
 @runtime_checkable

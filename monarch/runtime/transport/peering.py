@@ -40,6 +40,7 @@ class Peer:
         self._our_attempt = 0
         self._their_attempt = 0
         self._redialling_for_s = 0.0
+        self._because = ""  # why dialling fails, if the backend knows
         self.ack_timer_set = False
 
     def dial(self) -> None:
@@ -78,16 +79,20 @@ class Peer:
     def greeted(self) -> None:
         self._has_listened = True
         self._redialling_for_s = 0.0
+        self._because = ""
 
-    def disconnected(self, link: Link, refused: bool) -> None:
+    def disconnected(self, link: Link, refused: bool, why: str) -> None:
         link.connection = None
+        if why:
+            self._because = f", because {why}"
         if link is not self._dialled:
             self.mailbox.call_later(REDIAL_DELAY_MAX_S, self._check_on_dialler)
         elif refused and ids.is_host(self.id) and self._has_listened:
             self.give_up("its host's agent has exited", presumed=False)
         elif self._redialling_for_s > self.mailbox.settings.message_delivery_timeout:
             # A dead proc is reported by its agent, with the cause, long before this.
-            self.give_up(f"{self.address} could not be reached within message_delivery_timeout")
+            why = f"{self.address} could not be reached within message_delivery_timeout"
+            self.give_up(why + self._because)
             self._tell_by_agents()
         else:
             delay_s = min(max(self._redialling_for_s, 0.001), REDIAL_DELAY_MAX_S)
@@ -116,6 +121,7 @@ class Peer:
         us = self.mailbox
         if ids.is_proc(self.id) and ids.is_proc(us.id):
             why = f"it could not reach us at {self.address} within message_delivery_timeout"
+            why += self._because
             cause = Cause(DIED, why, host=ids.host_name(us.id), pid=us.backend.pid, presumed=True)
             us.send(us.host, GaveUp(self.id, us.id, cause))
 

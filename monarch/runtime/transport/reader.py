@@ -94,10 +94,10 @@ class Reader:
             self._link.receive_in_place(chunk.ack, chunk.bulk_id, chunk.size)
         return data[len(part) :]
 
-    def closed(self, refused: bool) -> None:
+    def closed(self, refused: bool, why: str = "") -> None:
         with self._mailbox.lock:
             if self._peer and self._link and self._link.connection is self.connection:
-                self._peer.disconnected(self._link, refused)
+                self._peer.disconnected(self._link, refused, why)
 
     def _greet(self, frame: wire.Frame) -> bool:
         kind, _, body = frame

@@ -5,7 +5,7 @@ Threads: any. `report` starts a short-lived thread, so that a blocked stderr sta
 Lock: nothing here needs it, and all but `script` may be used while it is held.
 """
 
-from monarch.runtime.util import linux, proc_bind, script, standard_streams
+from monarch.runtime.util import linux, open_files, proc_bind, script, standard_streams
 from monarch.runtime.util.buffers import (
     Buffer,
     Payload,
@@ -41,6 +41,7 @@ __all__ = [
     "new_packer",
     "new_unpacker",
     "one_line",
+    "open_files",
     "parse_list",
     "printable",
     "proc_bind",
