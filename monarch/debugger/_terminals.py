@@ -40,19 +40,14 @@ class OwnTerminal:
             except UnicodeDecodeError as error:
                 print(f"Error: that line is not text: {error}")
             except (EOFError, OSError, ValueError, RuntimeError):  # no stdin, or it is closed
-                _show("\n")
+                print(flush=True)
                 self.exhausted = not is_interactive()
                 raise EOFError from None
         return self.read(prompt)
 
     def write(self, text: str) -> None:
         with _uncaptured():
-            _show(text)
-
-
-def _show(text: str) -> None:
-    if not getattr(sys.stdout, "closed", False):
-        print(text, end="", flush=True)
+            print(text, end="", flush=True)
 
 
 class VisitorsTerminal:

@@ -1,7 +1,6 @@
 """Jobs that start a worker on each host and attach to them."""
 
 import dataclasses
-import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -156,7 +155,7 @@ def checked_text(what: str, text: Any) -> str:
         raise TypeError(f"{what} must be a string, not {text!r}")
     if "\0" in text:
         raise ValueError(f"{what} must hold no NUL character: {text!r}")
-    os.fsencode(text)  # a ValueError, if no command could be given it
+    text.encode(errors="surrogateescape")  # a ValueError, if no command could be given it
     return text
 
 

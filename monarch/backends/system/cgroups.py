@@ -21,7 +21,7 @@ def cpu_quota(root: Path = Path("/")) -> int | None:
 
 
 def _folders(root: Path) -> Iterator[Path]:
-    ours = {}  # by controller; v2 has the empty name
+    ours: dict[str, PurePosixPath] = {}  # by controller; v2 has the empty name
     for line in _text(root / "proc/self/cgroup").splitlines():
         controllers, _, path = line.partition(":")[2].partition(":")
         ours |= dict.fromkeys(controllers.split(","), PurePosixPath(path))
