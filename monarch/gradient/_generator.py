@@ -15,6 +15,7 @@ from typing import Any, Self
 
 import torch
 
+from monarch._public import public
 from monarch.gradient import _nodes
 from monarch.gradient._graph import Differentiable, Edge, Graph, Vertex
 
@@ -33,11 +34,23 @@ class _Task:
     computed: dict[int, torch.Tensor | None] = field(default_factory=dict)
 
 
+@public("monarch.gradient")
 class GradientGenerator:
-    """Yields the gradient of `roots` for each of `with_respect_to`, and works only when asked.
+    """An iterator over the gradients of a backward pass, which does only the work that the next one
+    needs. `grad_generator` is the usual way to make one.
 
-    Each node runs inside `context_restorer(sequence_nr)`, a context manager. A plain generator
-    function is given the node instead, and must yield once.
+    It yields None for a target that no root depends on. `.grad` is untouched, and no hook fires.
+
+    Args:
+        roots: A list of the tensors or `GradientEdge`s to differentiate.
+        with_respect_to: A list of the targets, in the order in which to yield their gradients.
+        grad_roots: A list of the roots' own gradients. Any that is missing or None is ones.
+        context_restorer: Takes a node's sequence number, and returns a context manager to run that
+            node in. A plain generator function is given the node instead, and must yield once.
+
+    Raises:
+        TypeError: One of the lists is not a list, or has an item of the wrong type.
+        RuntimeError: A tensor does not require grad, or a root's gradient has the wrong shape.
     """
 
     def __init__(
@@ -58,7 +71,7 @@ class GradientGenerator:
             raise TypeError(f"context_restorer must be callable, not {context_restorer!r}")
 
         self._restorer: Any = context_restorer
-        self._engine = _nodes.Engine()
+        self._engine = _nodes.AutogradEngine()
         self._failure: str | None = None
         # In some versions of torch, only tensors keep the node of a custom function alive.
         self._graph_owners = list(roots)
@@ -67,7 +80,7 @@ class GradientGenerator:
         self._stages: deque[tuple[Edge, deque[tuple[_Task, list[int]]]]] = deque()
 
         graph = Graph(roots, with_respect_to)
-        self._plan(graph)
+        self._divide_into_stages(graph)
         padded = grad_roots + [None] * (len(roots) - len(grad_roots))
         for index, (root, edge, grad) in enumerate(zip(roots, graph.roots, padded, strict=True)):
             with torch.no_grad(), self._context_of(edge.vertex):
@@ -94,7 +107,7 @@ class GradientGenerator:
         self._done_reading(target)
         return gradient
 
-    def _plan(self, graph: Graph) -> None:
+    def _divide_into_stages(self, graph: Graph) -> None:
         stage_of = graph.stages()
         self._stages.extend((target, deque()) for target in graph.targets)
         self._readers.update(graph.targets)

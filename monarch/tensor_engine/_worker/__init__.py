@@ -1,1 +1,0 @@
-"""The side of the engine that runs on each proc."""
