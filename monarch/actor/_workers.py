@@ -14,6 +14,7 @@ from monarch.actor._host_mesh import HostMesh
 from monarch.actor._mesh import Deed
 from monarch.runtime.proc import Future, Promise, context
 from monarch.runtime.proc.owning import AttachedHosts, OwnedHosts
+from monarch.runtime.util import standard_streams
 from monarch.shape import Shape
 
 __all__ = [
@@ -83,7 +84,7 @@ def run_worker_loop_forever(
     worker.pass_notices_on()
     worker.wait()
     if threading.current_thread() is not threading.main_thread():
-        sys.stdout.flush()
+        standard_streams.flush()
         os._exit(0)
     sys.exit(0)
 

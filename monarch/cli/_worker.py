@@ -1,8 +1,12 @@
 """`monarch worker`."""
 
+import io
 import sys
+from typing import cast
 
 import click
+
+from monarch.cli._output import echo
 
 _FILE = click.Path(exists=True, dir_okay=False)
 
@@ -23,15 +27,21 @@ def worker(listen: str, ca: str | None, private_key: str | None, token_stdin: bo
     Clients need the same token: MONARCH_TOKEN, or else ~/.monarch/token.
     """
     from monarch.actor._workers import Worker
+    from monarch.backends.trust import token
 
     try:
-        running = Worker(listen, ca, private_key, sys.stdin.readline() if token_stdin else None)
+        text = (
+            token.first_line(cast(io.BufferedReader, sys.stdin.buffer), "stdin")
+            if token_stdin
+            else None
+        )
+        running = Worker(listen, ca, private_key, text)
     except (ValueError, OSError) as error:
         raise click.ClickException(
             " ".join([str(error), *getattr(error, "__notes__", ())])
         ) from None
     running.pass_notices_on()
-    click.echo(f"monarch worker listening at {running.address}")
+    echo(f"monarch worker listening at {running.address}")
     running.wait()
 
 

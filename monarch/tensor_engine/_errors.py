@@ -6,6 +6,7 @@ from typing import Any
 
 from monarch._public import public
 from monarch.runtime.errors import safe_str
+from monarch.runtime.util import printable
 
 
 @public("monarch")
@@ -49,7 +50,7 @@ class RemoteException(Exception):
         return "\n".join([_format(self.worker_frames) + headline, *notes])
 
     def __str__(self) -> str:
-        return (
+        return printable(
             f"{self.message}\nThe controller issued it here (most recent call last):\n"
             f"{_format(self.controller_frames)}On the worker (most recent call last):\n"
             f"{self.worker_error_string}"
@@ -78,7 +79,7 @@ class DeviceException(Exception):
         self.message = message
 
     def __str__(self) -> str:
-        return f"{self.message}\n{_format(self.frames)}{safe_str(self.exception)}"
+        return printable(f"{self.message}\n{_format(self.frames)}{safe_str(self.exception)}")
 
 
 def _format(frames: list[FrameSummary]) -> str:

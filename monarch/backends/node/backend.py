@@ -29,7 +29,7 @@ from monarch.runtime.seam import (
     OsDoorbell,
     Receiver,
 )
-from monarch.runtime.util import held_back, run_held_back
+from monarch.runtime.util import held_back, open_files, run_held_back, standard_streams
 
 FAULT_DIRECTOR_VARIABLE = "MONARCH_FAULT_DIRECTOR"  # set by `monarch run --faults`
 
@@ -88,6 +88,7 @@ class RealBackend(InProcessBackend):
 
         return RealDevices(self, self.address)
 
+    @open_files.explained()
     def sibling(self, on_exit: Callable[[int], None]) -> "RealBackend":
         """The backend of another node in this process."""
         sibling = RealBackend(self.io, self._credentials, addresses.beside(self._bind), on_exit)
@@ -99,7 +100,9 @@ class RealBackend(InProcessBackend):
         bell.io = self.io
         return bell
 
+    @open_files.explained()
     def new_event_loop(self) -> asyncio.AbstractEventLoop:
+        standard_streams.plug()
         return uvloop.new_event_loop()
 
     def unique_name(self) -> str:
@@ -129,6 +132,7 @@ class RealBackend(InProcessBackend):
     def silence_lag_s(self, timeout_s: float) -> float:
         return 2 * timeout_s / BEATS_PER_TIMEOUT  # a beat out of step, and one to kill procs in
 
+    @open_files.explained()
     def start_host(self, in_process: bool) -> str:
         host: HostProcess | InProcessHost
         if in_process:

@@ -27,7 +27,7 @@ from monarch.runtime.errors import DIED, Cause, exit_cause
 from monarch.runtime.nodes import HostAgent
 from monarch.runtime.seam import Launcher, LaunchSpec, ProcOptions
 from monarch.runtime.transport import Mailbox
-from monarch.runtime.util import Buffer, Payload, new_packer, new_unpacker
+from monarch.runtime.util import Buffer, Payload, new_packer, new_unpacker, standard_streams
 
 _WARM_MODULES = ("monarch.actor", "multiprocessing.reduction")  # every proc will want these
 
@@ -89,7 +89,7 @@ class TemplateLauncher(Launcher):
                 summary = f"its process could not be started: {fact}"
                 self._on_exit.pop(proc)(Cause(DIED, summary, host=host))
 
-    def closed(self, refused: bool = False) -> NoReturn:
+    def closed(self, refused: bool = False, why: str = "") -> NoReturn:
         for pid in self._pids.values():
             processes.kill_with_group(pid)
         processes.end_all_descendants()
@@ -134,6 +134,7 @@ def main(lifeline_descriptor: int) -> None:
     credentials, host, bind, listener_descriptor, tenancy = msgpack.unpackb(lifeline.recv(1 << 16))
     listener = socket.socket(fileno=listener_descriptor)
     del sys.argv[1:]
+    standard_streams.replace_missing()
     processes.allow_many_descriptors()  # a host holds a few for each proc
     ours, agents = socket.socketpair()
     is_agent = os.fork() != 0

@@ -24,7 +24,14 @@ from monarch.runtime.nodes import launched
 from monarch.runtime.proc import context
 from monarch.runtime.seam import LaunchSpec, ProcOptions
 from monarch.runtime.settings import settings
-from monarch.runtime.util import new_packer, parse_list, python_command, unpack
+from monarch.runtime.util import (
+    new_packer,
+    open_files,
+    parse_list,
+    python_command,
+    standard_streams,
+    unpack,
+)
 
 # Variables that act only as a process starts, so that a fork would ignore a change in them.
 _STARTUP_PREFIXES: Final = ("LD_", "DYLD_", "PYTHON", "MALLOC_")
@@ -68,7 +75,7 @@ class ProcBackend(RealBackend):
 
 def _exit_without_finalizing(code: int) -> NoReturn:
     atexit._run_exitfuncs()
-    _flush_output()
+    standard_streams.flush()
     os._exit(code)
 
 
@@ -130,6 +137,7 @@ def _run(request: ProcRequest, stacks: IO[bytes]) -> NoReturn:
         submit_to_faults(backend, id)
         proc = launched.boot(backend, id, spec)
         sys.modules["__main__"] = launched.main_module(proc)
+    inspection.record_shortage(proc.mailbox, stacks)
     context.default_roots.append(proc.root)
     launched.run_bootstrap(proc, bootstrap)
     backend.run_main_thread()
@@ -141,7 +149,8 @@ def _reporting_to(stacks: IO[bytes]) -> Any:
     try:
         yield
     except Exception as error:
-        stacks.write(f"It could not start: {error!r}".encode(errors="replace"))
+        why = open_files.shortage(error) or repr(error)
+        stacks.write(f"It could not start: {why}".encode(errors="replace"))
         os._exit(1)
 
 
@@ -156,9 +165,3 @@ def _threads_per_proc(proc: str, spec: LaunchSpec, options: ProcOptions) -> int:
 
 def _startup_part(environment: Any) -> dict[str, str]:
     return {key: environment[key] for key in environment if key.startswith(_STARTUP_PREFIXES)}
-
-
-def _flush_output() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError):
-            stream.flush()

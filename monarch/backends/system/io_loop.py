@@ -10,7 +10,7 @@ from typing import Protocol
 import uvloop
 
 from monarch.backends.system.spinning import Spinner
-from monarch.runtime.util import uninterrupted
+from monarch.runtime.util import open_files, standard_streams, uninterrupted
 
 READ_BYTES_MAX = 256 << 10
 
@@ -48,6 +48,8 @@ class Timer:
 
 class IoLoop:
     def __init__(self) -> None:
+        standard_streams.plug()
+        open_files.require(12)  # libuv aborts the process if it runs out as it starts
         self.loop = uvloop.new_event_loop()
         self.read_buffer = memoryview(bytearray(READ_BYTES_MAX))
         self.unflushed: dict[Flushable, None] = {}

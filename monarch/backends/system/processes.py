@@ -10,6 +10,8 @@ import sys
 import weakref
 from pathlib import Path
 
+from monarch.backends.system import cgroups
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
@@ -64,7 +66,9 @@ def end_all_descendants() -> None:
 
 
 def cpu_count() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    """How many this process can keep busy."""
+    cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min(cpus, cgroups.cpu_quota() or cpus)
 
 
 def close_in_forks(sock: socket.socket) -> socket.socket:

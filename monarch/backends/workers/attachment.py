@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import errno
-import logging
 import os
 import secrets
 import socket
@@ -11,7 +10,7 @@ import ssl
 from collections.abc import Callable, Iterable
 from typing import Any, Final
 
-from monarch.backends.net import Network, addresses, handover, heartbeat
+from monarch.backends.net import Network, addresses, handover, heartbeat, overflow
 from monarch.backends.trust import (
     BANNER,
     BANNER_BYTES,
@@ -25,6 +24,7 @@ from monarch.backends.workers import protocol
 from monarch.backends.workers.protocol import Conversation, Problem, versions
 from monarch.runtime import ids
 from monarch.runtime.settings import Settings
+from monarch.runtime.util import open_files, printable, standard_streams, warn
 
 _RETRY_S: Final = 0.1
 _DETACH_TIMEOUT_S: Final = 2.0  # a host that is not told ends all the same, once its owner has
@@ -33,8 +33,6 @@ _HINT: Final = (
     "Check that `monarch worker --listen` runs there, on an address that this machine can reach:"
     " where a machine's own name means 127.0.1.1, it must listen at tcp://0.0.0.0:PORT"
 )
-
-logger = logging.getLogger("monarch")
 
 
 class Attachment:
@@ -60,7 +58,7 @@ class Attachment:
         try:
             self._address = _locate(worker, ids.host_address(ids.host_of(owner)))
         except OSError as error:
-            self._address, self._unresolved = worker, error.strerror
+            self._address, self._unresolved = worker, open_files.shortage(error) or error.strerror
         self._is_private = addresses.is_private_to_machine(self._address)
         self._is_remote = _is_remote(self._address) if self._unresolved is None else False
         for other in others:
@@ -115,8 +113,8 @@ class Attachment:
             ):
                 raise Problem("the host that it started does not answer. See the worker's output")
             problem = None
-        except Problem as error:
-            problem = str(error)
+        except (Problem, ConnectionError) as error:
+            problem = printable(str(error))
         finally:
             on_attached(problem and f"cannot attach to the worker at {self._worker}: {problem}")
 
@@ -132,6 +130,8 @@ class Attachment:
             except EOFError:
                 why = "it hung up"
             except OSError as error:
+                if shortage := open_files.shortage(error):
+                    raise Problem(shortage) from None
                 why = _plain_words(error)
                 if error.errno == errno.ENETUNREACH:
                     raise Problem(f"{why}. {_HINT}") from None
@@ -158,7 +158,7 @@ class Attachment:
             pass  # it has ended already
         except (OSError, EOFError, Problem) as error:
             why = _plain_words(error) if isinstance(error, OSError) else error
-            logger.warning("the worker at %s may still be running: %s", self._worker, why)
+            warn(f"the worker at {self._worker} may still be running: {why}")
         on_ended()
 
     async def _ask(self, request: dict[str, Any], connect_s: float | None) -> None:
@@ -176,10 +176,13 @@ class Attachment:
     async def _connect(self) -> Conversation:
         family, location = addresses.parse(self._address)
         contexts = self._network.tls
+        standard_streams.plug()
         with socket.socket(family) as sock, contextlib.ExitStack() as on_failure:
             sock.setblocking(False)
             await self._network.io.loop.sock_connect(sock, location)
             banner = await protocol.receive_exactly(sock, BANNER_BYTES)
+            if why := overflow.reason(banner, self._worker):
+                raise Problem(why)
             _check_banner(banner, contexts is not None)
             sock.send(handover.TO_THE_WORKER)
             options: dict[str, Any] = {}

@@ -5,7 +5,7 @@ Threads: any. `report` starts a short-lived thread, so that a blocked stderr sta
 Lock: nothing here needs it, and all but `script` may be used while it is held.
 """
 
-from monarch.runtime.util import linux, proc_bind, script
+from monarch.runtime.util import linux, open_files, proc_bind, script, standard_streams
 from monarch.runtime.util.buffers import (
     Buffer,
     Payload,
@@ -22,10 +22,12 @@ from monarch.runtime.util.frames import MONARCH_FOLDER, PYTHON_FOLDER, Author, a
 from monarch.runtime.util.interpreter import python_command
 from monarch.runtime.util.proc_bind import parse_list
 from monarch.runtime.util.recent import Recent
-from monarch.runtime.util.reporting import report
+from monarch.runtime.util.reporting import report, warn
 from monarch.runtime.util.running_loop import switch_loop, without_loop
+from monarch.runtime.util.terminal import COLOUR, colours_only, one_line, printable
 
 __all__ = [
+    "COLOUR",
     "MONARCH_FOLDER",
     "PYTHON_FOLDER",
     "Author",
@@ -36,22 +38,28 @@ __all__ = [
     "allocate",
     "allocate_bytes",
     "author_of",
+    "colours_only",
     "end_fork",
     "guarding_locks",
     "held_back",
     "linux",
     "new_packer",
     "new_unpacker",
+    "one_line",
+    "open_files",
     "parse_list",
+    "printable",
     "proc_bind",
     "python_command",
     "report",
     "run_held_back",
     "script",
     "size_of",
+    "standard_streams",
     "switch_loop",
     "uninterrupted",
     "unpack",
     "view_of",
+    "warn",
     "without_loop",
 ]

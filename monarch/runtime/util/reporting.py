@@ -5,6 +5,7 @@ briefly, and not at all once a wait has been in vain.
 """
 
 import contextlib
+import logging
 import os
 import sys
 import threading
@@ -12,6 +13,7 @@ from collections import deque
 from typing import Any, Final
 
 from monarch.runtime.util.critical import uninterrupted
+from monarch.runtime.util.terminal import printable
 
 _WAIT_S: Final = 0.5
 _BACKLOG_MAX: Final = 1000
@@ -22,6 +24,12 @@ _stalled = False
 _skipped = 0
 
 
+def warn(text: str) -> None:
+    """For the log, where a program can silence it."""
+    with contextlib.suppress(ValueError):  # stderr is closed
+        logging.getLogger("monarch").warning(printable(text), stacklevel=2)
+
+
 @uninterrupted
 def report(text: str) -> None:
     global _stalled, _skipped
@@ -30,7 +38,7 @@ def report(text: str) -> None:
         if len(_backlog) >= _BACKLOG_MAX:
             _skipped += 1
             return
-        _backlog.append((sys.stderr, text, written))
+        _backlog.append((sys.stderr, printable(text), written))
         is_first = len(_backlog) == 1
     if is_first:
         try:
