@@ -30,7 +30,7 @@ REGISTRY = {}
 STEPS = 0
 
 
-def fill_registry(context):
+def fill_registry():
     REGISTRY["tokenizer"] = "ready"
 
 
@@ -41,9 +41,8 @@ def step():
 
 
 def case_bootstrap_fills_a_global():
-    assert spawn(make_procs(gpus=1, setup=fill_registry))(lambda: REGISTRY) == {
-        "tokenizer": "ready"
-    }
+    procs = HOST.spawn_procs(bootstrap=fill_registry)
+    assert spawn(procs)(lambda: REGISTRY) == {"tokenizer": "ready"}
     assert REGISTRY == {}
 
 
@@ -99,7 +98,7 @@ def is_missing(value=MISSING):
 def case_globals_that_arrive_apart_stay_tied():
     global OPTIMIZER
     run = spawn()
-    run(lambda: (MISSING, LAYERS["first"].append(1.0)) and None)
+    run(lambda: MISSING and LAYERS["first"].append(1.0))
     OPTIMIZER = {"parameters": [LAYERS["first"]]}
     assert run(lambda: is_missing())
     assert run(lambda: OPTIMIZER["parameters"][0] is LAYERS["first"] and LAYERS["first"]) == [0, 1]
@@ -220,7 +219,8 @@ def fail():
 
 def case_source_lines_arrive_without_the_file():
     run, expected = spawn(), (inspect.getsource(fail), inspect.getsource(Batch))
-    os.unlink(__file__)
+    if sys.argv[1] == "real":  # no other proc can be on a machine that lacks the file
+        os.unlink(__file__)
     assert run(lambda: (inspect.getsource(fail), inspect.getsource(Batch))) == expected
     try:
         run(fail)
@@ -256,8 +256,9 @@ def case_what_only_the_script_has_is_missing_on_every_backend():
 
 
 def run_cases():
-    global PROCS
+    global HOST, PROCS
     PROCS = make_procs(gpus=1)
+    HOST = PROCS.host_mesh
     for name, case in list(globals().items()):
         if name.startswith("case_"):
             try:

@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from monarch.runtime.proc.pickling import serialization
 from monarch.sim import _torch
 from monarch.sim._stand_ins import registry
 
@@ -16,7 +15,7 @@ from monarch.sim._stand_ins import registry
 def register(monkeypatch):
     """Registers them again, in a list of its own, which it returns."""
     monkeypatch.setattr(registry, "STAND_INS", [])
-    monkeypatch.setattr(serialization, "displaced", {})
+    monkeypatch.setattr(registry, "displaced", {})
     monkeypatch.setattr(torch.jit._builtins, "_register_builtin", lambda *_: None)
     return lambda: _torch.register_stand_ins() or registry.STAND_INS
 
@@ -55,7 +54,14 @@ def test_an_optional_target_may_be_missing(register, monkeypatch):
 
 
 def test_a_simulation_does_not_open_without_a_target():
-    code = "import torch, monarch.sim; del torch.cuda.init; monarch.sim.Simulation().run(print)"
+    code = """
+import torch, monarch.sim
+del torch.cuda.init
+for attempt in range(2):
+    try:
+        monarch.sim.Simulation().run(print, "it ran")
+    except RuntimeError as error:
+        print("must stand in for torch.cuda.init" in str(error))
+"""
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
-    assert done.stdout == ""
-    assert "must stand in for torch.cuda.init" in done.stderr.splitlines()[-1]
+    assert done.stdout.split() == ["True", "True"]

@@ -92,6 +92,8 @@ class _Base(cloudpickle.Pickler):  # type: ignore[misc]
             return reduced
         make, (*head, _, extra), (attributes, slots), _, _, fill = reduced
         attributes.pop("__slotnames__", None)  # pickle's own note, which would look like a change
+        if cls.__qualname__ != cls.__name__:
+            attributes.setdefault("__qualname__", cls.__qualname__)  # stock pickle looks it up so
         # With no id, cloudpickle leaves it out of its own table, which all procs here would share.
         recipe = Recipe(make, (*head, None, extra), (attributes, slots), fill)
         main, top_name = self._scripts.main_names(), cls.__qualname__.partition(".")[0]
@@ -166,9 +168,7 @@ class _MessagePickler(_Base):
             return not is_large
 
         super().__init__(self._stream, scripts, None if in_band else keep_in_band)
-        self.fingerprints: dict[
-            object, _Fingerprint
-        ] = {}  # by a definition's id, or a global's key
+        self.fingerprints: dict[object, _Fingerprint] = {}  # by definition's id or global's key
         self.places: dict[int, list[Place]] = {}  # by the id() of each shared object
         self._to = to
         self._globals: dict[tuple[Namespace, str], _Global | None] = {}
