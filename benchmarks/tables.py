@@ -147,6 +147,10 @@ TABLES = (
                 ("payload", "A 640 MB argument"),
                 ("ops", "100,000 tensor ops queued"),
                 ("virtual", "Ten virtual hours of a call a second"),
+                ("meshes", "1,000 simulated proc meshes, started and stopped"),
+                ("failures", "2,000 simulated ranks die, each with a call pending"),
+                ("waiters", "5,000 waiters on one port"),
+                ("duration", "A duration of 100,000 parts"),
             )
             for what in ("time", "memory")
         ),

@@ -4,6 +4,7 @@ Each workload makes a function that does so many units of work. Memory is the pe
 controller and its proc, above what they held before; the usual size counts as at least 4 MB.
 """
 
+import asyncio
 import gc
 import os
 import re
@@ -16,7 +17,8 @@ import measure
 from actors import Worker
 
 import monarch
-from monarch.actor import proc_mesh, this_host
+from monarch import config
+from monarch.actor import Channel, proc_mesh, this_host
 from monarch.sim import Simulation
 
 Work = tuple[Callable[[int], object], int, list[int]]  # with the usual size and the procs' pids
@@ -81,6 +83,48 @@ def virtual() -> Work:
     return work, 3_600, []
 
 
+def meshes() -> Work:
+    def work(count: int) -> None:
+        with Simulation(carrier="greenlet"):
+            meshes = [this_host().spawn_procs() for _ in range(count)]
+            for worker in [procs.spawn("worker", Worker) for procs in meshes]:
+                worker.initialized.get()
+            for stopping in [procs.stop() for procs in meshes]:
+                stopping.get()
+
+    return work, 100, []
+
+
+def failures() -> Work:
+    def work(count: int) -> None:
+        with Simulation(carrier="greenlet", call_time=3600) as sim:
+            procs = proc_mesh(gpus=count)
+            workers = procs.spawn("workers", Worker)
+            calls = [workers.slice(gpus=rank).echo.call_one(1) for rank in range(count)]
+            sim.sleep(1)
+            sim.kill(procs)
+            measure.expect(sum(call.exception() is not None for call in calls), count)
+
+    return work, 200, []
+
+
+def waiters() -> Work:
+    port, receiver = Channel[int].open()
+
+    async def work(count: int) -> None:
+        waiting = [asyncio.ensure_future(receiver.recv()) for _ in range(count)]
+        await asyncio.sleep(0)
+        for number, waiter in enumerate(waiting):
+            port.send(number)
+            measure.expect(await waiter, number)
+
+    return lambda count: asyncio.run(work(count)), 500, []
+
+
+def duration() -> Work:
+    return lambda count: config.configure(stop_timeout="1s" * count), 10_000, []
+
+
 def _resident_bytes(pids: list[int], field: str) -> int:
     statuses = [Path(f"/proc/{pid}/status").read_text() for pid in pids]
     return sum(int(re.findall(rf"{field}:\s+(\d+)", status)[0]) * 1024 for status in statuses)
@@ -129,7 +173,7 @@ if __name__ == "__main__":
         monarch,
         [
             _named(f"{make.__name__}_{what}", growth, make)
-            for make in (calls, actors, payload, ops, virtual)
+            for make in (calls, actors, payload, ops, virtual, meshes, failures, waiters, duration)
             for what, growth in (("time", _time_growth), ("memory", _memory_growth))
         ],
     )

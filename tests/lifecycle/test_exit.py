@@ -141,3 +141,25 @@ def test_an_actors_subprocesses_end_with_its_proc(real_backend, end):
     finally:
         for pid in filter(running, pids):
             os.kill(pid, signal.SIGKILL)
+
+
+@pytest.mark.parametrize("attempt", range(4))  # the fault hook races with the script's own error
+def test_an_uncaught_death_gives_one_traceback_and_status_1(script, attempt):
+    code, _, err = script("""
+        workers = this_host().spawn_procs({"gpus": 2}).spawn("workers", Worker)
+        workers.run.call(lambda: os._exit(3)).get()
+    """).finish()
+    assert code == 1
+    assert err.count("Traceback (most recent call last)") == 1
+    assert "SupervisionError" in err
+    assert "KeyboardInterrupt" not in err
+
+
+def test_a_death_that_no_call_meets_gives_status_1_too(script):
+    code, _, err = script("""
+        this_host().spawn_procs().spawn("worker", Worker).run.broadcast(lambda: os._exit(3))
+        time.sleep(60)
+    """).finish()
+    assert code == 1
+    assert err.count("Traceback (most recent call last)") == 1
+    assert "exited with code 3" in err

@@ -162,3 +162,19 @@ def test_procs_that_end_leave_no_descriptors_or_threads(real_backend):
 
     for before, after in zip(run_round(), run_round(), strict=True):
         assert after - before <= 2
+
+
+def test_a_reply_with_no_memory_to_land_in_fails_only_its_call(script):
+    run = script("""
+        import resource
+        worker = proc_mesh(gpus=1).spawn("worker", Worker)
+        worker.bump.call_one().get()
+        in_use = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (in_use + (150 << 20), -1))
+        print(worker.run.call_one(bytes, 300 << 20).exception(PATIENCE_S))
+        print(worker.bump.call_one().get(PATIENCE_S))
+    """)
+    code, out, _ = run.finish()
+    assert code == 0
+    assert "had no memory for a message of 314," in out
+    assert out.endswith("\n2\n")

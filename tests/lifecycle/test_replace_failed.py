@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 
@@ -18,7 +19,18 @@ from lifecycle.support import (
     wait_until_dead,
 )
 from monarch import config
-from monarch.actor import ActorError, Channel, local_host_mesh, this_host
+from monarch.actor import (
+    ActorError,
+    Channel,
+    SupervisionError,
+    endpoint,
+    local_host_mesh,
+    proc_mesh,
+    this_host,
+)
+from monarch.runtime.errors import LOST, Cause
+from monarch.runtime.proc import context
+from monarch.sim import Partition, Simulation
 
 
 def lose_host(actor):
@@ -163,6 +175,39 @@ def test_a_silent_host_is_replaced_and_does_not_come_back(isolated_backend):
     if exists(host_pid):
         signal_host(isolated_backend, host_pid, signal.SIGCONT)
     assert values(workers.bump) == [1, 1]
+    wait_until_dead(isolated_backend, [pid])
+
+
+class Heir(Worker):
+    def __init__(self, journal):
+        self.living_forebears = [pid for pid in journal.lines() if exists(int(pid))]
+        journal.note(os.getpid())
+
+    @endpoint
+    def rivals(self):
+        return self.living_forebears
+
+
+@pytest.mark.parametrize("one_way", [False, True])
+@pytest.mark.parametrize("cut_at_s", [10.0, 10.7, 13.1])
+def test_a_rank_that_was_cut_off_never_runs_beside_its_replacement(journal, cut_at_s, one_way):
+    cut = Partition({"hosts": 0}, mesh=0, at=cut_at_s, one_way=one_way)
+    with Simulation(faults=[cut]):
+        heir = proc_mesh(gpus=1).spawn("heir", Heir, journal)
+        spare = local_host_mesh(1)
+        lost_call = heir.run.call_one(time.sleep, 1000)
+        assert isinstance(lost_call.exception(), SupervisionError)
+        assert heir.replace_failed(spares=spare).get().rivals.call_one().get() == []
+        assert len(journal.lines()) == 2
+
+
+def test_a_rank_that_could_not_be_reached_is_ended(isolated_backend):
+    """Its host is well, and so would have left it running."""
+    worker = isolated_backend.proc_mesh(gpus=1).spawn("worker", Worker)
+    [pid], [proc] = values(worker.pid), values(worker.run, lambda: context.running().proc.id)
+    mailbox = context.running().proc.mailbox
+    with mailbox.lock:
+        mailbox.mark_gone(proc, Cause(LOST, "it could not be reached", presumed=True))
     wait_until_dead(isolated_backend, [pid])
 
 

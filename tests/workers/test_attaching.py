@@ -109,7 +109,8 @@ def test_procs_end_with_their_worker(number, real_backend, start_worker):
     worker.process.send_signal(number)
     assert worker.process.wait(PATIENCE_S) == (0 if number == signal.SIGTERM else -number)
     until(lambda: not any(map(running, family)))
-    assert "agent has exited" in str(lost(runner.read.call_one()))
+    cause = "killed by SIGTERM" if number == signal.SIGTERM else "agent has exited"
+    assert cause in str(lost(runner.read.call_one()))
 
 
 def test_procs_start_from_their_own_machines_surroundings(
@@ -151,3 +152,19 @@ def test_procs_start_from_their_own_machines_surroundings(
 def test_bad_arguments_are_refused_at_once(arguments, error, text, isolated_backend):
     with pytest.raises(error, match=text):
         attach_to_workers(**arguments)
+
+
+def test_a_worker_passes_a_notice_on_and_waits_for_the_job(real_backend, start_worker):
+    def take_notice():
+        signal.signal(signal.SIGTERM, lambda *_: os.environ.update(NOTICED="yes"))
+
+    worker = start_worker()
+    hosts = attach_to_workers(workers=[worker.address])
+    procs = hosts.spawn_procs(bootstrap=take_notice)
+    runner = procs.spawn("runner", Runner)
+    runner.read.call_one().get(PATIENCE_S)
+    worker.process.terminate()
+    until(lambda: runner.run.call_one(os.getenv, "NOTICED").get(PATIENCE_S))
+    assert worker.process.poll() is None
+    procs.stop().get(PATIENCE_S)
+    assert worker.process.wait(PATIENCE_S) == 0
