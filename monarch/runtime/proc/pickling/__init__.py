@@ -3,7 +3,7 @@
 `serialization` is the way in, and `pickler` does the work. The rest handle what pickle alone would
 get wrong. For the user's script those are `script`, `definitions`, `sharing`, `source` and
 `children`, and for other values they are `wrappers`, `compiled`, `tensors` and
-`supplied`.
+`supplied_values`.
 
 Threads: a value is pickled on its sender's thread and unpickled on its receiver's. The I/O thread
 never unpickles one.
@@ -11,12 +11,11 @@ never unpickles one.
 Lock: it must not be held, since pickling runs the user's code.
 """
 
-from monarch.runtime.proc.pickling import supplied
 from monarch.runtime.proc.pickling.children import send_script_to_children
 from monarch.runtime.proc.pickling.pickler import displaced
 from monarch.runtime.proc.pickling.script import MainModule, share_main_between_procs
 from monarch.runtime.proc.pickling.serialization import INLINE_BYTES_MAX, NONE, Serializer
-from monarch.runtime.proc.pickling.supplied import NeedsGate, Supplier, supplying
+from monarch.runtime.proc.pickling.supplied_values import NeedsGate, Supplier, supplied, supplying
 
 __all__ = [
     "INLINE_BYTES_MAX",

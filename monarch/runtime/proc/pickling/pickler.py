@@ -24,7 +24,7 @@ from monarch.runtime.proc.pickling.definitions import Entry
 from monarch.runtime.proc.pickling.script import MAIN, Namespace, Scripts, receiving
 from monarch.runtime.proc.pickling.sharing import Place
 from monarch.runtime.proc.pickling.source import source_of
-from monarch.runtime.proc.pickling.supplied import NeedsGate, supplied
+from monarch.runtime.proc.pickling.supplied_values import NeedsGate, supplied
 from monarch.runtime.proc.pickling.tensors import TorchReducer
 from monarch.runtime.proc.pickling.wrappers import Recipe
 
