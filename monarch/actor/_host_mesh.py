@@ -127,6 +127,7 @@ class HostMesh(Mesh[OwnedHosts]):
 
         owner = context.speaker(self._home)
         proc = owner.proc
+        proc.serializer.scripts.is_launcher = True
         payload = b"" if bootstrap is None else proc.serializer.dumps(bootstrap)
         launch = proc.backend.unique_name()
         roster = ProcRoster(proc.job, name or "procs", shape, launch, self._hosts, count)

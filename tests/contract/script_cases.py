@@ -1,9 +1,12 @@
 """Cases that must be code of `__main__`. test_script_module.py runs this file on each backend."""
 
 import dataclasses
+import enum
 import functools
 import inspect
+import logging.handlers
 import os
+import pathlib
 import pickle
 import sys
 import threading
@@ -253,6 +256,121 @@ BY_NAME = ByName()
 def case_what_only_the_script_has_is_missing_on_every_backend():
     error = PROCS.spawn("runner", Runner).run.call_one(id, BY_NAME).exception()
     assert "BY_NAME" in str(error)
+
+
+RATE = 0.1
+
+
+class Rated(Actor):
+    @endpoint
+    def rate(self):
+        return RATE
+
+    @endpoint
+    def quit(self):
+        sys.exit()
+
+
+def case_an_old_message_rewinds_nothing():
+    global RATE
+    procs = make_procs(gpus=1)
+    old = procs.spawn("old", Rated).get()
+    RATE = 0.001
+    new = procs.spawn("new", Rated).get()
+    assert new.rate.call_one().get() == 0.001
+    assert old.quit.call_one().exception()
+    assert old.replace_failed().get().rate.call_one().get() == 0.001
+    assert new.rate.call_one().get() == 0.001
+
+
+def remember(key):
+    CACHE[key] = True
+    return list(CACHE)
+
+
+def case_an_equal_new_object_is_a_change():
+    global CACHE
+    run, CACHE = spawn(), {}
+    assert [run(remember, 1), run(remember, 2)] == [[1], [1, 2]]
+    for _ in range(2):  # the last may get the address of the first
+        CACHE = {}
+    assert run(remember, 3) == [3]
+
+
+MEAN = 0
+
+
+def fit(mean):
+    global MEAN
+    MEAN = mean
+    return lambda x: x - MEAN
+
+
+def case_a_function_that_an_actor_made_keeps_that_actors_globals():
+    fitter, peer = spawn(), make_procs(gpus=1).spawn("peer", Runner).run
+    peer.call_one(fit, 100).get()
+    centre = fitter(fit, 15)
+    assert (centre(15), MEAN, peer.call_one(centre, 15).get()) == (0, 0, 0)
+    assert fitter(lambda: peer.call_one(fit(7), 7).get()) == 0
+
+
+TABLE = b"the script's"
+LOG = None
+
+
+class Row:
+    def describe(self):
+        return len(TABLE), LOG
+
+
+def load_and_send(peer):
+    global TABLE, LOG
+    TABLE, LOG = bytes(1 << 20), threading.Lock()
+    return peer.call_one(Row.describe, Row()).get()
+
+
+def case_a_peer_gets_what_is_large_or_cannot_travel_from_the_script():
+    sender, peer = spawn(make_procs(gpus=1)), make_procs(gpus=1).spawn("peer", Runner).run
+    assert sender(load_and_send, peer) == (len(TABLE), None)
+
+
+OPTIONS = {"epoch": 0}
+UNTOUCHED = {"epoch": 0, "names": ["a", "b"]}
+
+
+def case_losing_a_procs_changes_is_a_warning():
+    def watch():
+        logging.getLogger("monarch").addHandler(logging.handlers.BufferingHandler(100))
+
+    def warnings():
+        logger = logging.getLogger("monarch")
+        return OPTIONS, UNTOUCHED, [it.getMessage() for it in logger.handlers.pop().buffer]
+
+    run = spawn()
+    run(watch)
+    run(lambda: UNTOUCHED and OPTIONS.update(rank=3))
+    OPTIONS["epoch"] = UNTOUCHED["epoch"] = 1
+    options, _, [warning] = run(warnings)
+    assert options == {"epoch": 1}
+    assert "global 'OPTIONS' in place" in warning
+
+
+class Move(enum.Enum):
+    UP = (0, 1)
+
+    def __init__(self, dx, dy):
+        self.dy = dy
+
+
+@dataclasses.dataclass
+class Annotated:
+    path: "pathlib.Path | Move"
+
+
+def case_enums_and_annotations_arrive_whole():
+    run = spawn(make_procs(gpus=1))
+    assert run(typing.get_type_hints, Annotated) == {"path": pathlib.Path | Move}
+    assert run(getattr, Move.UP, "dy") == 1
 
 
 def run_cases():

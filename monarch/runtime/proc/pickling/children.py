@@ -2,7 +2,8 @@
 
 A child that is forked has that code already. One that is spawned would get it by running the script
 again, which here would start a second job. So once a proc has spawned a child, multiprocessing
-sends the script's classes and functions by value, as our own messages do.
+sends the script's classes and functions by value, as our own messages do. As in plain Python, the
+parent's later changes to a global never replace the child's.
 """
 
 import os
@@ -29,7 +30,7 @@ def send_script_to_children() -> None:
         if _spawners and callable(obj) and os.getpid() in _spawners and _is_script_code(obj):
             instance = context.running()
             if instance is not None and (scripts := instance.proc.serializer.scripts).main_module:
-                data = pickler.dumps(obj, scripts, in_band=True).data
+                data = pickler.dumps(obj, scripts, pickler.SUBPROCESS, in_band=True).data
                 return _load, (scripts.controller, scripts.proc, data)
         return NotImplemented
 
@@ -42,7 +43,7 @@ def _is_script_code(obj: Any) -> bool:
 
 def _load(controller: str, parent: str, data: bytes) -> Any:
     if context.running() is None and not outside_procs:
-        scripts = Scripts(f"{parent}/{os.getpid()}", controller, launcher=parent)
+        scripts = Scripts(f"{parent}/{os.getpid()}", controller, launcher=controller)
         assert scripts.main_module is not None
         sys.modules[MAIN] = scripts.main_module
         outside_procs.append(scripts)

@@ -1,15 +1,17 @@
 """The user's script, which is one module in each proc although only the controller runs it.
 
 Its functions and classes travel by value, each with the globals that it uses. In the receiver they
-all share one `Namespace`, which is that proc's `__main__`. A global arrives with a *version*, the
-fingerprint of its value, and these rules decide whether it is stored:
+all share one `Namespace`, which is that proc's `__main__`. A global arrives with a *version*, and
+these rules decide whether it is stored:
 
 - A name that the proc does not have yet is taken from whoever sends it.
-- A name that it has is replaced only if the sender's value has changed since it last sent one, and
-  only if the sender is the script's *home*, which runs it, or the proc that launched this one. So
-  what a proc did to a global lasts until the script gives it a new value, and peers never disturb
-  each other.
+- A name that it has is replaced only by a later version from a *supplier*: the script's *home*,
+  which runs it, or the proc that launched this one. So what a proc did to a global lasts until the
+  script gives it a new value, and peers never disturb each other.
 - Nothing is ever stored at home.
+
+A function that a proc makes as it runs, such as a lambda that an endpoint returns, means that
+proc's globals. Unless it comes from a supplier, it gets a copy of them for itself.
 
 Another `__main__`, such as a script that an actor runs, gets a namespace of its own in the same
 way.
@@ -20,9 +22,11 @@ from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, Final
+from weakref import WeakSet
 
 from monarch.runtime.proc import context
 from monarch.runtime.proc.pickling.definitions import Definitions
+from monarch.runtime.proc.pickling.editions import Editions, Version
 
 MAIN: Final = "__main__"
 _TRAVELLING_ATTRIBUTES: Final = ("__file__", "__package__")
@@ -37,24 +41,36 @@ class Namespace:
         self.home = home
         self.names = names
         self._suppliers = suppliers
-        self._versions: dict[str, dict[str, bytes]] = {}  # by name, then sender
+        self.editions = Editions()
+        self._versions: dict[str, dict[str, Version]] = {}  # by name, then sender
         self._stored: dict[str, int] = {}  # the id() of the value that each name was given
 
     @property
     def is_home(self) -> bool:
         return not self._suppliers
 
-    def receive(self, name: str, sender: str, version: bytes, value: object) -> None:
+    def receive(self, name: str, sender: str, version: Version, value: object) -> None:
         if self._is_news(name, sender, version):
             self.names[name], self._stored[name] = value, id(value)
             self._versions.setdefault(name, {})[sender] = version
         elif sender in self._suppliers:
-            self._versions.setdefault(name, {})[sender] = version
+            self._versions[name].setdefault(sender, version)
 
-    def keeps(self, name: str, sender: str, version: bytes) -> bool:
+    def changed_in_place_from(self, name: str, sender: str, version: Version) -> Version | None:
+        """The version that this one would replace, if its sender had not assigned the name."""
+        last = self._versions.get(name, {}).get(sender)
+        is_news = name in self.names and self._is_news(name, sender, version)
+        return last if is_news and last and last.binding == version.binding else None
+
+    def keeps(self, name: str, sender: str, version: Version) -> bool:
         """Whether the name holds an object that came earlier, and will go on holding it."""
         is_as_stored = name in self.names and id(self.names[name]) == self._stored.get(name)
         return is_as_stored and not self._is_news(name, sender, version)
+
+    def globals_for(self, maker: str) -> dict[str, Any]:
+        """For the functions in one message that this proc made as it ran."""
+        is_ours = maker in (*self._suppliers, receiving().proc)
+        return self.names if is_ours else {"__name__": f"{MAIN} of {maker}"}
 
     def describe_module(self, attributes: dict[str, Any]) -> None:
         if not self.is_home:
@@ -63,13 +79,13 @@ class Namespace:
             package = attributes.get("__package__")
             self.names["__spec__"] = ModuleSpec(f"{package}.{MAIN}" if package else MAIN, None)
 
-    def _is_news(self, name: str, sender: str, version: bytes) -> bool:
+    def _is_news(self, name: str, sender: str, version: Version) -> bool:
         versions = self._versions.get(name, {})
         if sender not in self._suppliers:
             return not (self.is_home or versions or name in self.names)
         if sender in versions:
-            return versions[sender] != version
-        return version not in versions.values()
+            return version.edition > versions[sender].edition
+        return all(version.digest != known.digest for known in versions.values())
 
     def __reduce__(self) -> tuple[Any, ...]:
         attributes = {key: self.names[key] for key in _TRAVELLING_ATTRIBUTES if key in self.names}
@@ -85,13 +101,15 @@ def _find_namespace(id: str, home: str, attributes: dict[str, Any]) -> Namespace
 class MainModule(ModuleType):
     """What a launched proc has for `__main__`."""
 
-    # Gets a class or function that no message has brought yet, such as one that a checkpoint names.
-    ask_controller: Callable[[str], object] = staticmethod(lambda name: None)
+    # Has the controller send a global that no message has brought: only code, or anything.
+    ask_controller: Callable[[str, bool], None] = staticmethod(lambda name, only_code: None)
 
     def __getattr__(self, name: str) -> object:
-        if name.startswith("__") or (found := self.ask_controller(name)) is None:
+        if not name.startswith("__"):
+            self.ask_controller(name, True)  # such as a class that a checkpoint names
+        if name not in vars(self):
             raise AttributeError(f"module {MAIN!r} has no attribute {name!r}")
-        return found
+        return vars(self)[name]
 
 
 class Scripts:
@@ -101,6 +119,9 @@ class Scripts:
         self.proc = proc
         self.controller = controller
         self.definitions = Definitions(proc)
+        self.arrived: WeakSet[object] = WeakSet()  # the functions that were made elsewhere
+        self.is_launcher = False
+        self.warned_of: set[str] = set()
         self.main_module: MainModule | None = None  # the controller has the real one
         self._launcher = launcher
         self._by_id: dict[str, Namespace] = {}

@@ -18,6 +18,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, Final, NamedTuple
 
+from monarch.runtime.proc.pickling.editions import Version
 from monarch.runtime.proc.pickling.script import Namespace
 
 # These have no state to share, or keep their identity by other means.
@@ -33,18 +34,13 @@ class Place(NamedTuple):
     namespace: Namespace
     name: str
     sender: str
-    version: bytes
+    version: Version
     path: tuple[Step, ...] = ()
 
 
-def shared_among(parts: Iterable[Mapping[int, object]]) -> set[int]:
-    """Each part is the objects in one value, by their id(). Gives those that are in several."""
-    seen: set[int] = set()
-    shared: set[int] = set()
-    for part in parts:
-        shared.update(id for id in seen & part.keys() if _has_identity(part[id]))
-        seen.update(part)
-    return shared
+def shared_with(ours: Mapping[int, object], others: Iterable[Mapping[int, object]]) -> set[int]:
+    """Each mapping is the objects in one value, by their id()."""
+    return {id for other in others for id in ours.keys() & other.keys() if _has_identity(ours[id])}
 
 
 def _has_identity(value: object) -> bool:
