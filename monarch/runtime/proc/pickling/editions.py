@@ -3,6 +3,7 @@
 import enum
 import itertools
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from types import NoneType
 from typing import Any, Final, NamedTuple
@@ -26,6 +27,8 @@ class Editions:
         self._numbers = itertools.count()
         self._sent: dict[str, _Sent] = {}
         self._companions: dict[str, frozenset[object]] = {}
+        # By name, the other values that were found to share nothing with it, and their versions.
+        self.strangers: defaultdict[str, dict[object, object]] = defaultdict(dict)
 
     def stamp(self, name: str, value: object, digest: bytes) -> Version:
         """A new object is a change even if it is equal, as when a cell runs `cache = {}` again."""
@@ -38,6 +41,7 @@ class Editions:
         binding = last.version.binding if last and not is_rebound else edition
         self._sent[name] = _Sent(version := Version(edition, binding, digest), _reference(value))
         self._companions.pop(name, None)
+        self.strangers.pop(name, None)
         return version
 
     def sent_with(self, name: str, company: frozenset[object]) -> frozenset[object]:

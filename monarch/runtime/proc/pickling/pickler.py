@@ -71,25 +71,30 @@ class _MessagePickler(Reducer):
     def places_of_shared_objects(self) -> dict[int, list[Place]]:
         places: dict[int, list[Place]] = {}
         sent = {key: it for key, it in self._globals.items() if it}
-        if not sent:
-            return places
-        parts = {
-            (key, sent[key].place.version if key in sent else it.digest): it
-            for key, it in self.fingerprints.items()
-        }
-        company = frozenset[object](parts)
-        for (namespace, name), it in sent.items():
-            # Whoever has a global has all that always came with it, and already tied to it.
-            tied = namespace.editions.sent_with(name, company) if namespace.is_home else ()
-            ours = self.fingerprints[namespace, name]
-            if others := [p.objects for key, p in parts.items() if not (key in tied or p is ours)]:
-                for id, path in sharing.paths_to(
-                    sharing.shared_with(ours.objects, others), it.value
-                ):
-                    places.setdefault(id, []).append(it.place._replace(path=path))
+        versions: dict[Any, object] = {key: it.digest for key, it in self.fingerprints.items()}
+        versions.update((key, it.place.version) for key, it in sent.items())
+        for key, it in sent.items():
+            for id, path in sharing.paths_to(self._shared_by(key, versions), it.value):
+                places.setdefault(id, []).append(it.place._replace(path=path))
         for namespace in {namespace for namespace, _ in sent}:
             namespace.editions.release(namespace.names)
         return places
+
+    def _shared_by(self, key: tuple[Namespace, str], versions: dict[Any, object]) -> set[int]:
+        """The objects in a global that are also in a value which a receiver may get later."""
+        (namespace, name), ours, shared = key, self.fingerprints[key], set[int]()
+        editions, company = namespace.editions, frozenset[object](versions.items())
+        # Whoever has it has all that always came with it, and already tied to it.
+        tied = editions.sent_with(name, company) if namespace.is_home else ()
+        strangers = editions.strangers[name]
+        for other, version in versions.items():
+            if not (other == key or (other, version) in tied or strangers.get(other) == version):
+                theirs = self.fingerprints[other].objects
+                if theirs and (found := sharing.shared_between(ours.objects, theirs)):
+                    shared |= found
+                else:
+                    strangers[other] = version
+        return shared
 
     def _meet_script_function(
         self, function: Any, slots: dict[str, Any], used: dict[str, Any]

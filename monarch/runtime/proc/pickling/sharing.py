@@ -14,7 +14,7 @@ import enum
 import io
 import pickle
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, Final, NamedTuple
 
@@ -38,9 +38,9 @@ class Place(NamedTuple):
     path: tuple[Step, ...] = ()
 
 
-def shared_with(ours: Mapping[int, object], others: Iterable[Mapping[int, object]]) -> set[int]:
-    """Each mapping is the objects in one value, by their id()."""
-    return {id for other in others for id in ours.keys() & other.keys() if _has_identity(ours[id])}
+def shared_between(ours: Mapping[int, object], theirs: Mapping[int, object]) -> set[int]:
+    """Each is the objects in one value, by their id()."""
+    return {id for id in ours.keys() & theirs.keys() if _has_identity(ours[id])}
 
 
 def _has_identity(value: object) -> bool:
