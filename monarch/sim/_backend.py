@@ -2,6 +2,9 @@
 
 import asyncio
 import signal
+import sys
+import threading
+import traceback
 from collections.abc import Callable
 from functools import cached_property, partial
 from random import Random
@@ -28,6 +31,7 @@ from monarch.sim._errors import UnhandledFailure
 from monarch.sim._event_loop import SimLoop
 from monarch.sim._inspection import SimInspector
 from monarch.sim._network import SilenceWatch, SimConnection
+from monarch.sim._outside import OutsideThreads
 from monarch.sim._process_state import REAL, ProcessState, Script
 from monarch.sim._scheduler import NS_PER_S, Node, Timer, nanoseconds
 
@@ -107,6 +111,8 @@ class SimProc(Node, Backend):
         self.signal_handlers: dict[int, Any] = {}
         self.on_exit: Callable[[int], None] = lambda returncode: None
         self.on_death: dict[Callable[[], None], None] = {}
+        self.threads: dict[threading.Thread, None] = {}  # the carriers that its own code started
+        self.exit_handlers: list[partial[object]] = []
         self._hosts: dict[str, SimHost] = {}
         self._paused = False
         self._clock_reads = (0, 0)  # at which time, and how many
@@ -118,6 +124,10 @@ class SimProc(Node, Backend):
     @cached_property
     def inspector(self) -> SimInspector:  # type: ignore[override]
         return SimInspector(self)
+
+    @cached_property
+    def outside(self) -> OutsideThreads:
+        return OutsideThreads()
 
     @cached_property
     def entropy(self) -> Random:
@@ -188,7 +198,28 @@ class SimProc(Node, Backend):
         self.world.scheduler.after(0, self, end)
 
     def exit(self, code: int) -> None:
-        self.world.scheduler.after(0, self, partial(self.die, code))
+        def finish() -> None:
+            """As Python does at its exit."""
+            while unfinished := [thread for thread in self.threads if not thread.daemon]:
+                unfinished[0].join()
+            while self.exit_handlers:
+                try:
+                    self.exit_handlers.pop()()
+                except (Exception, SystemExit):
+                    print("Exception ignored in atexit callback:", file=sys.stderr)
+                    traceback.print_exc()
+            self.die(code)
+
+        if self.threads or self.exit_handlers:
+            self.start_thread(f"the exit of {self.name}", finish)
+        else:
+            self.world.scheduler.after(0, self, partial(self.die, code))
+
+    def can_wait(self) -> bool:
+        """For its own code. An event cannot, nor a finalizer that runs inside the runtime."""
+        if here.carrier is None and (self.world.is_driven or self.world.closed):
+            return False
+        return self.runtime is None or not self.runtime.mailbox.is_locked()
 
     def interrupt_controller(self, failure: MeshFailure, is_over: bool) -> None:
         if not is_over:
@@ -297,7 +328,7 @@ class SimHost(Launcher):
 
         def boot() -> None:
             runtime = node.runtime = launched.boot(node, proc, spec)
-            node.state.script = Script(["-c"], launched.main_module(runtime))
+            node.state.script = Script(["-c"], launched.main_module(runtime), spec["cwd"])
             if bootstrap:
                 node.start_thread("bootstrap", lambda: launched.run_bootstrap(runtime, bootstrap))
             else:

@@ -4,10 +4,13 @@ Both kinds give the same schedule. Threads keep thread-local state apart, as rea
 greenlets are faster and far more of them fit.
 """
 
+import _thread
 import asyncio
+import contextlib
 import signal
 import sys
 import threading
+import time
 import traceback
 from abc import ABC, abstractmethod
 from asyncio.events import _get_running_loop
@@ -18,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 import greenlet
 
 from monarch.runtime.errors import ProcHalted
-from monarch.runtime.util import switch_loop
+from monarch.runtime.util import report, switch_loop
 
 if TYPE_CHECKING:
     from monarch.sim._backend import SimProc
@@ -32,6 +35,12 @@ class _Here(threading.local):
 here = _Here()
 _get_handler, _set_handler = signal.getsignal, signal.signal  # the real ones
 
+_start_thread, _join_thread = threading.Thread.start, threading.Thread.join
+_acquire, _release = _thread.LockType.acquire, _thread.LockType.release
+
+_cpu_time_s = time.process_time
+_BLOCKED_S = 3.0
+_BLOCKED_CPU_SHARE = 0.02
 # Code that swallows this many ProcHalted will never unwind, and is left parked.
 _HALTS_MAX = 100
 
@@ -42,6 +51,7 @@ class Carrier(ABC):
         self.name = name
         self.waiting_for: object = None
         self.finished = False
+        self.is_free = False  # it has left the simulation, and runs on in real time
         self.crash: BaseException | None = None
         self._body: Callable[[], None] | None = body
         self._halts = 0
@@ -53,6 +63,8 @@ class Carrier(ABC):
         self.waiting_for = reason
         self._leave()
         self.waiting_for = None
+        if self.is_free:
+            return
         if self._halts:
             raise ProcHalted
         self._show_gpus()
@@ -96,43 +108,125 @@ class Carrier(ABC):
 
 class ThreadCarrier(Carrier):
     _thread: threading.Thread | None = None
+    _has_blocked = False
 
     def resume(self) -> None:
         self._running = True
         if self._thread is None:
-            self._its_turn, self._our_turn = threading.Lock(), threading.Lock()
-            self._our_turn.acquire()
-            self._its_turn.acquire()
-            self._thread = threading.Thread(target=self._main, name=self.name, daemon=True)
-            self._thread.start()
-        else:
-            self._its_turn.release()
+            self._start(threading.Thread(name=self.name, daemon=True))
+        assert self._thread is not None
+        _release(self._its_turn)
         try:
-            self._our_turn.acquire()
+            if not _acquire(self._our_turn, True, _BLOCKED_S):
+                self._wait_long()
         except BaseException as interrupt:
             # Ctrl-C. Two must never run at once, so give it a moment to park; else abandon it.
-            if self._running and not self._our_turn.acquire(timeout=1.0):
+            if self._running and not _acquire(self._our_turn, True, 1.0):
                 self.finished = True
-                where = "".join(traceback.format_stack(self.frame(), limit=6))
-                interrupt.add_note(f"{self.name} was holding up the simulation, at:\n{where}")
-            self._our_turn.acquire(timeout=0.01)  # in case it was just about to hand over
+                interrupt.add_note(
+                    f"{self.name} was holding up the simulation, at:\n{self._where()}"
+                )
+            _acquire(self._our_turn, True, 0.01)  # in case it was just about to hand over
             raise
-        if self.finished:
-            self._thread.join()
+        if self.finished and not self.is_free:
+            _join_thread(self._thread)
 
     def frame(self) -> FrameType | None:
         return sys._current_frames().get(self._thread.ident or 0) if self._thread else None
 
+    def _start(self, thread: Any) -> None:
+        self._its_turn, self._our_turn = threading.Lock(), threading.Lock()
+        _acquire(self._our_turn)
+        _acquire(self._its_turn)
+        self._thread, thread.run = thread, self._main
+        # If it is left parked, it must not keep the interpreter from exiting.
+        is_daemon, thread._daemonic = thread.daemon, True
+        try:
+            _start_thread(thread)
+        finally:
+            thread._daemonic = is_daemon
+
+    def _wait_long(self) -> None:
+        """It is computing, or else blocked in real time, which would look like a hang."""
+        while not self.is_free:
+            before_s = _cpu_time_s()
+            if _acquire(self._our_turn, True, _BLOCKED_S):
+                return
+            is_idle = _cpu_time_s() - before_s < _BLOCKED_CPU_SHARE * _BLOCKED_S
+            if is_idle and not self._has_blocked and not self._is_in_debugger():
+                self._has_blocked = True
+                self._on_blocked()
+
+    def _on_blocked(self) -> None:
+        report(
+            f"{self.name} is blocked in real time, and the whole simulation waits for it, at:\n"
+            + self._where()
+        )
+
+    def _where(self) -> str:
+        return "".join(traceback.format_stack(self.frame(), limit=6))
+
+    def _is_in_debugger(self) -> bool:
+        modules = (
+            it.f_globals.get("__name__") or "" for it, _ in traceback.walk_stack(self.frame())
+        )
+        return any(module.startswith(("bdb", "monarch.debugger")) for module in modules)
+
     def _main(self) -> None:
-        here.carrier, here.proc = self, self.proc
+        _acquire(self._its_turn)
+        del self._thread.run  # type: ignore[union-attr]
+        self._here = vars(here)
+        if not self.is_free:
+            here.carrier, here.proc = self, self.proc
         self._run()
         self._running = False
-        self._our_turn.release()
+        here.proc = None  # all that is left is Python's own ending of a thread
+        if not self.is_free:
+            _release(self._our_turn)
 
     def _leave(self) -> None:
         self._running = False
-        self._our_turn.release()
-        self._its_turn.acquire()
+        _release(self._our_turn)
+        _acquire(self._its_turn)
+
+
+class UsersThread(ThreadCarrier):
+    """Runs on a `Thread` that the program made. That has an ident at once, and waits its turn."""
+
+    def __init__(self, proc: "SimProc", thread: threading.Thread, body: Callable[[], None]) -> None:
+        super().__init__(proc, f"thread {thread.name!r} of {proc.name}", body)
+        self.thread = thread
+        self._here: dict[str, Any] = {}
+        self._start(thread)
+
+    def unwind(self) -> None:
+        if self.proc.is_controller and not self.thread.daemon:
+            self._set_free()  # the real process goes on, and may still join it
+            return
+        self._halts = 1
+        if self._body is not None:
+            self._body = _halt
+        if not self.finished:
+            self.resume()
+
+    def _on_blocked(self) -> None:
+        report(
+            f"{self.name} is blocked in real time, so it leaves the simulation. From now on it sees"
+            " the real clock, and the run may not replay. It is at:\n" + self._where()
+        )
+        self._set_free()
+
+    def _set_free(self) -> None:
+        self.is_free = self.finished = True
+        self._here.update(carrier=None, proc=None)
+        self.proc.threads.pop(self.thread, None)
+        self.proc.outside.add(self.thread)
+        with contextlib.suppress(RuntimeError):
+            _release(self._its_turn)
+
+
+def _halt() -> None:
+    raise ProcHalted
 
 
 class GreenletCarrier(Carrier):

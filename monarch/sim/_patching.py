@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import datetime
 import gc
 import sys
 from collections.abc import Iterator
@@ -11,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from monarch.runtime.util import Author, author_of
 from monarch.sim import _generators, _process_state, _torch
-from monarch.sim._stand_ins import clock, disk
-from monarch.sim._stand_ins.registry import STAND_INS, StandIn, open_worlds
+from monarch.sim._stand_ins import disk
+from monarch.sim._stand_ins.registry import METHODS, STAND_INS, StandIn, open_worlds
 
 if TYPE_CHECKING:
     from monarch.sim._world import World
@@ -51,9 +50,11 @@ def open_world(world: "World") -> None:
     if _unsupported_torch:
         raise RuntimeError(*_unsupported_torch)
     open_worlds.append(world)
+    _process_state.note_directory()
     if len(open_worlds) == 1:
         _install()
-        _set_datetime_methods(clock.VIRTUAL_DATETIME_METHODS)
+        for cls, _, stand_ins in METHODS:
+            _set_methods(cls, stand_ins)
     _rebind_in_user_modules({id(s.original): s.replacement for s in STAND_INS})
 
 
@@ -62,7 +63,8 @@ def close_world(world: "World") -> None:
     if not open_worlds:
         sys.meta_path[:] = [finder for finder in sys.meta_path if finder not in _finders]
         _uninstall(0)
-        _set_datetime_methods(clock.REAL_DATETIME_METHODS)
+        for cls, originals, _ in METHODS:
+            _set_methods(cls, originals)
         _rebind_in_user_modules({id(s.replacement): s.original for s in STAND_INS})
 
 
@@ -92,11 +94,11 @@ def _without_stand_ins(kept: int) -> Iterator[None]:
             _install()
 
 
-def _set_datetime_methods(methods: dict[str, Any]) -> None:
+def _set_methods(cls: type, methods: dict[str, Any]) -> None:
     # The class is changed in place, so that `from datetime import datetime` sees it too.
-    (namespace,) = gc.get_referents(datetime.datetime.__dict__)
+    (namespace,) = gc.get_referents(cls.__dict__)
     namespace.update(methods)
-    ctypes.pythonapi.PyType_Modified(ctypes.py_object(datetime.datetime))
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(cls))
 
 
 def _rebind_in_user_modules(replacements: dict[int, Any]) -> None:

@@ -1,5 +1,6 @@
 """State that a real process has to itself, swapped in while a simulated proc's code runs."""
 
+import contextlib
 import os
 import sys
 from collections import UserDict
@@ -12,6 +13,7 @@ from monarch.sim import _generators
 _environ: Any = os.environ
 _environb: Any = os.environb
 _real_variables = _environ._data
+_real_chdir = os.chdir
 
 
 class _Variables(UserDict[bytes, bytes]):
@@ -36,12 +38,13 @@ AnyOverlay = TypeVar("AnyOverlay", bound=Overlay)
 
 
 class Script:
-    """What a process sees as `sys.argv` and as `__main__`."""
+    """What a process sees as `sys.argv`, as `__main__` and as its working directory."""
 
-    __slots__ = ("argv", "main")
+    __slots__ = ("argv", "directory", "main")
 
-    def __init__(self, argv: list[str], main: ModuleType) -> None:
+    def __init__(self, argv: list[str], main: ModuleType, directory: str = "") -> None:
         self.argv = argv
+        self.directory = directory
         self.main = main
 
 
@@ -92,11 +95,20 @@ def activate(state: ProcessState) -> ProcessState:
         if (outgoing := previous.script) is not (incoming := state.script):
             outgoing.argv, outgoing.main = sys.argv, sys.modules["__main__"]
             sys.argv, sys.modules["__main__"] = incoming.argv, incoming.main
+            if outgoing.directory != incoming.directory:
+                with contextlib.suppress(OSError):  # it has been removed
+                    _real_chdir(incoming.directory)
         if previous.overlays or state.overlays:
             for overlay in (*previous.overlays.values(), *state.overlays.values()):
                 overlay.swap()
         _active = state
     return previous
+
+
+def note_directory() -> None:
+    """The working directory may have changed. Asking at each switch would cost a system call."""
+    with contextlib.suppress(FileNotFoundError):
+        _active.script.directory = os.getcwd()
 
 
 def has_own_environment() -> bool:

@@ -193,6 +193,7 @@ class Simulation(ByHand):
         # It may be inside a real actor, which is not who speaks in here.
         undo.callback(context.instance_var.set, context.instance_var.get())
         context.instance_var.set(None)
+        controller.outside.add_those_of_the_user()
         _entered, here.proc = self, controller
         undo.callback(_leave)
         return self

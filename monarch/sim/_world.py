@@ -4,6 +4,8 @@ import gc
 import itertools
 import math
 import threading
+import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -12,6 +14,7 @@ from typing import TYPE_CHECKING, Final, NoReturn
 from monarch.faults.injector import Injector
 from monarch.runtime.proc import Future
 from monarch.runtime.seam import LaunchSpec
+from monarch.runtime.util import OwnLock
 from monarch.sim import _generators, _process_state, _waits
 from monarch.sim._backend import FIRST_PID, SimDoorbell, SimHost, SimProc
 from monarch.sim._carriers import (
@@ -36,6 +39,8 @@ if TYPE_CHECKING:
 
 THREAD_CARRIER_PROCS_MAX: Final = 256
 _DEAD_ENDS_MAX: Final = 100  # a controller that swallows more is in a retry loop
+_OUTSIDE_POLL_S: Final = 0.002
+_real_sleep = time.sleep
 _MANY_PROCS: Final = 512
 _GC_THRESHOLD_MIN: Final = 500_000
 _OBJECTS_A_PROC: Final = 400
@@ -84,6 +89,8 @@ class World:
         self.hosts: dict[str, SimHost] = {}
         self.procs: list[SimProc] = []
         self.carriers: dict[Carrier, Callable[[], None]] = {}  # with the event that resumes each
+        self.threads: dict[threading.Thread, None] = {}  # that its procs started, while they run
+        self.rung_from_outside: deque[SimDoorbell] = deque()
         self.events_max = math.inf
         self.overrun: TimeoutError | None = None
         self.messages_in_run = 0
@@ -96,7 +103,7 @@ class World:
         self._carrier = carrier
         self._horizon_ns: float = math.inf  # when the controller's own wait runs out
         self._awaited: SimDoorbell | None = None
-        self._driving = threading.RLock()
+        self._driving = OwnLock()
         self.controller = SimProc(SimHost(self), "", "the controller")
         self.controller.is_controller = True
         self.controller.on_greenlets = carrier == "greenlet"
@@ -120,11 +127,18 @@ class World:
     def start_carrier(self, proc: SimProc, name: str, body: Callable[[], None]) -> None:
         if not proc.dead:
             carrier = (GreenletCarrier if proc.on_greenlets else ThreadCarrier)(proc, name, body)
-            self.carriers[carrier] = partial(self._resume, carrier)
             if proc.on_greenlets and not self._has_greenlets:
                 self._has_greenlets = True
                 route_ctrl_c_to_controller(True)
-            self.wake(carrier)
+            self.add_carrier(carrier)
+
+    def add_carrier(self, carrier: Carrier) -> None:
+        self.carriers[carrier] = partial(self._resume, carrier)
+        self.wake(carrier)
+
+    @property
+    def is_driven(self) -> bool:
+        return self._driving._is_owned()  # type: ignore[attr-defined, no-any-return]
 
     def wake(self, carrier: Carrier) -> None:
         if self.closed:
@@ -183,6 +197,9 @@ class World:
             state = _process_state.active()
             try:
                 while not bell.rung and not self.interrupts:
+                    if self.rung_from_outside:
+                        self.rung_from_outside.popleft().ring()
+                        continue
                     if scheduler.events_run >= self.events_max:
                         self._give_up(f"ran {scheduler.events_run} events without an end", reason)
                     if scheduler.backstops and timeout_ns is None and self._is_plainly_stuck():
@@ -190,6 +207,8 @@ class World:
                             continue
                         self._dead_end(self.deadlock(reason))
                     if not scheduler.run_next(horizon_ns):
+                        if timeout_ns is None and self._hears_from_outside():
+                            continue
                         would_fail = deadline_ns > self.max_time_ns or timeout_ns is None
                         if (would_fail or isinstance(reason, Future)) and self.rescued():
                             continue
@@ -207,6 +226,8 @@ class World:
             state = _process_state.active()
             try:
                 while not self.interrupts:
+                    while self.rung_from_outside:
+                        self.rung_from_outside.popleft().ring()
                     next_ns = self.scheduler.next_time_ns()
                     if next_ns is None or (self.scheduler.backstops and self._is_plainly_stuck()):
                         return False
@@ -262,6 +283,15 @@ class World:
                 self.on_close.pop()()
         self.scheduler.clear()
 
+    def _hears_from_outside(self) -> bool:
+        """With no event left, it waits in real time for a thread that a proc may be waiting for."""
+        waiting = [proc.outside for proc in self.procs if proc.outside.waits and not proc.dead]
+        if self.scheduler.next_time_ns() is not None:
+            return False
+        while not self.rung_from_outside and any(it.is_any_running() for it in waiting):
+            _real_sleep(_OUTSIDE_POLL_S)
+        return bool(self.rung_from_outside)
+
     def _is_plainly_stuck(self) -> bool:
         """Only default timeouts are left, and no fault explains the silence."""
         return (
@@ -291,6 +321,6 @@ class World:
         _process_state.activate(carrier.proc.state)
         carrier.resume()
         if carrier.finished:
-            del self.carriers[carrier]
+            self.carriers.pop(carrier, None)
             if carrier.crash is not None:
                 self.interrupt(carrier.crash)

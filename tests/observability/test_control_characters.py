@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 from lifecycle.actors import Worker, logged
-from lifecycle.support import lost, until, values
+from lifecycle.support import lost, values
 
 from monarch.actor import ActorError, Channel, current_rank, debug_client, proc_mesh, this_host
 from monarch.backends.control.discovery import RunningJob
@@ -69,19 +69,17 @@ def test_errors_show_it_as_text_and_keep_the_original(sim):
     assert_inert(str(JobError(TEXT)), SHOWN)
 
 
-def test_failure_reports_and_status(sim, capsys, monkeypatch):
-    failures = []
-    monkeypatch.setattr("monarch.actor.unhandled_fault_hook", failures.append)
+def test_failure_reports_and_status(sim, faults):
     procs = this_host().spawn_procs({"gpus": 1}, name=NAME)
     actor = procs.spawn(NAME, Worker)
     assert_inert(values(actor.run, logged, "hello")[0][0], NAME_SHOWN)
     actor.run.broadcast(fail)
     error = lost(actor.pid.call_one())
     assert error.mesh_name.startswith(NAME)
-    until(lambda: failures)
+    failure = faults.take()
     status = procs.status().get()
     assert (status.procs[0].name, status.actors[0].name) == (NAME, NAME)
-    for each in (error, failures[0], status, procs, actor, actor.run):
+    for each in (error, failure, status, procs, actor, actor.run):
         assert_inert(str(each), NAME_SHOWN)
     assert_inert(repr(RunningJob("", 1, NAME, 0, "", "", {})), NAME_SHOWN)
 

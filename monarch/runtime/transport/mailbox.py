@@ -23,7 +23,6 @@ forgotten learns it again, after a timeout. A verdict that rests on silence alon
 since that peer may be alive and come back.
 """
 
-import threading
 import traceback
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -48,7 +47,7 @@ from monarch.runtime.seam import Backend, Cancellable, Connection
 from monarch.runtime.transport.bulk import Borrowed, Placement
 from monarch.runtime.transport.peering import Peer
 from monarch.runtime.transport.reader import Reader
-from monarch.runtime.util import Recent, guarding_locks, new_packer
+from monarch.runtime.util import OwnLock, Recent, guarding_locks, new_packer
 
 # How long a node that has broken down stays up, so that the cause can get out.
 LAST_WORDS_S: Final = 0.5
@@ -81,7 +80,7 @@ class Mailbox:
         self.settings = backend.settings
         self.id = id
         self.host = ids.host_of(id)
-        self.lock = threading.RLock()
+        self.lock = OwnLock()
         # Whether the calling thread holds the lock. Methods that need it assert this.
         self.is_locked: Callable[[], bool] = self.lock._is_owned  # type: ignore[attr-defined]
         guarding_locks.add(self.lock)

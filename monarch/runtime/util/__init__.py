@@ -16,7 +16,13 @@ from monarch.runtime.util.buffers import (
     view_of,
 )
 from monarch.runtime.util.codec import new_packer, new_unpacker, unpack
-from monarch.runtime.util.critical import guarding_locks, held_back, run_held_back, uninterrupted
+from monarch.runtime.util.critical import (
+    OwnLock,
+    guarding_locks,
+    held_back,
+    run_held_back,
+    uninterrupted,
+)
 from monarch.runtime.util.forks import end_fork
 from monarch.runtime.util.frames import MONARCH_FOLDER, PYTHON_FOLDER, Author, author_of
 from monarch.runtime.util.interpreter import python_command
@@ -32,6 +38,7 @@ __all__ = [
     "PYTHON_FOLDER",
     "Author",
     "Buffer",
+    "OwnLock",
     "Payload",
     "Recent",
     "address_of",

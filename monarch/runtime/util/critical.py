@@ -4,6 +4,7 @@ A handler runs on the main thread between any two of its lines. If it then sent 
 for one, it would meet half-changed state, or hold a lock that the I/O thread needs.
 """
 
+import _thread
 import os
 import sys
 import threading
@@ -45,3 +46,10 @@ def _is_critical(frame: FrameType | None) -> bool:
     while frame is not None and frame.f_code not in _functions:
         frame = frame.f_back
     return frame is not None or any(lock._is_owned() for lock in list(guarding_locks))
+
+
+class OwnLock(_thread.RLock):  # type: ignore[misc]
+    """An RLock of ours. It keeps these methods when a simulation replaces those of RLock."""
+
+    acquire, __enter__ = _thread.RLock.acquire, _thread.RLock.__enter__
+    release, __exit__ = _thread.RLock.release, _thread.RLock.__exit__

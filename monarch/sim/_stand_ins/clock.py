@@ -9,7 +9,7 @@ from typing import Any, Final
 from monarch.faults import calls
 from monarch.sim._backend import SimProc
 from monarch.sim._scheduler import NS_PER_S
-from monarch.sim._stand_ins.registry import viewer, virtualize
+from monarch.sim._stand_ins.registry import register_methods, viewer, virtualize
 
 EPOCH_NS: Final = 1_767_225_600 * NS_PER_S  # the wall clock starts at 2026-01-01 00:00 UTC
 _SLEEP_MIN_S: Final = 1e-6  # even sleep(0) lets time pass, or polling would stop it
@@ -57,12 +57,7 @@ def _utcnow(cls: Any) -> Any:
     return cls.fromtimestamp(_wall_s(proc), datetime.UTC).replace(tzinfo=None)
 
 
-REAL_DATETIME_METHODS: dict[str, Any] = {"now": _real_now, "utcnow": _real_utcnow}
-VIRTUAL_DATETIME_METHODS: dict[str, Any] = {
-    "now": classmethod(_now),
-    "utcnow": classmethod(_utcnow),
-}
-
+register_methods(datetime.datetime, {"now": classmethod(_now), "utcnow": classmethod(_utcnow)})
 virtualize(time, "sleep", _sleep)
 virtualize(time, "time", _wall_s)
 virtualize(time, "time_ns", lambda proc: proc.read_clock(EPOCH_NS))

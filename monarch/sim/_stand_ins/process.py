@@ -1,5 +1,6 @@
-"""Pids, host names, entropy, the environment, signals and sudden exits."""
+"""Pids, host names, entropy, the environment, the working directory, signals and exits."""
 
+import atexit
 import errno
 import functools
 import operator
@@ -10,16 +11,17 @@ import socket
 import sys
 from typing import TYPE_CHECKING, Any, Final
 
-from monarch.runtime.util import script
+from monarch.runtime.util import Author, author_of, script
 from monarch.sim import _process_state
 from monarch.sim._backend import FIRST_PID, SimHost, SimProc
 from monarch.sim._carriers import here
-from monarch.sim._stand_ins.registry import open_worlds, register, virtualize
+from monarch.sim._stand_ins.registry import is_importing_library, open_worlds, register, virtualize
 
 if TYPE_CHECKING:
     from monarch.sim._world import World
 
 _real_lookup, _real_run_as_main = socket.gethostbyname, script.run_as_main
+_real_at_exit = atexit.register
 _HARMLESS_SIGNALS: Final = (0, signal.SIGCHLD, signal.SIGURG, signal.SIGWINCH)
 
 
@@ -116,6 +118,32 @@ def _register_environment_writer(name: str) -> None:
     register(os, name, original, stand_in)
 
 
+def _register_mover(name: str) -> None:
+    original = getattr(os, name)
+
+    @functools.wraps(original)
+    def stand_in(*args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        _process_state.note_directory()
+
+    register(os, name, original, stand_in)
+
+
+def _at_exit(proc: SimProc, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    # Python's own modules register once for the whole interpreter, as does a library's import.
+    caller = sys._getframe(2).f_code.co_filename
+    if author_of(caller) is Author.PYTHON or is_importing_library():
+        return _real_at_exit(function, *args, **kwargs)
+    proc.exit_handlers.append(functools.partial(function, *args, **kwargs))
+    return function
+
+
+def _not_at_exit(proc: SimProc, function: Any) -> None:
+    proc.exit_handlers[:] = [it for it in proc.exit_handlers if it.func != function]
+
+
+virtualize(atexit, "register", _at_exit, workers_only=True)
+virtualize(atexit, "unregister", _not_at_exit, workers_only=True)
 virtualize(os, "urandom", lambda proc, size: proc.entropy.randbytes(size))
 virtualize(random, "_urandom", lambda proc, size: proc.entropy.randbytes(size))
 virtualize(socket, "gethostname", lambda proc: proc.host.name)
@@ -131,5 +159,7 @@ virtualize(signal, "signal", _set_handler, workers_only=True)
 virtualize(signal, "getsignal", _get_handler, workers_only=True)
 for _name in ("kill", "killpg"):
     _register_kill(_name)
+for _name in ("chdir", "fchdir"):
+    _register_mover(_name)
 for _name in ("putenv", "unsetenv"):
     _register_environment_writer(_name)

@@ -9,16 +9,12 @@ from typing import TYPE_CHECKING, Any, Final, NamedTuple
 from monarch.runtime.proc.pickling import displaced
 from monarch.runtime.util import Author, author_of
 from monarch.sim._carriers import here
+from monarch.sim._outside import SEE_THE_REAL_WORLD
 
 if TYPE_CHECKING:
     from monarch.sim._backend import SimProc
     from monarch.sim._world import World
 
-# Test tools time themselves and need true chance; cloudpickle's class ids must be unique.
-_SEE_THE_REAL_WORLD: Final = frozenset(
-    {"_pytest", "pytest_timeout", "pluggy", "hypothesis", "coverage", "cloudpickle", "rich"}
-    | {"ipykernel", "jupyter_client", "IPython", "zmq"}  # a virtual pid would look like a fork
-)
 _ACT_FOR_THEIR_CALLER: Final = frozenset({"uuid", "random", "secrets", "tempfile", "pathlib"})
 
 
@@ -30,6 +26,7 @@ class StandIn(NamedTuple):
 
 
 STAND_INS: list[StandIn] = []
+METHODS: list[tuple[type, dict[str, Any], dict[str, Any]]] = []  # class, originals, stand-ins
 open_worlds: "list[World]" = []
 
 
@@ -43,7 +40,7 @@ def viewer() -> "SimProc | None":
         module = frame.f_globals.get("__name__") or ""
         package = module.partition(".")[0]
         if package not in _ACT_FOR_THEIR_CALLER and not module.startswith(_OURS):
-            return None if package in _SEE_THE_REAL_WORLD else proc
+            return None if package in SEE_THE_REAL_WORLD else proc
         frame = frame.f_back
     return proc
 
@@ -77,6 +74,11 @@ def register(owner: Any, name: str, original: Any, function: Callable[..., Any])
             displaced.setdefault(id(form), (getattr, (owner, name)))
     STAND_INS.append(StandIn(owner, name, original, replacement))
     return STAND_INS[-1]
+
+
+def register_methods(cls: type, methods: dict[str, Any]) -> None:
+    """For a class that is written in C, which is then changed in place."""
+    METHODS.append((cls, {name: vars(cls)[name] for name in methods}, methods))
 
 
 def virtualize(
