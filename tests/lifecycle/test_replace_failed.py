@@ -166,6 +166,17 @@ def test_a_silent_host_is_replaced_and_does_not_come_back(isolated_backend):
     wait_until_dead(isolated_backend, [pid])
 
 
+def test_a_frozen_hosts_procs_end_before_they_are_replaced(real_backend):
+    config.configure(host_liveness_timeout=SHORT_TIMEOUT_S)
+    worker = real_backend.proc_mesh(gpus=1).spawn("worker", Worker)
+    [host_pid] = values(worker.host_pid)
+    hanging, pid = enter(worker.hang)
+    signal_host(real_backend, host_pid, signal.SIGSTOP)
+    lost(hanging)
+    worker.replace_failed(spares=local_host_mesh(1)).get()
+    wait_until_dead(real_backend, [pid])
+
+
 def test_a_replacement_that_fails_to_start_can_be_tried_again(backend, tmp_path):
     veto = tmp_path / "veto"
     actor = backend.proc_mesh(gpus=1).spawn("picky", Picky, veto)

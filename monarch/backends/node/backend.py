@@ -129,6 +129,10 @@ class RealBackend(InProcessBackend):
             return _Unwatched()  # its answers would need a user's GIL
         return Heartbeat(self.network, ids.host_address(host), timeout_s, on_silent)
 
+    def fence_host(self, host: str) -> None:
+        if isinstance(started := self._hosts.get(host), HostProcess):
+            self.io.call_soon(started.end, lambda: None)
+
     def silence_lag_s(self, timeout_s: float) -> float:
         return 2 * timeout_s / BEATS_PER_TIMEOUT  # a beat out of step, and one to kill procs in
 

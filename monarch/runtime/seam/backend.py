@@ -69,6 +69,9 @@ class Backend(Threads, ABC):
     def watch_host(self, host: str, timeout_s: float, on_silent: Callable[[], None]) -> Cancellable:
         """Calls back, once, if that host's agent cannot be heard for `timeout_s`."""
 
+    def fence_host(self, host: str) -> None:
+        """That host was given up. Ends it if this node can do so without its agent's help."""
+
     def silence_lag_s(self, timeout_s: float) -> float:
         """How much later than the other one of two hosts may notice that they are cut off."""
         return 0.0

@@ -90,6 +90,8 @@ class OwnedMeshes:
         if ids.is_host(id):
             for mesh in self._at.get(id, ()):
                 mesh.lost_hosts.add(id)
+            if cause.presumed and id in self.hosts:  # its agent may be frozen, with procs running
+                self._mailbox.backend.fence_host(id)
         told = set()
         for actors in self.at(place, OwnedActors):
             for rank in actors.roster.procs.ranks_in(id):
