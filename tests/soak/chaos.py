@@ -156,6 +156,7 @@ class Chaos:
             time.sleep(max(0, started_s + blow.at_s - time.monotonic()))
             for rank in blow.victims:
                 self._evidence.condemn(self._parties[rank].name)
+                self.tally["forks orphaned"] += len(processes.children(self._parties[rank].pid))
             targets = self._targets(blow)
             for process in targets:
                 if process not in abandoned:  # else a short freeze's thaw would revive it

@@ -40,6 +40,11 @@ class Blow(NamedTuple):
             return []
         return [self.rank] if self.parts == PROC else ranks_beside(self.rank)
 
+    @property
+    def leaves_a_cleaner(self):
+        """Only a host's agent or template can end the children that its dead procs leave."""
+        return not (self.action == "kill" and {"agent", "template"} <= set(self.parts))
+
 
 class Turn(NamedTuple):
     rank: int
@@ -81,7 +86,7 @@ def rounds(seed):
         blows = _kills(random, number) + _freezes(random)
         struck = Round([], sorted(blows, key=lambda blow: blow.at_s))
         players = sorted({VETERAN, *struck.victims, random.choice(RANKS)})
-        turns = [_turn(random, rank, struck.victims) for rank in (*players, CONTROLLER)]
+        turns = [_turn(random, rank, struck) for rank in (*players, CONTROLLER)]
         yield struck._replace(turns=turns)
 
 
@@ -106,10 +111,10 @@ def _freezes(random):
     return [Blow("freeze", rank, parts, at_s), Blow("thaw", rank, parts, thaw_s)]
 
 
-def _turn(random, rank, victims):
-    peers = [random.choice(victims), *random.sample([CONTROLLER, *RANKS], 2)]
+def _turn(random, rank, round):
+    peers = [random.choice(round.victims), *random.sample([CONTROLLER, *RANKS], 2)]
     endings = list(forks.EXIT_CODES)
-    if rank in victims:
+    if rank in round.victims and all(blow.leaves_a_cleaner for blow in round.blows):
         endings += forks.LINGERINGS * 2
     fork = random.choice(forks.STARTS), random.choice(endings)
     return Turn(rank, random.getrandbits(32), fork if random.random() < 0.15 else None, peers)
