@@ -183,6 +183,8 @@ class Sender:
         except SupervisionError as error:
             self._tally["supervision errors"] += 1
             blamed = [party for party in parties if error.rank in (party.rank, None)]
+            if "its host's agent has exited" in str(error):
+                blamed.append(self._source)  # a proc that loses its own agent loses every peer
             if not any(self._evidence.is_condemned(party.name) for party in blamed):
                 names = [party.name for party in parties]
                 self._evidence.complain(f"false alarm: {self._source} to {names}: {error}")
