@@ -36,8 +36,9 @@ demo: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
+# make soak ARGS="--only-chaos --seed 7 --kills 500"
 soak: $(INSTALLED)
-	$(BIN)/python tests/soak.py $(ARGS)
+	PYTHONPATH=tests $(BIN)/python -m soak $(ARGS)
 
 clean:
 	rm -rf .venv .venv-*

@@ -11,11 +11,12 @@ import threading
 import time
 from collections import Counter
 
+import monarch.actor
 from monarch.actor import SupervisionError, local_host_mesh, this_proc
 from monarch.config import configured
 from soak import processes, schedule
 from soak.evidence import Evidence
-from soak.measure import CACHED_IDS, Usage, require, require_no_orphans
+from soak.measure import CACHED_IDS, Usage, eventually, require, require_no_orphans
 from soak.parties import Driver, Player
 from soak.processes import Process
 from soak.schedule import CLEARING, HOSTS, PROCS_PER_HOST, RANKS, VETERAN
@@ -60,12 +61,14 @@ class Chaos:
         self._parties = {}  # by rank
         self._processes = {}  # by rank, then "proc", "template" or "agent"
         self._spares = None
+        self._failed_ranks = []  # as the fault hook hears of them
+        monarch.actor.unhandled_fault_hook = lambda it: self._failed_ranks.extend(it.crashed_ranks)
 
         sink = this_proc().spawn("home", Sink, evidence, CONTROLLER)
         self._parties[CONTROLLER] = Party(*sink.introduce.call_one().get(), sink)
         self._player = Player(self._parties[CONTROLLER], evidence)
         [self._own_agent] = processes.children(os.getpid())
-        procs = local_host_mesh(HOSTS).spawn_procs({"gpus": PROCS_PER_HOST}, escalate=False)
+        procs = local_host_mesh(HOSTS).spawn_procs({"gpus": PROCS_PER_HOST})
         self._drivers = procs.spawn("drivers", Driver, evidence)
         self._sinks = procs.spawn("sinks", Sink, evidence)
         self._meet(RANKS)
@@ -101,6 +104,10 @@ class Chaos:
                 pass  # a signal takes a moment to land
             is_right = isinstance(error, SupervisionError) and error.rank == rank
             self._require(is_right, f"a call to dead rank {rank} gave {error!r}", round)
+        due = sorted(round.victims * 2)  # a driver and a sink
+        is_off = eventually(lambda: sorted(self._failed_ranks) != due)
+        self._require(not is_off, f"the owner heard of {self._failed_ranks}, not {due}", round)
+        self._failed_ranks.clear()
 
     def heal(self, round):
         expect_progress()

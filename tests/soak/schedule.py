@@ -22,7 +22,7 @@ PROC = ("proc",)
 _HOST_PARTS = (("agent",), ("template",), ("agent", "template"), ("agent", "template", "procs"))
 _SILENCING = [parts for parts in _HOST_PARTS if "agent" in parts]
 
-_BLOW_DELAY_MAX_S = 0.06  # about as long as a round's traffic lasts
+_BLOW_DELAY_MAX_S = 0.1  # about as long as a round's traffic lasts
 _ROUNDS_PER_HOST_KILL = 60
 _ROUNDS_PER_GIVING_UP = 300
 
