@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc"
 TESTS = Path(__file__).parent.parent
 EVENTS = {
     *("calls", "casts", "one-way messages", "port messages", "large payloads"),
-    *("kills", "hosts killed", "hosts given up", "freezes", "forks", "forks orphaned", "signals"),
+    *("kills", "hosts killed", "hosts given up", "freezes", "forks", "signals"),
     "supervision errors",
 }
 
@@ -34,6 +34,7 @@ def test_nothing_hangs_or_is_lost_doubled_orphaned_or_leaked(seed, kills):
     assert run.stdout.startswith(f"seed {seed}\n")
     happened = re.findall(r"\b[1-9]\d* ([a-z -]+)(?:,|$)", run.stdout, re.MULTILINE)
     assert set(happened) >= EVENTS
+    assert "forks orphaned" in happened or kills < 1000  # a kill may land before the fork
 
 
 def test_the_seed_decides_the_schedule():

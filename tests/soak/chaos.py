@@ -115,8 +115,7 @@ class Chaos:
         sinks = self._sinks.replace_failed(self._spares)
         self._drivers, self._sinks = drivers.get(), sinks.get()
         self._meet(round.victims)
-        complaints = self._evidence.complaints()
-        self._require(not complaints, complaints.rstrip(), round)
+        self._require(not self._evidence.complaints(), "there are complaints", round)
         living = {each.pid for parts in self._processes.values() for each in parts.values()}
         home = {os.getpid(), self._own_agent, *processes.children(self._own_agent)}
         require_no_orphans(living | home, round.blows)
@@ -130,10 +129,7 @@ class Chaos:
         return {name: Usage.of(pid) for name, pid in pids.items()}
 
     def _require(self, condition, problem, round):
-        if not condition:
-            complaints = self._evidence.complaints().rstrip()
-            lines = dict.fromkeys(filter(None, (complaints, problem)))
-            require(False, "\n".join([*lines, f"in round {self.tally['rounds']}: {round}"]))
+        require(condition, f"{problem}, in round {self.tally['rounds']}: {round}")
 
     def _meet(self, ranks):
         sinks = [_at(self._sinks, rank) for rank in ranks]

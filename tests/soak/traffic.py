@@ -72,7 +72,11 @@ class Sink(Actor):
 
     async def _read(self, receiver):
         while True:
-            self._check(await receiver.recv(), "port")
+            try:
+                self._check(await receiver.recv(), "port")
+            except Exception as error:  # nobody awaits this task
+                self._evidence.complain(f"the port of {self._name} gave {error!r}")
+                raise
             async with self._port_moved:
                 self._port_moved.notify_all()
 

@@ -4,13 +4,13 @@ It is a process, because a thread could be stuck with the rest, and would be mis
 """
 
 import contextlib
+import mmap
 import os
 import shutil
 import signal
 import sys
 import tempfile
 import time
-from multiprocessing import RawValue
 from pathlib import Path
 
 from monarch.backends.system.processes import adopt_orphans, end_all_descendants, when_parent_dies
@@ -20,12 +20,12 @@ STEP_TIMEOUT_S = 60
 _POLL_S = 0.01
 
 PID = os.getpid()
-_deadline_s = RawValue("d")
+_deadline_s = memoryview(mmap.mmap(-1, 8)).cast("d")  # shared with the controller
 
 
 def expect_progress(within_s=STEP_TIMEOUT_S):
     """Unless this is called again in time, the run fails with each process's stacks."""
-    _deadline_s.value = time.monotonic() + within_s
+    _deadline_s[0] = time.monotonic() + within_s
 
 
 def watch(body):
@@ -39,14 +39,16 @@ def watch(body):
         body(folder)
         sys.exit()
     try:
-        return _wait_for(controller)
+        problem = _wait_for(controller)
+        complaints = evidence.Evidence(folder).complaints()
+        return f"{problem or 'at the very end'}\n{complaints}".rstrip() if complaints else problem
     finally:
         end_all_descendants()
         shutil.rmtree(folder)
 
 
 def _wait_for(controller):
-    while time.monotonic() < _deadline_s.value:
+    while time.monotonic() < _deadline_s[0]:
         pid, status = os.waitpid(-1, os.WNOHANG)
         if pid == controller:
             if code := os.waitstatus_to_exitcode(status):
