@@ -16,6 +16,12 @@ from soak.traffic import Sender
 NOTES_PER_TURN = 10
 SIGNALS_PER_TURN = 3
 _SIGNAL_GAP_MAX_S = 0.003
+_M_MMAP_THRESHOLD = -3
+
+
+def _ask_glibc(function, *args):
+    if call := getattr(ctypes.CDLL(None), function, None):
+        call(*args)
 
 
 class Player:
@@ -28,6 +34,8 @@ class Player:
         self._handler = Sender(party, "handler", evidence, self._tally)
         self._signals_left = 0
         signal.signal(signal.SIGALRM, self._on_signal)
+        # Or each thread's arena would keep the room of a large payload, which looks like a leak.
+        _ask_glibc("mallopt", _M_MMAP_THRESHOLD, 2**17)
 
     def play(self, seed, fork, peers, everyone=None):
         """`everyone` is the mesh of sinks and its parties. Gives None in a fork, else a tally."""
@@ -51,8 +59,7 @@ class Player:
         """Lets go of all that it can, so that what is left can be measured."""
         self._wait_for_signals()
         gc.collect()
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            trim(0)  # glibc keeps the room that large payloads took
+        _ask_glibc("malloc_trim", 0)
 
     def _wait_for_signals(self):
         while self._signals_left:  # a handler that is never run shows as a hang here
