@@ -95,8 +95,6 @@ def traffic(parts: Sequence[Part]) -> Traffic:
 
 def carry_out(parts: Sequence[Part]) -> None:
     """Writes every member's outputs."""
-    if any(tensor.is_meta for part in parts for tensor in part.inputs[:1]):
-        return
     for part, values in zip(parts, _results(parts), strict=True):
         for output, value in zip(part.outputs, values, strict=False):
             if output.is_sparse:

@@ -15,7 +15,7 @@ from torch.overrides import _pop_mode, _push_mode
 from monarch.sim import _process_state
 from monarch.sim._backend import SimProc
 from monarch.sim._carriers import here
-from monarch.sim._torch import labels
+from monarch.sim._torch import known, labels
 from monarch.sim._torch.cuda_mode import CudaMode
 
 if TYPE_CHECKING:
@@ -34,6 +34,9 @@ def mark_cuda(tensor: T, index: int | None = None) -> T:
     """From now on it looks like a CUDA tensor to the running proc's code."""
     assert here.proc is not None
     gpus = gpus_of(here.proc).use()
+    if gpus.fake:  # the tensor engine's ops do not keep values up to date
+        with known.unseen():
+            known.forget(tensor)
     labels.attach(labels.memory_of(tensor), gpus.current if index is None else index, gpus.ledger)
     return tensor
 

@@ -15,7 +15,7 @@ from torch.utils import _device, checkpoint
 from monarch.sim._backend import SimProc
 from monarch.sim._carriers import here
 from monarch.sim._stand_ins.registry import register
-from monarch.sim._torch import labels
+from monarch.sim._torch import blanks, fake, known, labels
 from monarch.sim._torch.cuda import gpus_of
 from monarch.sim._torch.stand_ins import replace, replace_class, target
 
@@ -146,16 +146,49 @@ def _location_tag(proc: SimProc, original: Any, storage: Any) -> Any:
 
 
 def _reduce(proc: SimProc, original: Any, tensor: Tensor, protocol: int) -> Any:
-    """A fake tensor pickles as its metadata, in a form that `torch.load` accepts."""
+    """A fake tensor pickles as its values or its metadata, in a form that `torch.load` accepts."""
     index = labels.index_of(labels.memory_of(tensor))
     with torch._C.DisableTorchFunction():
+        if proc.world.tensors == "fake" and (blank := blanks.reduce(tensor, protocol)):
+            return blank
         if index is None or not tensor.is_meta or type(tensor) is not Tensor:
             return original(tensor, protocol)
-        shape = torch.empty_strided(
-            tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"
-        )
-        args = (shape, tensor.dtype, f"cuda:{index}", tensor.requires_grad)
+    with known.unseen():
+        if known.is_known(tensor):
+            data = known.values(tensor).clone()
+        else:
+            data = torch.empty_strided(
+                tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"
+            )
+        args = (data, tensor.dtype, f"cuda:{index}", tensor.requires_grad)
     return torch._utils._rebuild_device_tensor_from_cpu_tensor, args
+
+
+def _copy_storage(proc: SimProc, original: Any, storage: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """As when `dcp.async_save` stages a tensor. It passes no function mode."""
+    source = getattr(args[0], "_untyped_storage", args[0]) if args else storage
+    if proc.world.tensors != "fake" or all(labels.index_of(s) is None for s in (storage, source)):
+        return original(storage, *args, **kwargs)
+    with torch._C.DisableTorchFunction(), fake.reading_zeros(proc.world):
+        return original(storage, *args, **kwargs)
+
+
+def _group_by_device(
+    proc: SimProc, original: Any, lists: Any, with_indices: bool = False
+) -> dict[Any, Any]:
+    """For `foreach` ops and optimizers. C++ groups the tensors by what they are underneath."""
+    if not _uses_gpus(proc):
+        return original(lists, with_indices)  # type: ignore[no-any-return]
+    groups: dict[Any, Any] = {}
+    for (device, dtype), (columns, places) in original(lists, True).items():
+        for row, place in enumerate(places):
+            index = labels.index_of(labels.memory_of(lists[0][place]))
+            key = device if index is None else torch.device("cuda", index), dtype
+            its_columns, its_places = groups.setdefault(key, ([[] for _ in columns], []))
+            for its_column, column in zip(its_columns, columns, strict=True):
+                its_column += column[row : row + 1]  # a list that was given empty stays so
+            its_places += [place] * with_indices
+    return groups
 
 
 def _restore_fake(original: Any, device: Any) -> Any:
@@ -175,7 +208,10 @@ def _restore_storage(original: Any, storage: Any, location: str) -> Any:
     if here.proc is not None:
         gpus = gpus_of(here.proc).use()
         if gpus.fake:
-            storage = torch.UntypedStorage(storage.nbytes(), device="meta")
+            loaded, storage = storage, torch.UntypedStorage(storage.nbytes(), device="meta")
+            if loaded.device.type == "cpu" and loaded.nbytes() <= known.KEPT_BYTES_MAX:
+                with known.unseen():
+                    known.keep(known.as_bytes(storage), known.as_bytes(loaded))
         labels.attach(storage, gpus.index_for(location) or 0, gpus.ledger)
     return storage
 
@@ -196,6 +232,8 @@ def install() -> None:
     replace(Tensor, "pin_memory", lambda proc, original, tensor, device=None: tensor.clone())
     replace(Tensor, "record_stream", lambda proc, original, tensor, stream: None)
     replace(Tensor, "_reduce_ex_internal", _reduce)
+    replace(torch.UntypedStorage, "copy_", _copy_storage)
+    replace(torch._C, "_group_tensors_by_device_and_dtype", _group_by_device)
     replace(_device.DeviceContext, "__enter__", _enter_default_device)
     replace(_device.DeviceContext, "__torch_function__", _apply_default_device)
     replace(torch.autograd, "_engine_run_backward", _run_backward)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from monarch.sim._torch import autocast, fake, labels
+from monarch.sim._torch import autocast, blanks, fake, known, labels
 
 if TYPE_CHECKING:
     from monarch.sim._torch.cuda import Gpus
@@ -73,14 +73,32 @@ class CudaMode(TorchFunctionMode):  # type: ignore[misc]
         if name == "__set__" and self._gpus.fake and fake.set_data(func, *args):
             return None
         if name == "_has_compatible_shallow_copy_type" and index is not None:
+            if any(map(_is_truly_meta, tensors, indices)):
+                return False  # so a module gets new parameters, as it would on a GPU
             return func(*args) or all(type(tensor) in labels.PLAIN for tensor in tensors)
         if name in _MOVES and tensors:
             func, args, kwargs = _as_move(name, *args, **kwargs)
+            if self._gpus.fake and (moved := self._move_fake(args[0], indices[0], kwargs)):
+                return moved[0]
         if kwargs.get("device") is None and index is None:
             return func(*args, **kwargs)
         if name in _NEED_ONE_DEVICE and index is not None and None in indices:
             _refuse_cpu_tensors(name, index, tensors, indices)
         return self._place(func, name, args, kwargs, index, memories)
+
+    def _move_fake(self, tensor: Tensor, index: int | None, kwargs: Kwargs) -> list[Tensor]:
+        """The result, if this move needs special care."""
+        device = kwargs.get("device")
+        to_gpu = self._gpus.index_for(device) is not None
+        # Other tensors may lack a label only because C++ made them.
+        if to_gpu and isinstance(tensor, torch.nn.Parameter) and _is_truly_meta(tensor, index):
+            raise NotImplementedError("Cannot copy out of meta tensor; no data!")
+        if index is not None and str(device) == "cpu":
+            with known.unseen():
+                if not known.has_any(tensor) and (empty := blanks.for_dcp(tensor)) is not None:
+                    fake.warn_of_zeros(self._gpus.proc.world)
+                    return [empty]
+        return []
 
     def _place(
         self,
@@ -103,10 +121,13 @@ class CudaMode(TorchFunctionMode):  # type: ignore[misc]
             args, kwargs = autocast.cast(name, args, kwargs)
         with self._running(func, name if target is not None else ""):
             result = func(*args, **kwargs)
-        if device is not None and isinstance(result, Tensor):
-            memory = labels.memory_of(result)
-            if labels.index_of(memory) != target and _is_borrowed(memory, memories, name):
-                result = result.clone()
+            if device is not None and isinstance(result, Tensor):
+                memory = labels.memory_of(result)
+                if labels.index_of(memory) != target and _is_borrowed(memory, memories, name):
+                    result = result.clone()
+        if self._gpus.fake and target is not None and name in _FROM_DATA:
+            with known.unseen():
+                known.keep_given(result, _data_given(name, args, kwargs))
         if target is not None:
             self._label(result, target, memories)
         return result
@@ -137,6 +158,16 @@ class CudaMode(TorchFunctionMode):  # type: ignore[misc]
 
 _AS_IT_IS: Final = contextlib.nullcontext()
 _MOVES: Final = frozenset({"to", "cuda", "cpu", "type_as"})
+_FROM_DATA: Final = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
+
+
+def _data_given(name: str, args: Args, kwargs: Kwargs) -> Any:
+    positional = args[1:] if name == "new_tensor" else args
+    return positional[0] if positional else kwargs.get("data", kwargs.get("obj"))
+
+
+def _is_truly_meta(tensor: Tensor, index: int | None) -> bool:
+    return index is None and tensor.is_meta
 
 
 def _as_move(name: str, tensor: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Args, Kwargs]:
@@ -208,6 +239,11 @@ def _refuse_numpy(gpus: "Gpus", func: Any, index: int, tensor: Tensor, *_: Any, 
 
 def _repr(gpus: "Gpus", func: Any, index: int, tensor: Tensor, **options: Any) -> str:
     if gpus.fake:
+        with known.unseen():
+            if known.is_known(tensor) and not tensor.requires_grad:
+                tensor = known.values(tensor).clone()
+                labels.attach(labels.memory_of(tensor), index, labels.Ledger())
+    if tensor.is_meta:
         return str(func(tensor, **options)).replace("device='meta'", f"device='cuda:{index}'")
     with gpus.mode:
         return str(torch._tensor_str._str(tensor, **options))

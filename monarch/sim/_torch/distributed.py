@@ -1,9 +1,11 @@
 """Stock `torch.distributed`: every backend is the simulated one, and its globals are per proc."""
 
+import contextlib
 import importlib
 import sys
 from datetime import timedelta
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, Final
 
 import torch
@@ -14,12 +16,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from monarch.sim._backend import SimProc
 from monarch.sim._carriers import here
 from monarch.sim._stand_ins.registry import register
-from monarch.sim._torch import meeting
+from monarch.sim._torch import fake, meeting
 from monarch.sim._torch.cuda import gpus_of
 from monarch.sim._torch.groups import SimGroup
 from monarch.sim._torch.stand_ins import note_missing, replace, replace_class
 from monarch.sim._torch.stores import SimStore
-from monarch.sim._torch.work import NCCL_TIMEOUT
+from monarch.sim._torch.work import NCCL_TIMEOUT, SimWork
 
 c10d: Any = distributed_c10d
 _TABLES: Final = (
@@ -72,14 +74,38 @@ def _new_store(proc: SimProc, original: Any, /, *args: Any, **kwargs: Any) -> Si
     return stores[-1]
 
 
-class _NoExtras:
-    """Answers torch when it asks a group's C++ backend what more it can do."""
+class _Backend:
+    """Answers torch when it turns to a group's C++ backend."""
 
     supports_coalescing = supports_splitting = supports_time_estimate = False
+
+    def __init__(self, group: SimGroup) -> None:
+        self._group = group
+        self.set_timeout = self._set_default_timeout = group.set_timeout
+
+    @property
+    def options(self) -> SimpleNamespace:
+        return SimpleNamespace(_timeout=self._group.member.timeout)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """torch changes the timeout only of the backends that it knows."""
+        return getattr(c10d, "ProcessGroupGloo", _Backend)
 
 
 class _StockGroup(SimGroup):
     served: tuple[SimStore, ...] = ()
+    config = ""  # such as "cpu:gloo,cuda:nccl"
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device(pair.partition(":")[0]) for pair in self.config.split(",")]
+
+    def barrier(self, opts: Any = None) -> SimWork:
+        work = super().barrier(opts)
+        if (timeout := getattr(opts, "timeout", None)) and timeout > timedelta(0):
+            work.timeout = timeout
+        return work
 
     def shutdown(self) -> None:
         super().shutdown()
@@ -92,8 +118,8 @@ class _StockGroup(SimGroup):
     def _has_hooks(self) -> bool:
         return False  # torch's own would look for a C++ backend
 
-    def _get_backend(self, device: torch.device) -> _NoExtras:
-        return _NoExtras()
+    def _get_backend(self, device: torch.device) -> _Backend:
+        return _Backend(self)
 
     def _release(self) -> None:
         gpus_of(self.member.proc).nccl_members.pop(self.member, None)
@@ -148,7 +174,7 @@ def _new_group(
     # DDP would look inside a group that called itself "gloo".
     group = _StockGroup(member, name, "nccl" if backend == "nccl" else "simulated")
     group.setGroupDesc(group_desc or "undefined")
-    group.member.timeout = timeout
+    group.member.timeout, group.config = timeout, config
     if not ranks:
         group.served = tuple(s for s in own.stores[-1:] if s.is_for_init and s.server.proc is proc)
     if not ranks or "gloo" in config:  # NCCL connects at its first collective
@@ -196,6 +222,18 @@ def _rebuild_buckets(proc: SimProc, original: Any, reducer: Any) -> bool:
     return False if is_fake else bool(original(reducer))
 
 
+def _broadcast_coalesced(proc: SimProc, original: Any, /, *args: Any, **kwargs: Any) -> None:
+    """DDP copies parameters and buffers in C++, where known values would go stale."""
+    is_fake = proc.gpus is not None and proc.gpus.fake and proc.gpus.in_use
+    with fake.reading_zeros(proc.world) if is_fake else contextlib.nullcontext():
+        original(*args, **kwargs)
+
+
+def _object_device(proc: SimProc, original: Any, group: Any = None) -> Any:
+    """NCCL's would be the GPU, where a large pickle would be lost if tensors are fake."""
+    return "cpu" if isinstance(group or c10d._get_default_group(), SimGroup) else original(group)
+
+
 def _device_handle(proc: SimProc, original: Any, device_type: str = "cuda") -> Any:
     """A mesh of GPUs may count them before anything else has used one."""
     if device_type == "cuda":
@@ -231,6 +269,8 @@ def install() -> None:
     replace_class(rendezvous, "TCPStore", _new_init_store, SimStore)
     replace(dist, "_verify_params_across_processes", _verify_params)
     replace(dist.Reducer, "_rebuild_buckets", _rebuild_buckets)
+    replace(dist, "_broadcast_coalesced", _broadcast_coalesced)
+    replace(c10d, "_get_object_coll_device", _object_device)
     replace(device_mesh, "_get_device_handle", _device_handle)
     # Only instances have this attribute, so look for the code that sets it.
     if "_thread_id" not in DeviceMesh.__init__.__code__.co_names:

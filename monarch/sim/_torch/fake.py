@@ -1,4 +1,4 @@
-"""What fake tensors need beyond `meta` ones: they read as zeros, and mix with the CPU's."""
+"""What fake tensors need beyond `meta` ones: they can be read, and mix with the CPU's."""
 
 import contextlib
 import warnings
@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, Final
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from monarch.sim._torch import blanks, known
 from monarch.sim._waits import users_stack_level
 
 if TYPE_CHECKING:
@@ -23,6 +24,9 @@ _NEED_DATA: Final = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_s
 
 @contextlib.contextmanager
 def reading_zeros(world: "World") -> Iterator[None]:
+    if any(type(mode) is _ReadingZeros for mode in _get_current_dispatch_mode_stack()):
+        yield  # as in a hook of `backward()`. Two would each apply an op to the known values.
+        return
     mode = _ReadingZeros(world)  # torch 2.6 crashes if it pops the last reference
     # Entering it in the usual way would set flags that all threads share.
     _C._push_on_torch_dispatch_stack(mode)
@@ -36,9 +40,18 @@ def warn_of_zeros(world: "World") -> None:
     if not world.has_read_fake_data:
         world.has_read_fake_data = True
         warnings.warn(
-            'a cuda tensor was read, but with tensors="fake" they all read as zeros',
+            'a cuda tensor was read, but with tensors="fake" they read as zeros, unless they are'
+            " small and come only from values that the program gave",
             stacklevel=users_stack_level(),
         )
+
+
+def read(world: "World", tensor: Tensor) -> Tensor:
+    """Not a copy."""
+    with known.unseen():
+        if tensor.is_meta and not known.is_known(tensor):
+            warn_of_zeros(world)
+        return known.values(tensor)
 
 
 def set_data(setter: Any, tensor: Tensor, value: Any) -> bool:
@@ -60,24 +73,47 @@ class _ReadingZeros(TorchDispatchMode):  # type: ignore[misc]
             return NotImplemented  # the subclass goes first, and its plain ops come back here
         kwargs = kwargs or {}
         if func is _aten._to_copy.default and args[0].is_meta and _is_cpu(kwargs.get("device")):
-            return func(self._read(args[0]), **kwargs)
+            return self._copy_out(func(self._read(args[0]), **kwargs), args[0])
         if func is _aten.copy_.default and args[1].is_meta and args[0].is_cpu:
-            return func(args[0], self._read(args[1]))
+            return self._copy_out(func(args[0], self._read(args[1])), args[1])
         if func is _aten._is_all_true.default and args[0].is_meta:  # torch's checks of arguments
-            return torch.ones((), dtype=torch.bool, device="cpu")
+            with known.unseen():
+                is_true = not known.is_known(args[0]) or bool(known.values(args[0]).all())
+            return torch.full((), is_true, dtype=torch.bool, device="cpu")
         try:
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
         except (RuntimeError, NotImplementedError):
             if _NEED_DATA.isdisjoint(func.tags):
                 raise
+            return self._run_on_cpu(func, args, kwargs)
+        with known.unseen():
+            known.follow(func, args, kwargs, result)
+        return result
+
+    def _run_on_cpu(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """For an op that cannot do without data."""
+        with known.unseen():
+            inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+            is_true = all(map(known.is_known, inputs))
+
+        def to_fake(value: Tensor) -> Tensor:
+            tensor = value.to("meta")
+            if is_true:
+                with known.unseen():
+                    known.keep(tensor, value)
+            return tensor
+
         args, kwargs = tree_map_only(Tensor, self._read, (args, kwargs))
-        return tree_map_only(Tensor, lambda tensor: tensor.to("meta"), func(*args, **kwargs))
+        return tree_map_only(Tensor, to_fake, func(*args, **kwargs))
+
+    def _copy_out(self, copy: Tensor, source: Tensor) -> Tensor:
+        with known.unseen():
+            if type(copy) is Tensor and not known.has_any(source):
+                blanks.mark(copy)
+        return copy
 
     def _read(self, tensor: Tensor) -> Tensor:
-        if not tensor.is_meta:
-            return tensor
-        warn_of_zeros(self._world)
-        return torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
+        return read(self._world, tensor)
 
 
 def _is_cpu(device: torch.device | None) -> bool:

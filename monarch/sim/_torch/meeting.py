@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from monarch.sim._backend import SimProc
 from monarch.sim._scheduler import nanoseconds
-from monarch.sim._torch import collectives, thread_state
+from monarch.sim._torch import collectives, fake_collectives, thread_state
 from monarch.sim._torch.collectives import Part
 from monarch.sim._torch.work import SimWork, Waiters
 
@@ -204,7 +204,7 @@ class Meeting:
         elif exchange.due and self._all_reachable(work.member for work in exchange.works):
             try:
                 with thread_state.bare():
-                    collectives.carry_out([work.part for work in exchange.works])
+                    fake_collectives.carry_out([work.part for work in exchange.works])
             except (RuntimeError, TypeError) as error:
                 self._close(exchange, f"{exchange.works[0].part.kind} on {self.label}: {error}")
             else:

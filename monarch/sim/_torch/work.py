@@ -86,6 +86,7 @@ class SimWork(_Work):
         self.part = part
         self.exchange: Exchange | None = None  # until it ends
         self.source = -1
+        self.timeout = member.timeout  # a later change of the group's does not reach it
         self._error: Exception | None = None
 
     def end(self, error: Exception | None = None) -> None:
@@ -98,7 +99,7 @@ class SimWork(_Work):
         member.unwaited.discard(self)
         if timeout == _NO_TIMEOUT and member.proc.on_greenlets:  # which is how C++ calls this
             refuse_to_wait_under_cpp(self)
-        timeout = timeout or member.timeout
+        timeout = timeout or self.timeout
         if not member.waiters.wait(lambda: self.exchange is None, timeout, self):
             assert timeout is not None
             member.leave("timed out", f"Timed out after {timeout.total_seconds():g} s in {self}")
