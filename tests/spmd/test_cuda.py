@@ -69,7 +69,7 @@ def test_each_way_onto_the_gpu_works_as_a_procs_first(tensors, make):
         return (tensor[:1] * 2).device, tensor.cpu().device, tensor.tolist(), tensor
 
     *facts, sent = in_actor(look)
-    assert facts == [CUDA, CPU, [float(tensors == "real")] * 2]
+    assert facts == [CUDA, CPU, [1, 1]]
     assert (sent.device, sent.tolist()) == (CUDA, facts[-1])
 
 
@@ -132,7 +132,7 @@ def test_loading_heeds_map_location(tensors, location, device):
         on_gpu, on_cpu = torch.load(io.BytesIO(data), map_location=location)
         return str(on_gpu.device), on_gpu.tolist(), on_cpu.is_cuda
 
-    expected = device, [float(tensors == "real")] * 2, location is CUDA
+    expected = device, [1, 1], location is CUDA
     assert in_actor(load, in_actor(save)) == expected
 
 
@@ -287,3 +287,31 @@ def test_torch_can_be_imported_midway_and_is_whole_afterwards():
     """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout == "cuda:0 cuda:0\ntensor([1., 1.])\n", done.stderr
+
+
+def test_a_model_built_on_meta_gets_new_parameters_on_the_gpu(tensors):
+    with torch.device("meta"):
+        model = nn.Linear(2, 2)
+    before = model.weight
+    with pytest.raises(NotImplementedError, match="to_empty"):
+        model.to("cuda")
+    model.to_empty(device="cuda").reset_parameters()
+    assert (model.weight.device, before.is_meta) == (CUDA, True)
+    assert model(torch.ones(2, device="cuda")).is_cuda
+    assert model.to("meta").weight.is_meta
+
+
+def test_foreach_groups_tensors_by_their_gpu(tensors):
+    weights = [torch.ones(1, device=device) for device in ("cuda:0", "cpu", "cuda:1", "cuda:0")]
+    groups = torch.utils._foreach_utils._group_tensors_by_device_and_dtype([weights, []], True)
+    places = {str(device): indices for (device, _), (_, indices) in groups.items()}
+    assert places == {"cuda:0": [0, 3], "cpu": [1], "cuda:1": [2]}
+
+
+def test_the_cuda_runtime_pins_memory_and_profiles():
+    with Simulation(), torch.cuda.profiler.profile():
+        runtime, host = torch.cuda.cudart(), torch.ones(2)
+        torch.cuda.check_error(runtime.cudaHostRegister(host.data_ptr(), host.nbytes, 1))
+        assert int(runtime.cudaHostUnregister(host.data_ptr())) == 0
+        with pytest.raises(AttributeError, match="cudaStreamCreate is not simulated"):
+            runtime.cudaStreamCreate(0)

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from contextlib import nullcontext
 from datetime import timedelta
 
 import pytest
@@ -282,3 +283,37 @@ def test_a_group_of_our_own_needs_no_default_group_and_heeds_link_time(device):
     with Simulation():
         results = each(start(gpus=2), use)
     assert results == [(None if device == "meta" else [3, 3], pytest.approx(24.4, abs=0.01))] * 2
+
+
+def test_a_group_s_timeout_can_be_changed(isolated_backend):
+    def stall():
+        group = dist.new_group(timeout=timedelta(seconds=200))
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.2), group)
+        with pytest.raises(RuntimeError, match="Timed out") if rank() == 0 else nullcontext():
+            if rank() == 0:
+                dist.all_reduce(torch.ones(1), group=group)
+        return total(), sorted(device.type for device in group._device_types)
+
+    assert each(start("gloo", gpus=2), stall) == [(3, ["cpu", "cuda"])] * 2
+
+
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+def test_a_timeout_can_be_lengthened(backend):
+    def stall():
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=100))
+        time.sleep(50 * rank())
+        return total()
+
+    with Simulation():
+        assert each(start(backend, timeout_s=1, gpus=2), stall) == [3, 3]
+
+
+def test_an_operation_keeps_the_timeout_that_it_started_with():
+    def stall():
+        time.sleep(5 * rank())
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
+        return work.wait()
+
+    with Simulation():
+        assert each(start("gloo", timeout_s=100, gpus=2), stall) == [True, True]

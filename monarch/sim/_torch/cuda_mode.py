@@ -60,7 +60,8 @@ class CudaMode(TorchFunctionMode):  # type: ignore[misc]
             return func(*args, **kwargs)
         tensors = list(_tensors_in((*args, *kwargs.values()) if kwargs else args))
         if any(_is_foreign(type(tensor)) for tensor in tensors):
-            return func(*args, **kwargs)
+            with self._running(func, "") if self._holds_values(tensors) else _AS_IT_IS:
+                return func(*args, **kwargs)
         memories = [labels.memory_of(tensor) for tensor in tensors]
         indices = [labels.index_of(memory) for memory in memories]
         index = next((index for index in indices if index is not None), None)
@@ -85,6 +86,13 @@ class CudaMode(TorchFunctionMode):  # type: ignore[misc]
         if name in _NEED_ONE_DEVICE and index is not None and None in indices:
             _refuse_cpu_tensors(name, index, tensors, indices)
         return self._place(func, name, args, kwargs, index, memories)
+
+    def _holds_values(self, tensors: list[Tensor]) -> bool:
+        """If so, even a subclass that is otherwise left alone must not change them unseen."""
+        if not self._gpus.fake:
+            return False
+        with known.unseen():
+            return any(map(known.has_any, tensors))
 
     def _move_fake(self, tensor: Tensor, index: int | None, kwargs: Kwargs) -> list[Tensor]:
         """The result, if this move needs special care."""

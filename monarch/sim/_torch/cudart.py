@@ -1,13 +1,19 @@
 """`torch.cuda.cudart()`, as much of it as pins memory and drives a profiler."""
 
 import enum
-from typing import Any
+import functools
+import importlib.util
+from typing import Any, Final
 
 import torch
 import torch.cuda.profiler
 
 from monarch.sim._backend import SimProc
-from monarch.sim._torch.stand_ins import replace
+from monarch.sim._carriers import here
+from monarch.sim._stand_ins.registry import register
+from monarch.sim._torch.stand_ins import replace, target
+
+_PINNING: Final = "torch.cuda._pin_memory_utils"
 
 
 class _Error(enum.IntEnum):
@@ -38,7 +44,17 @@ def _check_error(proc: SimProc, original: Any, res: int) -> None:
         raise RuntimeError(f"CUDA error {res}")
 
 
+def _unpin(original: Any, address: int) -> None:
+    """A finalizer calls it, perhaps long after the proc that pinned the memory."""
+    if here.proc is None and torch.cuda.is_initialized():
+        original(address)
+
+
 def install() -> None:
     for module in (torch.cuda, torch.cuda.profiler):
         replace(module, "cudart", lambda proc, original: _Runtime())
         replace(module, "check_error", _check_error)
+    if importlib.util.find_spec(_PINNING):  # torch 2.6 does not have it
+        module = importlib.import_module(_PINNING)
+        if original := target(module, "unpin_memory"):
+            register(module, "unpin_memory", original, functools.partial(_unpin, original))

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 _C: Any = torch._C
 _aten: Any = torch.ops.aten
 _NEED_DATA: Final = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_COLLECTIVES: Final = ("_c10d_functional", "_dtensor")
+_ANY_DEVICE: Final = _C.DispatchKey.CompositeExplicitAutograd
 
 
 @contextlib.contextmanager
@@ -71,7 +73,13 @@ class _ReadingZeros(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind not in (Tensor, FakeTensor) for kind in types):
             return NotImplemented  # the subclass goes first, and its plain ops come back here
-        kwargs = kwargs or {}
+        # In `backward()` the op would otherwise reach `CudaMode`, and so come here a second time.
+        with _C.DisableTorchFunction():
+            if FakeTensor in types:  # torch's own, with which DTensor works out shapes
+                return func(*args, **kwargs or {})
+            return self._run(func, args, kwargs or {})
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is _aten._to_copy.default and args[0].is_meta and _is_cpu(kwargs.get("device")):
             return self._copy_out(func(self._read(args[0]), **kwargs), args[0])
         if func is _aten.copy_.default and args[1].is_meta and args[0].is_cpu:
@@ -80,6 +88,9 @@ class _ReadingZeros(TorchDispatchMode):  # type: ignore[misc]
             with known.unseen():
                 is_true = not known.is_known(args[0]) or bool(known.values(args[0]).all())
             return torch.full((), is_true, dtype=torch.bool, device="cpu")
+        if func.namespace in _COLLECTIVES and func.has_kernel_for_dispatch_key(_ANY_DEVICE):
+            with reading_zeros(self._world):  # their `meta` kernels would not meet the other ranks
+                return func._op_dk(_ANY_DEVICE, *args, **kwargs)
         try:
             result = func(*args, **kwargs)
         except (RuntimeError, NotImplementedError):

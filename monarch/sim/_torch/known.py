@@ -14,8 +14,6 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from monarch.sim._torch.labels import PLAIN
-
 KEPT_BYTES_MAX: Final = 2**16
 _KEPT_UINT8_MAX: Final = 2**24  # pickled objects travel in these
 _ATTRIBUTE: Final = "_monarch_known"
@@ -53,7 +51,7 @@ def has_any(tensor: Tensor) -> bool:
 
 
 def is_known(tensor: Tensor) -> bool:
-    if type(tensor) not in PLAIN:
+    if not _is_plain(tensor):
         return False
     if not tensor.is_meta or not tensor.numel():
         return True
@@ -61,7 +59,7 @@ def is_known(tensor: Tensor) -> bool:
 
 
 def values(tensor: Tensor) -> Tensor:
-    """On the CPU, with zeros for what is unknown. It is not a copy, so only read it."""
+    """On the CPU, with zeros for what is unknown. It is not a copy."""
     if not tensor.is_meta:
         return tensor
     if not has_any(tensor):
@@ -77,7 +75,7 @@ def known_elements(tensor: Tensor) -> Tensor:
 
 def keep(tensor: Tensor, value: Tensor, where: Tensor | None = None) -> None:
     """The tensor now holds `value`, of which only the elements `where` are true, or else all."""
-    if not fits(tensor):
+    if not fits(tensor) or _repeats_elements(tensor):
         forget(tensor)
         return
     if _bytes_of(tensor) is None:
@@ -126,10 +124,10 @@ def follow(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) 
 def _repeat(
     func: Any, args: Any, kwargs: dict[str, Any], written: list[Tensor], made: list[Tensor]
 ) -> bool:
-    copies = {id(tensor): values(tensor).clone() for tensor in written}
-    args, kwargs = tree_map_only(
-        Tensor, lambda t: copies[id(t)] if id(t) in copies else values(t), (args, kwargs)
-    )
+    for tensor in written:
+        if _bytes_of(tensor) is None:
+            _allocate(tensor.untyped_storage())
+    args, kwargs = tree_map_only(Tensor, values, (args, kwargs))  # aliased just as they are
     if "device" in kwargs:
         kwargs["device"] = _CPU
     try:
@@ -139,9 +137,9 @@ def _repeat(
     if [t.shape for t in results] != [t.shape for t in made]:
         return False
     for tensor in written:
-        keep(tensor, copies[id(tensor)])
+        _flags(tensor).fill_(True)
     for tensor, value in zip(made, results, strict=True):
-        if id(tensor) not in copies and _bytes_of(tensor) is None:  # or it is an undeclared view
+        if _bytes_of(tensor) is None:  # or it is an input, or an undeclared view of one
             keep(tensor, value)
     return True
 
@@ -177,8 +175,17 @@ def _tensors(value: Any) -> list[Tensor]:
     return [t for item in value for t in _tensors(item)] if isinstance(value, list | tuple) else []
 
 
+def _repeats_elements(tensor: Tensor) -> bool:
+    return any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Whether its data is in its own storage, unlike a DTensor's."""
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
 def _is_plain_meta(tensor: Tensor) -> bool:
-    return type(tensor) in PLAIN and tensor.is_meta and tensor.layout is torch.strided
+    return _is_plain(tensor) and tensor.is_meta and tensor.layout is torch.strided
 
 
 def _bytes_of(tensor: Tensor) -> _Bytes | None:
