@@ -3,7 +3,6 @@
 import os
 import sys
 import time
-from contextlib import nullcontext
 from datetime import timedelta
 
 import pytest
@@ -289,8 +288,12 @@ def test_a_group_s_timeout_can_be_changed(isolated_backend):
     def stall():
         group = dist.new_group(timeout=timedelta(seconds=200))
         dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.2), group)
-        with pytest.raises(RuntimeError, match="Timed out") if rank() == 0 else nullcontext():
-            if rank() == 0:
+        if rank() == 1:
+            time.sleep(0.6)  # a receive still has the first timeout
+            dist.send(torch.ones(1), 0, group)
+        else:
+            dist.recv(torch.ones(1), 1, group)
+            with pytest.raises(RuntimeError, match="Timed out"):
                 dist.all_reduce(torch.ones(1), group=group)
         return total(), sorted(device.type for device in group._device_types)
 

@@ -16,7 +16,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from monarch.sim._backend import SimProc
 from monarch.sim._carriers import here
 from monarch.sim._stand_ins.registry import register
-from monarch.sim._torch import fake, meeting
+from monarch.sim._torch import cuda, fake, meeting
+from monarch.sim._torch.collectives import Part
 from monarch.sim._torch.cuda import gpus_of
 from monarch.sim._torch.groups import SimGroup
 from monarch.sim._torch.stand_ins import note_missing, replace, replace_class
@@ -96,6 +97,7 @@ class _Backend:
 class _StockGroup(SimGroup):
     served: tuple[SimStore, ...] = ()
     config = ""  # such as "cpu:gloo,cuda:nccl"
+    first_timeout: timedelta | None = None
 
     @property
     def _device_types(self) -> list[torch.device]:
@@ -105,6 +107,13 @@ class _StockGroup(SimGroup):
         work = super().barrier(opts)
         if (timeout := getattr(opts, "timeout", None)) and timeout > timedelta(0):
             work.timeout = timeout
+        return work
+
+    def _transfer(self, part: Part, peer: int | None, tag: int) -> SimWork:
+        work = super()._transfer(part, peer, tag)
+        is_cuda = any(map(cuda.is_cuda, (*part.inputs, *part.outputs)))
+        if f"{'cuda' if is_cuda else 'cpu'}:gloo" in self.config:
+            work.timeout = self.first_timeout  # gloo changes only that of its collectives
         return work
 
     def shutdown(self) -> None:
@@ -174,7 +183,8 @@ def _new_group(
     # DDP would look inside a group that called itself "gloo".
     group = _StockGroup(member, name, "nccl" if backend == "nccl" else "simulated")
     group.setGroupDesc(group_desc or "undefined")
-    group.member.timeout, group.config = timeout, config
+    group.member.timeout = group.first_timeout = timeout
+    group.config = config
     if not ranks:
         group.served = tuple(s for s in own.stores[-1:] if s.is_for_init and s.server.proc is proc)
     if not ranks or "gloo" in config:  # NCCL connects at its first collective
