@@ -112,13 +112,13 @@ class Survey:
         if proc not in self._actors:
             self._expect_proc(roster.procs, rank)
         self._actors[proc][key] = roster
-        owned = self._proc.owned.actors.get(key)
+        owned = self._proc.owned.actors_of(key)
         if owned is not None and rank in owned.ended and owned.roster.address(rank) == (proc, key):
             self._fates[proc, key] = owned.ended[rank]
 
     def _expect_own_actors(self) -> None:
         self._all_actors = True
-        for owned in dict.fromkeys(self._proc.owned.actors.values()):
+        for owned in self._proc.owned.actors.values():
             for rank in owned.roster.shape.ndslice:
                 if owned.roster.procs.proc(rank) in self._actors:
                     self._expect_actor(owned.roster, rank)

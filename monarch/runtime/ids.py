@@ -66,3 +66,13 @@ def worker_of(id: str) -> str:
 
 def contains(outer: str, id: str) -> bool:
     return id == outer or id.startswith(outer + "|")
+
+
+def replacement_key(first_key: str, unique: str) -> str:
+    return f"{first_key}.{unique}"
+
+
+def first_key(key: str) -> str:
+    """Of the mesh that an actor's key belongs to. That always ends with `-` and a unique name."""
+    head, _, tail = key.rpartition(".")
+    return head if head and "-" not in tail else key

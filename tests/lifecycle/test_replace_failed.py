@@ -222,6 +222,19 @@ def test_a_rank_that_could_not_be_reached_is_ended(isolated_backend):
     wait_until_dead(isolated_backend, [pid])
 
 
+def test_the_owner_keeps_nothing_for_each_past_replacement():
+    with Simulation():
+        workers = proc_mesh(gpus=2).spawn("v1.workers", Worker)
+        owned, sizes = context.running().proc.owned, []
+        for _ in range(20):
+            kill(workers.slice(gpus=1))
+            workers = workers.replace_failed().get()
+            meshes = [*owned.actors.values(), *owned.procs.values()]
+            sizes.append((len(meshes), len(owned._at), sum(len(it.places) for it in meshes)))
+        assert sizes[-1] == sizes[2]
+        assert values(workers.bump) == [1, 1]
+
+
 def test_a_replacement_that_fails_to_start_can_be_tried_again(backend, tmp_path):
     veto = tmp_path / "veto"
     actor = backend.proc_mesh(gpus=1).spawn("picky", Picky, veto)

@@ -55,9 +55,9 @@ class OwnedActors(Owned):
         self._interleave = interleave
         self._escalate = escalate
         self._spawn = spawn
-        self._keys: list[str] = []
         self._stopped_ranks = 0
-        self._start(roster.key, [Target(roster, roster.shape)], gate)
+        self.proc.owned.actors[roster.key] = self
+        self._start([Target(roster, roster.shape)], gate)
 
     def __str__(self) -> str:
         return f"actor mesh {self.roster.name}"
@@ -98,7 +98,7 @@ class OwnedActors(Owned):
         if not failed:
             return []
         procs = self._procs_for(failed, spares)
-        key = f"{old.name}-{self.proc.backend.unique_name()}"
+        key = ids.replacement_key(old.key, self.proc.backend.unique_name())
         for rank in failed:
             self._send_stop(Target(old, one_rank(rank)), "it was replaced")
             self.seen(rank)
@@ -109,7 +109,8 @@ class OwnedActors(Owned):
         rekeyed = old.rekeyed | dict.fromkeys(failed, key)
         self.roster = dataclasses.replace(old, procs=procs, rekeyed=rekeyed)
         targets = [Target(self.roster, one_rank(rank)) for rank in failed]
-        self._start(key, targets)
+        self._start(targets)
+        self.proc.owned.leave_past_launches(self, procs)
         return targets
 
     def _procs_for(self, failed: list[int], spares: tuple[str, ...]) -> ProcRoster:
@@ -127,9 +128,7 @@ class OwnedActors(Owned):
         fresh = {rank: owned.roster.proc(rank) for rank in dead}
         return dataclasses.replace(procs, replaced=procs.replaced | fresh)
 
-    def _start(self, key: str, targets: list[Target], gate: str | None = None) -> None:
-        self._keys.append(key)
-        self.proc.owned.actors[key] = self
+    def _start(self, targets: list[Target], gate: str | None = None) -> None:
         procs = (self.roster.procs.proc(rank) for target in targets for rank in target.ranks)
         for launch in dict.fromkeys(map(ids.launch_of, procs)):
             self.proc.owned.place(self, launch)
@@ -161,7 +160,6 @@ class OwnedActors(Owned):
         on_done(call, self._stopped)
 
     def _stopped(self) -> None:
-        for key in self._keys:
-            self.proc.owned.actors.pop(key, None)
+        self.proc.owned.actors.pop(self.roster.key, None)
         self._spawn = b""
         super()._stopped()

@@ -134,6 +134,7 @@ class OwnedProcs(Owned):
                 self._launch_later(wait_s, host, launch, ranks_there)
             else:
                 self._launch(host, launch, ranks_there)
+        self.proc.owned.leave_past_launches(self, self.roster)
         return dead
 
     def _tell_observer(self) -> None:

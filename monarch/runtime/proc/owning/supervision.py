@@ -18,7 +18,7 @@ from monarch.runtime.proc.owning.owned_actors import OwnedActors
 from monarch.runtime.proc.owning.owned_hosts import OwnedHosts
 from monarch.runtime.proc.owning.owned_procs import OwnedProcs
 from monarch.runtime.proc.owning.ownership import Owned
-from monarch.runtime.roster import Target
+from monarch.runtime.roster import ProcRoster, Target
 
 if TYPE_CHECKING:
     from monarch.runtime.proc.proc import Proc
@@ -31,7 +31,7 @@ class OwnedMeshes:
     """All that the actors of one proc own, and the delivery of news to it."""
 
     def __init__(self, proc: "Proc") -> None:
-        self.actors: dict[str, OwnedActors] = {}  # by key; replaced ranks add keys
+        self.actors: dict[str, OwnedActors] = {}  # by first key
         self.procs: dict[str, OwnedProcs] = {}  # by first launch
         self.hosts: dict[str, OwnedHosts] = {}  # by each host's id
         self._at: dict[str, dict[Owned, None]] = {}
@@ -46,10 +46,27 @@ class OwnedMeshes:
 
     def remove(self, mesh: Owned) -> None:
         for place in mesh.places:
-            meshes = self._at.get(place, {})
-            meshes.pop(mesh, None)
-            if not meshes:
-                self._at.pop(place, None)
+            self._leave(mesh, place)
+
+    def leave_past_launches(self, mesh: Owned, roster: ProcRoster) -> None:
+        """Procs stay in one while it has actors, since they must stop those too."""
+        in_use = {ids.launch_of(proc) for proc in roster.replaced.values()}
+        for place in list(mesh.places):
+            if ids.is_host(place) or place in in_use or place.endswith(f"|{roster.launch}"):
+                continue
+            if isinstance(mesh, OwnedActors) or not self.at(place, OwnedActors):
+                del mesh.places[place]
+                self._leave(mesh, place)
+
+    def _leave(self, mesh: Owned, place: str) -> None:
+        meshes = self._at.get(place, {})
+        meshes.pop(mesh, None)
+        if not meshes:
+            self._at.pop(place, None)
+
+    def actors_of(self, key: str) -> OwnedActors | None:
+        """The mesh that has, or had, an actor with that key."""
+        return self.actors.get(ids.first_key(key))
 
     def at(self, place: str, kind: type[M]) -> list[M]:
         """The meshes of that kind that have, or had, a part in that launch or host."""
@@ -70,11 +87,11 @@ class OwnedMeshes:
         return recorded or self._mailbox.fate(host) is not None
 
     def is_owner(self, instance: Instance, key: str) -> bool:
-        return key in self.actors and self.actors[key].owner is instance
+        return (mesh := self.actors_of(key)) is not None and mesh.owner is instance
 
     def actor_ended(self, proc: str, key: str, cause: Cause) -> None:
         rank = ids.rank_of(proc)
-        if (mesh := self.actors.get(key)) and mesh.roster.address(rank) == (proc, key):
+        if (mesh := self.actors_of(key)) and mesh.roster.address(rank) == (proc, key):
             mesh.rank_ended(rank, cause)
 
     def seen(self, target: Target, position: int) -> None:
