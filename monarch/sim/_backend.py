@@ -187,6 +187,11 @@ class SimProc(Node, Backend):
         self._hosts[host.id] = host
         return host.id
 
+    def fence_host(self, host: str) -> None:
+        """One that is only cut off stands for another machine, and is left to end itself."""
+        if (doomed := self._hosts.get(host)) and doomed.agent.freezes:
+            self.world.scheduler.after(0, self, doomed.die)
+
     def end_host(self, host: str, on_ended: Callable[[], None]) -> None:
         doomed = self._hosts.pop(host, None)
 

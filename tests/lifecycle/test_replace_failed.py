@@ -178,15 +178,15 @@ def test_a_silent_host_is_replaced_and_does_not_come_back(isolated_backend):
     wait_until_dead(isolated_backend, [pid])
 
 
-def test_a_frozen_hosts_procs_end_before_they_are_replaced(real_backend):
+def test_a_frozen_hosts_procs_end_before_they_are_replaced(isolated_backend):
     config.configure(host_liveness_timeout=SHORT_TIMEOUT_S)
-    worker = real_backend.proc_mesh(gpus=1).spawn("worker", Worker)
+    worker = isolated_backend.proc_mesh(gpus=1).spawn("worker", Worker)
     [host_pid] = values(worker.host_pid)
     hanging, pid = enter(worker.hang)
-    signal_host(real_backend, host_pid, signal.SIGSTOP)
+    signal_host(isolated_backend, host_pid, signal.SIGSTOP)
     lost(hanging)
     worker.replace_failed(spares=local_host_mesh(1)).get()
-    wait_until_dead(real_backend, [pid])
+    wait_until_dead(isolated_backend, [pid])
 
 
 class Heir(Worker):

@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import sys
+import time
 
 import pytest
 from lifecycle.support import SHORT_TIMEOUT_S, descendants, lost, running, until
@@ -168,3 +169,13 @@ def test_a_worker_passes_a_notice_on_and_waits_for_the_job(real_backend, start_w
     assert worker.process.poll() is None
     procs.stop().get(PATIENCE_S)
     assert worker.process.wait(PATIENCE_S) == 0
+
+
+def test_a_worker_ends_the_procs_of_a_host_that_was_given_up(real_backend, start_worker):
+    config.configure(host_liveness_timeout=SHORT_TIMEOUT_S)
+    hosts = attach_to_workers(workers=[start_worker().address])
+    runner = hosts.spawn_procs(escalate=False).spawn("runner", Runner)
+    pid, template = (runner.run.call_one(it).get(PATIENCE_S) for it in (os.getpid, os.getppid))
+    os.killpg(os.getpgid(template), signal.SIGSTOP)  # the agent and the template, but no proc
+    lost(runner.run.call_one(time.sleep, 1000))
+    until(lambda: not running(pid))

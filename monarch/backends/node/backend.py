@@ -132,6 +132,8 @@ class RealBackend(InProcessBackend):
     def fence_host(self, host: str) -> None:
         if isinstance(started := self._hosts.get(host), HostProcess):
             self.io.call_soon(started.end, lambda: None)
+        elif attachment := self._attachments.get(host):
+            self.io.call_soon(attachment.fence)
 
     def silence_lag_s(self, timeout_s: float) -> float:
         return 2 * timeout_s / BEATS_PER_TIMEOUT  # a beat out of step, and one to kill procs in

@@ -84,12 +84,16 @@ class Attachment:
         network.io.call_soon(lambda: self._start(self._attach(request, on_attached)))
 
     def end(self, on_ended: Callable[[], None]) -> None:
-        """On the I/O thread, as are the next two."""
+        """On the I/O thread, as are the next three."""
         self.abandon()
         self._start(self._detach(on_ended))
 
     def end_worker(self, on_ended: Callable[[], None]) -> None:
         self._start(self._shut_down(on_ended))
+
+    def fence(self) -> None:
+        """The worker may still answer where the host's agent does not."""
+        self._start(self._detach(lambda: None))
 
     def abandon(self) -> None:
         for task in self._tasks:
