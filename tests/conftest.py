@@ -32,6 +32,15 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
 _FIRST = ["property", "rdma", "tensors", "training", "lifecycle", "spmd", "contract", "jobs"]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--isolated", action="store_true", help="give each simulated proc a process")
+
+
+def pytest_configure(config):
+    if config.getoption("isolated"):
+        Simulation.__init__.__kwdefaults__["isolation"] = "process"
+
+
 def pytest_collection_modifyitems(items):
     places = {folder: place for place, folder in enumerate(_FIRST)}
     items.sort(key=lambda item: places.get(item.path.parent.name, len(places)))

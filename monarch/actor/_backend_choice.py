@@ -67,8 +67,10 @@ def simulated() -> Instance:
     from monarch import sim
 
     global _ambient_controller
-    controller = sim.current()._controller
     running = context.running()
+    if running is not None and simulating() and running.proc.id != running.proc.controller:
+        return running
+    controller = sim.current()._controller
     if running is not None and running.proc.job == controller.proc.job:
         return running
     _ambient_controller = weakref.ref(controller)

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable
 from functools import cached_property, partial
 from random import Random
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any, Final, TypeVar
 
 from monarch.faults import calls
 from monarch.runtime import ids
@@ -27,9 +27,11 @@ from monarch.runtime.seam import (
 from monarch.runtime.settings import Settings
 from monarch.runtime.util import Payload
 from monarch.sim._carriers import Carrier, here
+from monarch.sim._channel import Channel, Stays
 from monarch.sim._errors import UnhandledFailure
 from monarch.sim._event_loop import SimLoop
 from monarch.sim._inspection import SimInspector
+from monarch.sim._isolation.process import ProcProcess
 from monarch.sim._network import SilenceWatch, SimConnection
 from monarch.sim._outside import OutsideThreads
 from monarch.sim._process_state import REAL, ProcessState, Script
@@ -40,6 +42,8 @@ if TYPE_CHECKING:
     from monarch.sim._torch.cuda import Gpus
     from monarch.sim._world import World
 
+T = TypeVar("T")
+
 FIRST_PID: Final = 5_000_000  # Linux stops at 4,194,304
 _CLOCK_READS_MAX: Final = 10_000
 _SPIN_NS: Final = 10_000_000
@@ -47,7 +51,7 @@ _PROC_START_NS: Final = 5_000_000
 _PROC_START_JITTER_NS: Final = 1_000_000
 
 
-class SimDoorbell:
+class SimDoorbell(Stays):
     def __init__(self, world: "World") -> None:
         self.rung = False
         self._world = world
@@ -90,17 +94,26 @@ class SimDoorbell:
             self._world.wake(carrier)
 
 
-class SimProc(Node, Backend):
+class SimProc(Node, Backend, Stays):
+    # With isolation, a proc has a SimProc in each of two processes, and each has one of these.
+    process: "ProcProcess | None" = None  # in the controller's
+    channel: Channel | None = None  # in its own
+
     def __init__(self, host: "SimHost", id: str, name: str) -> None:
-        super().__init__()
-        self.world = world = host.world
-        self.host = host
         self.id = id
         self.name = name
+        self.pid = host.world.new_pid(self)
+        self._set_up(host.world, host)
+
+    def _set_up(self, world: "World", host: "SimHost") -> None:
+        Node.__init__(self)
+        self.world = world
+        self.host = host
         self.job = world.job
         self.add_observer(world.observer)
-        self.pid = world.new_pid(self)
         self.address = f"{host.name}:{self.pid - FIRST_PID}"
+        self.has_exited = False  # as opposed to being killed
+        self.unwaited: set[object] = set()  # collectives, only to keep them alive
         self.is_controller = False
         self.state = REAL
         self.on_greenlets = False
@@ -142,6 +155,25 @@ class SimProc(Node, Backend):
         from monarch.sim._devices import SimDevices
 
         return SimDevices(self)
+
+    def configure(self, seed: int, spec: LaunchSpec, options: ProcOptions) -> None:
+        self.state = ProcessState(seed, spec["env"], launched.own_variables(self.id, spec, options))
+        self.settings = Settings(spec["settings"])
+        self.procs_per_host = spec["per_host"]
+
+    def boot(self, spec: LaunchSpec, bootstrap: Payload) -> None:
+        runtime = self.runtime = launched.boot(self, self.id, spec)
+        self.state.script = Script(["-c"], launched.main_module(runtime), spec["cwd"])
+        if bootstrap:
+            self.start_thread("bootstrap", lambda: launched.run_bootstrap(runtime, bootstrap))
+        else:
+            runtime.become_ready()
+
+    def in_its_process(self, function: Callable[..., T], *args: object) -> T:
+        """Calls `function(proc, *args)` where this proc's own code runs."""
+        if self.process is None:
+            return function(self, *args)
+        return self.process.call(function, self, *args)  # type: ignore[no-any-return]
 
     def now(self) -> float:
         return self.world.scheduler.now_ns / NS_PER_S
@@ -213,12 +245,16 @@ class SimProc(Node, Backend):
                 except (Exception, SystemExit):
                     print("Exception ignored in atexit callback:", file=sys.stderr)
                     traceback.print_exc()
-            self.die(code)
+            self.die_in_good_order(code)
 
         if self.threads or self.exit_handlers:
             self.start_thread(f"the exit of {self.name}", finish)
         else:
-            self.world.scheduler.after(0, self, partial(self.die, code))
+            self.world.scheduler.after(0, self, partial(self.die_in_good_order, code))
+
+    def die_in_good_order(self, code: int) -> None:
+        self.has_exited = not self.dead
+        self.die(code)
 
     def can_wait(self) -> bool:
         """For its own code. An event cannot, nor a finalizer that runs inside the runtime."""
@@ -268,7 +304,7 @@ class SimProc(Node, Backend):
             except SystemExit as exit:
                 self.die(exit.code if isinstance(exit.code, int) else int(exit.code is not None))
 
-        if here.proc is self:
+        if here.proc is self and here.carrier is not None:
             handler()
         else:
             self.start_thread("signal handler", run)
@@ -292,9 +328,11 @@ class SimProc(Node, Backend):
         while self._hosts:
             self._hosts.popitem()[1].die()
         self.on_exit(returncode)
+        if self.process is not None:
+            self.process.end()
 
 
-class SimHost(Launcher):
+class SimHost(Launcher, Stays):
     def __init__(self, world: "World") -> None:
         self.world = world
         self.name = f"host{len(world.hosts)}"
@@ -319,10 +357,7 @@ class SimHost(Launcher):
         world = self.world
         _, launch, rank = proc.split("|")
         node = self.procs[proc] = SimProc(self, proc, f"{spec['name']}-{launch}[{rank}]")
-        seed = world.choices.number(f"user {node.name}")
-        node.state = ProcessState(seed, spec["env"], launched.own_variables(proc, spec, options))
-        node.settings = Settings(spec["settings"])
-        node.procs_per_host = spec["per_host"]
+        node.configure(world.choices.number(f"user {node.name}"), spec, options)
         node.on_greenlets = world.wants_greenlets(spec)
 
         def exited(returncode: int) -> None:
@@ -332,12 +367,10 @@ class SimHost(Launcher):
             world.scheduler.after(0, self.agent, lambda: on_exit(cause))
 
         def boot() -> None:
-            runtime = node.runtime = launched.boot(node, proc, spec)
-            node.state.script = Script(["-c"], launched.main_module(runtime), spec["cwd"])
-            if bootstrap:
-                node.start_thread("bootstrap", lambda: launched.run_bootstrap(runtime, bootstrap))
+            if world.isolates:
+                ProcProcess(node, spec, options, bootstrap)
             else:
-                runtime.become_ready()
+                node.boot(spec, bootstrap)
 
         node.on_exit = exited
         self.launched.add(proc)

@@ -4,10 +4,11 @@ import hashlib
 import random
 from collections.abc import Iterable
 
+from monarch.sim._channel import Stays
 from monarch.sim._scheduler import nanoseconds
 
 
-class Choices:
+class Choices(Stays):
     def __init__(self, seed: int, schedule: Iterable[tuple[int, float]]) -> None:
         self._seed = seed
         self.jitter = self.stream("latency").random

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from monarch.sim._carriers import here
+from monarch.sim._channel import Stays
 
 
 @contextlib.contextmanager
@@ -25,7 +26,7 @@ def _remove(path: str) -> None:
     shutil.rmtree(path, ignore_errors=True)
 
 
-class Folder:
+class Folder(Stays):
     """Made when first asked for, and removed when the simulation is collected or Python exits."""
 
     def __init__(self) -> None:

@@ -35,9 +35,12 @@ class SimInspector(SharedProcessInspector):
         return Vitals(frozen=bool(self._with_pid(pid).freezes))
 
     def force_stacks(self, pid: int, then: Callable[[list[Stack]], None]) -> None:
-        node = self._with_pid(pid)
-        then(stacks.of_threads(node.runtime, SimInspector(node).threads()) if node.runtime else [])
+        then(self._with_pid(pid).in_its_process(_stacks) or [])
 
     def _with_pid(self, pid: int) -> "SimProc":
         procs = self._world.procs
         return procs[pid - procs[0].pid]
+
+
+def _stacks(node: "SimProc") -> list[Stack]:
+    return stacks.of_threads(node.runtime, SimInspector(node).threads()) if node.runtime else []

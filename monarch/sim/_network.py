@@ -11,6 +11,7 @@ from monarch._public import public
 from monarch.runtime.seam import Connection, Receiver
 from monarch.runtime.transport import wire
 from monarch.runtime.util import Buffer
+from monarch.sim._channel import Stays
 from monarch.sim._scheduler import NS_PER_S, Timer, nanoseconds
 
 if TYPE_CHECKING:
@@ -67,7 +68,7 @@ class Network:
         return nanoseconds(latency), nanoseconds(jitter), NS_PER_S / bandwidth
 
 
-class SimConnection(Connection):
+class SimConnection(Connection, Stays):
     """One end. It holds what is on its way to it, in order."""
 
     peer: "SimConnection"
@@ -177,7 +178,7 @@ class Watch(Protocol):
         """A proc froze or thawed, or a partition began or ended."""
 
 
-class SilenceWatch:
+class SilenceWatch(Stays):
     """Stands in for a heartbeat: silence is worked out from the faults, and costs no events."""
 
     def __init__(
@@ -212,7 +213,7 @@ class SilenceWatch:
             self._verdict = None
 
 
-class Fabric:
+class Fabric(Stays):
     def __init__(self, world: "World", network: Network) -> None:
         self.world = world
         self.paths = {same_host: network._for(same_host) for same_host in (True, False)}

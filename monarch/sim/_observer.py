@@ -12,6 +12,7 @@ from monarch.runtime.observe import BATCH_EVENTS, Record, Trace
 from monarch.runtime.roster import ProcRoster
 from monarch.runtime.seam import Observer
 from monarch.sim._carriers import here
+from monarch.sim._channel import Stays
 
 if TYPE_CHECKING:
     from monarch.sim._world import World
@@ -26,7 +27,13 @@ class CallCount:
     pauses_max: int = 0
 
 
-class SimObserver(Observer):
+class SimObserver(Observer, Stays):
+    # The methods that an isolated proc leaves to the controller's process.
+    _SHARED = (
+        *("note", "sent", "answered", "delivered", "actor_spawned", "actor_ended"),
+        *("procs_changed", "count_call"),
+    )
+
     def __init__(self, world: "World", call_time: CallTime) -> None:
         self.trace = Trace()
         # For a search to aim with, if it asks: by mesh index, rank and endpoint.
@@ -45,6 +52,13 @@ class SimObserver(Observer):
     def stop(self) -> None:
         self._add = lambda record: None
         self.census = None
+
+    @property
+    def is_counting(self) -> bool:
+        return self.census is not None
+
+    def add(self, record: Record) -> None:
+        self._add(record)
 
     def note(self, kind: str, who: str, what: str) -> None:
         self._add((self._scheduler.now_ns, kind, who, what, 0))
@@ -75,7 +89,7 @@ class SimObserver(Observer):
             verdict = self._injector.call_started(proc.id, endpoint)
         if cost_s := self._call_times.get(endpoint, self._call_time_s):
             proc.sleep(cost_s, "its call_time to pass")
-        if self.census is not None or (verdict and verdict.traps):
+        if self.is_counting or (verdict and verdict.traps):
             self._sets_traps = True
             calls.Traps(verdict.traps if verdict else [], self._spring)
         if verdict and verdict.raises:
@@ -83,7 +97,8 @@ class SimObserver(Observer):
 
     def call_finished(self, actor: str, endpoint: str, tag: int, raised: bool) -> None:
         if self._sets_traps and (traps := calls.finish()):
-            self._count(endpoint, traps.pauses)
+            assert here.proc is not None
+            self.count_call(here.proc.id, endpoint, traps.pauses)
         kind = "raise" if raised else "return"
         self._add((self._scheduler.now_ns, kind, actor, endpoint, tag))
 
@@ -112,10 +127,9 @@ class SimObserver(Observer):
         assert here.proc is not None
         here.proc.halt_if_dead()
 
-    def _count(self, endpoint: str, pauses: int) -> None:
-        assert here.proc is not None
-        if self.census is not None and (mesh := self._injector.mesh_of(here.proc.id)):
-            key = (mesh.index, ids.rank_of(here.proc.id), endpoint)
+    def count_call(self, proc: str, endpoint: str, pauses: int) -> None:
+        if self.census is not None and (mesh := self._injector.mesh_of(proc)):
+            key = (mesh.index, ids.rank_of(proc), endpoint)
             count = self.census.setdefault(key, CallCount())
             count.calls += 1
             count.pauses_max = max(count.pauses_max, pauses)

@@ -77,6 +77,7 @@ class ProcessState:
 
 REAL = ProcessState(0)
 _active = REAL
+owns_process = False  # a proc has this process to itself, so C code may see its variables too
 
 
 def activate(state: ProcessState) -> ProcessState:
@@ -113,6 +114,10 @@ def note_directory() -> None:
 
 def has_own_environment() -> bool:
     return _environ._data is not _real_variables
+
+
+def real_variables() -> dict[str, str]:
+    return {os.fsdecode(name): os.fsdecode(value) for name, value in _real_variables.items()}
 
 
 def real_variable(name: str) -> str | None:

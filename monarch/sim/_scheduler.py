@@ -12,6 +12,8 @@ from functools import lru_cache
 from heapq import heapify, heappop, heappush
 from typing import Final
 
+from monarch.sim._channel import Stays
+
 NS_PER_S: Final = 1_000_000_000
 _CANCELLED_KEPT_MAX: Final = 1024
 
@@ -32,7 +34,7 @@ class Node:
         self.overdue: list[Action] = []
 
 
-class Timer:
+class Timer(Stays):
     """An event that can be called off."""
 
     __slots__ = ("action", "scheduler")
@@ -56,7 +58,7 @@ def _is_void(node: Node | None, action: Action) -> bool:
     return (type(action) is Timer and action.action is None) or (node is not None and node.dead)
 
 
-class Scheduler:
+class Scheduler(Stays):
     def __init__(self) -> None:
         self.now_ns = 0
         self.events_run = 0
@@ -137,6 +139,9 @@ class Scheduler:
             self._queue[:] = [event for event in self._queue if not _is_void(*event[3:])]
             heapify(self._queue)
             self._cancelled = 0
+
+    def set_backstop(self, timer: Timer, is_one: bool) -> None:
+        (self.backstops.add if is_one else self.backstops.discard)(timer)
 
     def clear(self) -> None:
         self._queue.clear()

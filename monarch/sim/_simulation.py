@@ -63,6 +63,8 @@ class Simulation(ByHand):
         max_time: The virtual seconds after which the controller gets `TimeoutError`.
         carrier: What actors run on: "thread" or "greenlet". "auto" uses greenlets only for meshes
             of over 256 procs.
+        isolation: With "none", all procs share this process, and so the globals of imported
+            modules. With "process", each has a real process of its own, which is slower.
     """
 
     def __init__(
@@ -75,6 +77,7 @@ class Simulation(ByHand):
         call_time: CallTime = DEFAULT_CALL_TIME_S,
         max_time: float | None = None,
         carrier: Literal["auto", "thread", "greenlet"] = "auto",
+        isolation: Literal["none", "process"] = "none",
     ) -> None:
         if not isinstance(seed, int):
             raise TypeError(f"seed must be an int, not {seed!r}")
@@ -84,13 +87,21 @@ class Simulation(ByHand):
             raise ValueError(f'tensors must be "real" or "fake", not {tensors!r}')
         if carrier not in ("auto", "thread", "greenlet"):
             raise ValueError(f'carrier must be "auto", "thread" or "greenlet", not {carrier!r}')
+        if isolation not in ("none", "process"):
+            raise ValueError(f'isolation must be "none" or "process", not {isolation!r}')
         for seconds in call_time.values() if isinstance(call_time, Mapping) else (call_time,):
             _require_seconds("call_time", seconds)
         limit_ns = None if max_time is None else nanoseconds(_require_seconds("max_time", max_time))
         plan = self._plan = faults if isinstance(faults, FaultPlan) else FaultPlan(faults)
         self.seed = seed if plan.seed is None else plan.seed
         world = self._world = World(
-            Choices(self.seed, plan.schedule), network, call_time, limit_ns, carrier, tensors
+            Choices(self.seed, plan.schedule),
+            network,
+            call_time,
+            limit_ns,
+            carrier,
+            tensors,
+            isolation == "process",
         )
         self._controller: Controller = start_controller(world.controller, world.controller.host.id)
         world.controller.runtime = self._controller.proc
@@ -285,6 +296,8 @@ def current() -> Simulation:
     global _ambient
     if _entered is not None:
         return _entered
+    if here.proc is not None and here.proc.channel is not None:
+        raise RuntimeError("with isolation, only the controller's process has the Simulation")
     if _ambient is None or _ambient._controller.ending is not None:
         close_ambient()
         _ambient = Simulation(getattr(sys.modules.get("monarch._pytest_plugin"), "ambient_seed", 0))

@@ -13,6 +13,7 @@ from monarch.runtime.util import author_of, one_line
 from monarch.sim._event_loop import SimLoop
 
 if TYPE_CHECKING:
+    from monarch.sim._backend import SimProc
     from monarch.sim._world import World
 
 _LINES_MAX = 40
@@ -32,15 +33,26 @@ def _first_of_users(paths: list[str]) -> str | None:
 
 def describe(world: "World", controller_reason: object) -> str:
     lines = list(_waits("the controller", sys._getframe(), controller_reason))
-    for carrier in world.carriers:
-        if not carrier.proc.dead and carrier.waiting_for is not None:
-            lines += _waits(carrier.name, carrier.frame(), carrier.waiting_for)
+    lines += _of_carriers(world.controller)
+    for proc in world.procs:
+        if proc.process is not None and not proc.dead:
+            lines += proc.in_its_process(_of_carriers) or []
     lines += [f"{proc.name} is frozen" for proc in world.procs if proc.freezes and not proc.dead]
     if world.fabric.held:
         lines.append("a partition is holding messages")
     if len(lines) > _LINES_MAX:
         lines[_LINES_MAX:] = [f"... and {len(lines) - _LINES_MAX} more"]
     return "\n".join(f"  {one_line(line)}" for line in lines)
+
+
+def _of_carriers(proc: "SimProc") -> list[str]:
+    """All those that are in the same real process as `proc`."""
+    return [
+        line
+        for carrier in proc.world.carriers
+        if not carrier.proc.dead and carrier.waiting_for is not None
+        for line in _waits(carrier.name, carrier.frame(), carrier.waiting_for)
+    ]
 
 
 def _waits(who: str, frame: FrameType | None, reason: object) -> Iterator[str]:

@@ -3,12 +3,9 @@
 import gc
 import itertools
 import math
-import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import TYPE_CHECKING, Final, NoReturn
 
 from monarch.faults.injector import Injector
@@ -18,17 +15,15 @@ from monarch.runtime.util import OwnLock
 from monarch.sim import _generators, _process_state, _waits
 from monarch.sim._backend import FIRST_PID, SimDoorbell, SimHost, SimProc
 from monarch.sim._carriers import (
-    Carrier,
-    GreenletCarrier,
-    ThreadCarrier,
-    here,
     route_ctrl_c_to_controller,
 )
+from monarch.sim._channel import Stays
 from monarch.sim._choices import Choices
 from monarch.sim._effects import SimEffects
 from monarch.sim._errors import Abandoned, Deadlock
 from monarch.sim._folder import Folder
 from monarch.sim._foreign_loops import ForeignLoops
+from monarch.sim._local_world import LocalWorld
 from monarch.sim._network import Fabric, Network
 from monarch.sim._observer import CallTime, SimObserver
 from monarch.sim._scheduler import NS_PER_S, Scheduler
@@ -56,7 +51,7 @@ def _torch_state_aside() -> AbstractContextManager[None] | None:
     return None if thread_state.is_plain() else thread_state.set_aside()
 
 
-class World:
+class World(LocalWorld, Stays):
     def __init__(
         self,
         choices: Choices,
@@ -65,7 +60,10 @@ class World:
         max_time_ns: int | None,
         carrier: str,
         tensors: str = "real",
+        isolates: bool = False,
     ) -> None:
+        super().__init__()
+        self.isolates = isolates
         self.job = f"simulation {next(_simulations_made)}"
         self.choices = choices
         self.scheduler = Scheduler()
@@ -76,7 +74,6 @@ class World:
         self.forming_groups: dict[str, Meeting] = {}
         self.stores: Servers | None = None
         self.has_read_fake_data = False
-        self.on_close: list[Callable[[], object]] = []
         self.folder = Folder()
         self.effects = SimEffects(self)
         self.serials = itertools.count()
@@ -88,16 +85,11 @@ class World:
         self.names = itertools.count(1)
         self.hosts: dict[str, SimHost] = {}
         self.procs: list[SimProc] = []
-        self.carriers: dict[Carrier, Callable[[], None]] = {}  # with the event that resumes each
-        self.threads: dict[threading.Thread, None] = {}  # that its procs started, while they run
-        self.rung_from_outside: deque[SimDoorbell] = deque()
         self.events_max = math.inf
         self.overrun: TimeoutError | None = None
         self.messages_in_run = 0
         self._dead_ends = 0
-        self._has_greenlets = False
         self._gc_thresholds: tuple[int, int, int] | None = None
-        self.closed = False
         self.max_time_ns = math.inf if max_time_ns is None else max_time_ns
         self.interrupts: list[BaseException] = []
         self._carrier = carrier
@@ -120,43 +112,24 @@ class World:
         return self.hosts[address.partition(":")[0]]
 
     def wants_greenlets(self, spec: LaunchSpec) -> bool:
+        if self.isolates:
+            return False
         if self._carrier == "auto":
             return math.prod(spec["sizes"]) > THREAD_CARRIER_PROCS_MAX
         return self._carrier == "greenlet"
-
-    def start_carrier(self, proc: SimProc, name: str, body: Callable[[], None]) -> None:
-        if not proc.dead:
-            carrier = (GreenletCarrier if proc.on_greenlets else ThreadCarrier)(proc, name, body)
-            if proc.on_greenlets and not self._has_greenlets:
-                self._has_greenlets = True
-                route_ctrl_c_to_controller(True)
-            self.add_carrier(carrier)
-
-    def add_carrier(self, carrier: Carrier) -> None:
-        self.carriers[carrier] = partial(self._resume, carrier)
-        self.wake(carrier)
 
     @property
     def is_driven(self) -> bool:
         return self._driving._is_owned()  # type: ignore[attr-defined, no-any-return]
 
-    def wake(self, carrier: Carrier) -> None:
-        if self.closed:
-            return
-        self.scheduler.after(0, carrier.proc, self.carriers[carrier], self.choices.tie_break())
-
     def interrupt(self, error: BaseException) -> None:
         """The controller gets it from the wait that it is in, or from its next."""
         self.interrupts.append(error)
 
-    def sleep(self, duration_ns: int, reason: object) -> None:
-        scheduler, carrier = self.scheduler, here.carrier
-        if carrier is None or carrier.proc.world is not self:
-            self.drive(SimDoorbell(self), duration_ns, reason)
-            return
-        # If nothing else would happen meanwhile, leaving the carrier would be wasted work.
+    def skip_ahead(self, proc: SimProc, duration_ns: int) -> bool:
+        """Lets that time pass for a running carrier, if nothing else would happen meanwhile."""
+        scheduler, awaited = self.scheduler, self._awaited
         end_ns = scheduler.now_ns + duration_ns
-        proc, awaited = carrier.proc, self._awaited
         if (
             scheduler.is_idle_until(end_ns)
             and end_ns < self._horizon_ns
@@ -166,14 +139,11 @@ class World:
         ):
             scheduler.now_ns = end_ns
             scheduler.events_run += 1
-        else:
-            timer = scheduler.timer(
-                duration_ns, proc, partial(self._resume, carrier), self.choices.tie_break()
-            )
-            try:
-                carrier.park(reason)
-            finally:
-                timer.cancel()
+            return True
+        return False
+
+    def proc_with_pid(self, pid: int) -> SimProc | None:
+        return self.procs[pid - FIRST_PID] if pid - FIRST_PID < len(self.procs) else None
 
     def drive(self, bell: SimDoorbell, timeout_ns: int | None, reason: object) -> None:
         """The controller's wait: runs the world until `bell` rings or the time is up."""
@@ -239,13 +209,6 @@ class World:
             finally:
                 _process_state.activate(state)
             raise self.interrupts.pop(0)
-
-    def overlay(self, kind: type[_process_state.AnyOverlay]) -> _process_state.AnyOverlay:
-        """The running proc's own copy of some globals, until the simulation closes."""
-        state = _process_state.active()
-        if not state.overlays:
-            self.on_close.append(state.drop_overlays)
-        return state.overlay(kind)
 
     def rescued(self) -> bool:
         """Whether the controller's last resort, before a wait fails, set something going."""
@@ -316,11 +279,3 @@ class World:
     def _dead_end(self, error: Exception) -> NoReturn:
         self._dead_ends += 1
         raise error if self._dead_ends < _DEAD_ENDS_MAX else Abandoned(error)
-
-    def _resume(self, carrier: Carrier) -> None:
-        _process_state.activate(carrier.proc.state)
-        carrier.resume()
-        if carrier.finished:
-            self.carriers.pop(carrier, None)
-            if carrier.crash is not None:
-                self.interrupt(carrier.crash)

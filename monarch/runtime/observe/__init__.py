@@ -16,7 +16,7 @@ from monarch.runtime.observe.log_printer import rank_list
 from monarch.runtime.observe.proc_questions import ProcQuestions, answer_questions
 from monarch.runtime.observe.questions import Questions
 from monarch.runtime.observe.recorder import Collector, record_if_asked
-from monarch.runtime.observe.shared_output import SharedProcessInspector
+from monarch.runtime.observe.shared_output import SharedProcessInspector, write_to_pipe
 from monarch.runtime.observe.status import (
     STATUS,
     ActorReport,
@@ -48,4 +48,5 @@ __all__ = [
     "rank_list",
     "record_if_asked",
     "stacks",
+    "write_to_pipe",
 ]

@@ -42,6 +42,13 @@ class SharedProcessInspector(Inspector):
                     setattr(sys, name, _Switch(name, stream))
 
 
+def write_to_pipe(address: str, stream: str, data: bytes) -> bool:
+    """False if it has been closed."""
+    if pipe := _pipes.get(address):
+        pipe.on_output(stream, data)
+    return pipe is not None
+
+
 def is_console(stream: object) -> bool:
     consoles = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
     return any(_unwrapped(stream) is _unwrapped(console) for console in consoles)

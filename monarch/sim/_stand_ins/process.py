@@ -72,7 +72,12 @@ def _set_handler(proc: SimProc, number: int, handler: Any) -> Any:
     return previous
 
 
-def _deliver(proc: SimProc, number: int) -> None:
+def _raise_signal(proc: SimProc, number: int) -> None:
+    _handle(proc, number)
+    proc.halt_if_dead()
+
+
+def _handle(proc: SimProc, number: int) -> None:
     handler = _get_handler(proc, number)
     if number == signal.SIGSTOP:
         proc.pause()
@@ -82,8 +87,6 @@ def _deliver(proc: SimProc, number: int) -> None:
         proc.run_signal_handler(lambda: handler(number, None))
     elif handler != signal.SIG_IGN and number not in _HARMLESS_SIGNALS:
         proc.die(-number)
-    if here.proc is not None:
-        here.proc.halt_if_dead()
 
 
 def _register_kill(name: str) -> None:
@@ -98,11 +101,12 @@ def _register_kill(name: str) -> None:
             original(pid, number)
             return
         worlds = open_worlds if sender is None else [sender.world]
-        index = abs(pid) - FIRST_PID
-        target = worlds[-1].procs[index] if worlds and index < len(worlds[-1].procs) else None
+        target = worlds[-1].proc_with_pid(abs(pid)) if worlds else None
         if target is None or target.dead:
             raise ProcessLookupError(errno.ESRCH, os.strerror(errno.ESRCH))
-        _deliver(target, operator.index(number))
+        target.in_its_process(_handle, operator.index(number))
+        if sender is not None:
+            sender.halt_if_dead()
 
     register(os, name, original, stand_in)
 
@@ -112,7 +116,7 @@ def _register_environment_writer(name: str) -> None:
 
     @functools.wraps(original)
     def stand_in(*args: Any) -> None:
-        if not _process_state.has_own_environment():
+        if _process_state.owns_process or not _process_state.has_own_environment():
             original(*args)
 
     register(os, name, original, stand_in)
@@ -154,7 +158,7 @@ virtualize(os, "getppid", lambda proc: proc.host.agent.pid, workers_only=True)
 virtualize(os, "getpgrp", lambda proc: proc.pid, workers_only=True)
 virtualize(os, "_exit", _halt, workers_only=True)
 virtualize(os, "abort", lambda proc: _halt(proc, -signal.SIGABRT), workers_only=True)
-virtualize(signal, "raise_signal", _deliver, workers_only=True)
+virtualize(signal, "raise_signal", _raise_signal, workers_only=True)
 virtualize(signal, "signal", _set_handler, workers_only=True)
 virtualize(signal, "getsignal", _get_handler, workers_only=True)
 for _name in ("kill", "killpg"):

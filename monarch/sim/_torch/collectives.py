@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,6 +39,7 @@ class Part:
     outputs: Sequence[Tensor] = ()
     root: int | None = None
     op: Op | None = None
+    holder: Any = None  # has the data, if the tensors here only stand for another process's
 
     @property
     def op_name(self) -> str | None:

@@ -1,7 +1,7 @@
 """A `torch.distributed.ProcessGroup` whose members are simulated procs."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeAlias
 
@@ -10,9 +10,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from monarch.sim._backend import SimProc
-from monarch.sim._torch import meeting
+from monarch.sim._channel import Far
+from monarch.sim._torch import far_parts, meeting
 from monarch.sim._torch.collectives import Op, Part
-from monarch.sim._torch.work import AllOf, SimWork
+from monarch.sim._torch.work import AllOf, FarWork, SimWork
 
 Tensors: TypeAlias = Tensor | Sequence[Tensor]
 
@@ -139,7 +140,7 @@ class SimGroup(dist.ProcessGroup):  # type: ignore[misc]
     def shutdown(self) -> None:
         """Collectives that nobody has waited for still complete, since the others may need them."""
         for work in list(self.member.unfinished):
-            if work.part.kind not in ("send", "recv"):
+            if work.kind not in ("send", "recv"):
                 with contextlib.suppress(dist.DistBackendError):
                     work.wait()
         self.member.leave("destroyed the group")
@@ -163,12 +164,17 @@ class SimGroup(dist.ProcessGroup):  # type: ignore[misc]
         return f"<rank {self.rank()} of {self.size()} in simulated {self.member.meeting.label}>"
 
     def _post(self, part: Part) -> SimWork:
-        return self._begun(self.member.meeting.collective(self.member, part))
+        return self._begin(self.member.meeting.collective, part)
 
     def _transfer(self, part: Part, peer: int | None, tag: int) -> SimWork:
-        return self._begun(self.member.meeting.transfer(self.member, part, peer, tag))
+        return self._begin(self.member.meeting.transfer, part, peer, tag)
 
-    def _begun(self, work: SimWork) -> SimWork:
+    def _begin(self, post: Callable[..., SimWork], part: Part, *details: object) -> SimWork:
+        if isinstance(self.member, Far):
+            far = post(self.member, far_parts.Outline(part), *details)
+            work: SimWork = FarWork(self.member, part, far)
+        else:
+            work = post(self.member, part, *details)
         if self._coalesced is not None:
             self._coalesced.append(work)
         return work

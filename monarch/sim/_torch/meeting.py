@@ -16,8 +16,9 @@ from typing import Final
 import torch.distributed as dist
 
 from monarch.sim._backend import SimProc
+from monarch.sim._channel import Stays, in_controllers_process
 from monarch.sim._scheduler import nanoseconds
-from monarch.sim._torch import collectives, fake_collectives, thread_state
+from monarch.sim._torch import collectives, far_parts, thread_state
 from monarch.sim._torch.collectives import Part
 from monarch.sim._torch.work import SimWork, Waiters
 
@@ -25,7 +26,7 @@ _RANKS_SHOWN_MAX: Final = 8
 _serials = itertools.count()
 
 
-class Member:
+class Member(Stays):
     def __init__(self, meeting: "Meeting", proc: SimProc, rank: int) -> None:
         self.meeting = meeting
         self.proc = proc
@@ -34,7 +35,6 @@ class Member:
         self.gone: str | None = None  # what it did, such as "died"
         self.numbers = itertools.count()
         self.unfinished: dict[SimWork, None] = {}
-        self.unwaited: set[object] = set()  # only to keep them alive
         self.waiters = Waiters(proc)
         self._die = partial(self.leave, "died")
         proc.on_death[self._die] = None
@@ -51,7 +51,7 @@ class Member:
         return f"cannot complete {work.part} on {self.meeting.label}: this rank {self.gone}"
 
 
-class Exchange:
+class Exchange(Stays):
     """One collective, or one send with its recv."""
 
     def __init__(self, meeting: "Meeting", ranks: Sequence[int], swimlane: object) -> None:
@@ -78,7 +78,7 @@ class Exchange:
         return "; ".join(said) or ("it is under way" if len(works) > 1 else "nobody else is there")
 
 
-class Meeting:
+class Meeting(Stays):
     def __init__(self, proc: SimProc, label: str, size: int) -> None:
         self.label = label
         self.serial = str(next(_serials))
@@ -204,7 +204,7 @@ class Meeting:
         elif exchange.due and self._all_reachable(work.member for work in exchange.works):
             try:
                 with thread_state.bare():
-                    fake_collectives.carry_out([work.part for work in exchange.works])
+                    far_parts.carry_out([work.part for work in exchange.works])
             except (RuntimeError, TypeError) as error:
                 self._close(exchange, f"{exchange.works[0].part.kind} on {self.label}: {error}")
             else:
@@ -243,6 +243,7 @@ class Meeting:
             self._world.fabric.watches.pop(self, None)
 
 
+@in_controllers_process
 def join(
     proc: SimProc, name: str, rank: int, size: int, label: str, *, whole: bool = False
 ) -> Member:

@@ -7,20 +7,36 @@ from typing import Any
 import torch.distributed as dist
 
 from monarch.sim._backend import SimProc
+from monarch.sim._channel import Stays, in_controllers_process
 from monarch.sim._stand_ins.process import host_named
 from monarch.sim._torch.work import STORE_TIMEOUT, Waiters, refuse_to_wait_under_cpp
 from monarch.sim._world import World
 
 
-class Server:
+class Server(Stays):
     def __init__(self, proc: SimProc) -> None:
         self.proc = proc
-        self.values: dict[str, bytes] = {}
+        self._values: dict[str, bytes] = {}
         self.clients = 0
         self.in_use = True  # until its default group is destroyed
 
+    def get(self, key: str, default: bytes = b"") -> bytes:
+        return self._values.get(key, default)
 
-class Servers:
+    def put(self, key: str, value: bytes) -> None:
+        self._values[key] = value
+
+    def delete(self, key: str) -> bool:
+        return self._values.pop(key, None) is not None
+
+    def has(self, keys: Sequence[str]) -> bool:
+        return all(key in self._values for key in keys)
+
+    def count(self) -> int:
+        return len(self._values)
+
+
+class Servers(Stays):
     def __init__(self, world: World) -> None:
         self.by_port: dict[int, list[Server]] = {}
         self.waiting: dict[Waiters, Callable[[], bool]] = {}
@@ -30,6 +46,15 @@ class Servers:
         for waiters, is_over in list(self.waiting.items()):
             if is_over():
                 waiters.wake()
+
+    def wake_when(self, waiters: Waiters, is_over: Callable[[], bool] | None) -> None:
+        if is_over is None:
+            del self.waiting[waiters]
+        else:
+            self.waiting[waiters] = is_over
+
+    def free_port(self) -> int:
+        return max([*self.by_port, 40_000]) + 1
 
     def serve(self, proc: SimProc, port: int, multi_tenant: bool) -> Server:
         servers = self.by_port[port] = [s for s in self.by_port.get(port, []) if not s.proc.dead]
@@ -55,6 +80,12 @@ class Servers:
         return next(iter(there if named else there or live[::-1]), None)
 
 
+@in_controllers_process
+def _servers_of(proc: SimProc) -> Servers:
+    proc.world.stores = proc.world.stores or Servers(proc.world)
+    return proc.world.stores
+
+
 class SimStore(dist.Store):  # type: ignore[misc]
     is_for_init = False
     _is_connected = False
@@ -74,10 +105,10 @@ class SimStore(dist.Store):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         self.set_timeout(timeout)
-        world, self._proc = proc.world, proc
-        servers = self._servers = world.stores = world.stores or Servers(world)
+        self._proc = proc
+        servers = self._servers = _servers_of(proc)
         if is_master and not port:
-            port = max([*servers.by_port, 40_000]) + 1
+            port = servers.free_port()
         self.host, self.port = host_name, port
         if is_master:
             self.server = servers.serve(proc, port, multi_tenant)
@@ -103,7 +134,7 @@ class SimStore(dist.Store):  # type: ignore[misc]
 
     def get(self, key: str) -> bytes:
         self.wait([key])
-        return self.server.values[key]
+        return self.server.get(key)
 
     def add(self, key: str, amount: int) -> int:
         total = int(self._reach().get(key, b"0")) + amount
@@ -120,20 +151,19 @@ class SimStore(dist.Store):  # type: ignore[misc]
         return values.get(key, _bytes(expected))
 
     def delete_key(self, key: str) -> bool:
-        return self._reach().pop(key, None) is not None
+        return self._reach().delete(key)
 
     def check(self, keys: Sequence[str]) -> bool:
-        return self._reach().keys() >= set(keys)
+        return self._reach().has(list(keys))
 
     def num_keys(self) -> int:
-        return len(self._reach())
+        return self._reach().count()
 
     def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
-        wanted = set(keys)
-        self._reach(lambda: self.server.values.keys() >= wanted, f"keys {keys} in a store", timeout)
+        self._reach(lambda: self.server.has(list(keys)), f"keys {keys} in a store", timeout)
 
     def _put(self, key: str, value: str | bytes) -> None:
-        self.server.values[key] = _bytes(value)
+        self.server.put(key, _bytes(value))
         self._servers.review()
 
     def _reach(
@@ -141,7 +171,7 @@ class SimStore(dist.Store):  # type: ignore[misc]
         until: Callable[[], bool] = lambda: True,
         reason: object = "the store to answer",
         timeout: timedelta | None = None,
-    ) -> dict[str, bytes]:
+    ) -> Server:
         proc, owner = self._proc, self.server.proc
         passes = proc.world.fabric.passes
 
@@ -156,7 +186,7 @@ class SimStore(dist.Store):  # type: ignore[misc]
             refuse_to_wait_under_cpp(reason)
         if owner.dead:
             raise dist.DistNetworkError(f"Connection reset by peer: the store's {owner.name} died")
-        return self.server.values
+        return self.server
 
     def _wait(
         self,
@@ -166,12 +196,12 @@ class SimStore(dist.Store):  # type: ignore[misc]
         timeout: timedelta | None = None,
     ) -> None:
         waiters, timeout = Waiters(self._proc), timeout or self.timeout
-        self._servers.waiting[waiters] = until
+        self._servers.wake_when(waiters, until)
         try:
             if not waiters.wait(until, timeout, reason):
                 raise error(f"Timed out after {timeout.total_seconds():g} s waiting for {reason}")
         finally:
-            del self._servers.waiting[waiters]
+            self._servers.wake_when(waiters, None)
 
 
 class _Joiners:

@@ -10,6 +10,7 @@ from torch.distributed import constants
 
 from monarch.faults import calls
 from monarch.sim._backend import SimDoorbell, SimProc
+from monarch.sim._channel import Stays, runs_at_caller
 from monarch.sim._scheduler import nanoseconds
 from monarch.sim._torch.collectives import Part
 
@@ -33,7 +34,7 @@ def refuse_to_wait_under_cpp(reason: object) -> NoReturn:
     )
 
 
-class Waiters:
+class Waiters(Stays):
     def __init__(self, proc: SimProc) -> None:
         self._proc = proc
         self._bells: dict[SimDoorbell, None] = {}
@@ -42,6 +43,13 @@ class Waiters:
         for bell in self._bells:
             bell.ring()
 
+    def listen(self, bell: SimDoorbell, listens: bool) -> None:
+        if listens:
+            self._bells[bell] = None
+        else:
+            del self._bells[bell]
+
+    @runs_at_caller
     def wait(self, until: Callable[[], bool], timeout: timedelta | None, reason: object) -> bool:
         """False if the time ran out. It is one pause of the call, however long it takes."""
         calls.pause()
@@ -52,16 +60,16 @@ class Waiters:
         if timeout:
             timer = scheduler.timer(nanoseconds(timeout.total_seconds()), self._proc, bell.ring)
             if timeout in _DEFAULT_TIMEOUTS:
-                scheduler.backstops.add(timer)
-        self._bells[bell] = None
+                scheduler.set_backstop(timer, True)
+        self.listen(bell, True)
         try:
             while not until() and (timer is None or timer.action is not None):
                 bell.block(None, reason)
         finally:
-            del self._bells[bell]
+            self.listen(bell, False)
             if timer is not None:
                 timer.cancel()
-                scheduler.backstops.discard(timer)
+                scheduler.set_backstop(timer, False)
         return until()
 
 
@@ -69,8 +77,8 @@ class _Work(dist.Work):  # type: ignore[misc]
     def __init__(self, member: "Member") -> None:
         super().__init__()
         self.member = member
-        if not _TORCH_KEEPS_WORKS:
-            member.unwaited.add(self)
+        if not _TORCH_KEEPS_WORKS and member.proc.process is None:
+            member.proc.unwaited.add(self)
 
     def get_future(self) -> Any:
         """It is complete, since torch's own wait for a future would block the whole simulation."""
@@ -80,10 +88,11 @@ class _Work(dist.Work):  # type: ignore[misc]
         return future
 
 
-class SimWork(_Work):
+class SimWork(_Work, Stays):
     def __init__(self, member: "Member", part: Part) -> None:
         super().__init__(member)
         self.part = part
+        self.kind = part.kind
         self.exchange: Exchange | None = None  # until it ends
         self.source = -1
         self.timeout = member.timeout  # a later change of the group's does not reach it
@@ -94,9 +103,10 @@ class SimWork(_Work):
         self.member.unfinished.pop(self, None)
         self.member.waiters.wake()
 
+    @runs_at_caller
     def wait(self, timeout: timedelta | None = None) -> bool:
         member = self.member
-        member.unwaited.discard(self)
+        member.proc.unwaited.discard(self)
         if timeout == _NO_TIMEOUT and member.proc.on_greenlets:  # which is how C++ calls this
             refuse_to_wait_under_cpp(self)
         timeout = timeout or self.timeout
@@ -107,6 +117,7 @@ class SimWork(_Work):
             raise self._error
         return True
 
+    @runs_at_caller
     def is_completed(self) -> bool:
         if self.exchange is not None:  # or a polling loop would stop time
             self.member.proc.sleep(_POLL_S, self)
@@ -137,13 +148,36 @@ class SimWork(_Work):
             return place if self.exchange is None else f"{place}: {self.exchange.obstacles(self)}"
 
 
+class FarWork(SimWork):
+    """An isolated proc's handle, for a `SimWork` that is in the controller's process."""
+
+    def __init__(self, member: "Member", part: Part, far: SimWork) -> None:
+        _Work.__init__(self, member)
+        self.part = part
+        self._far = far
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._far, name)
+
+    @property
+    def timeout(self) -> timedelta | None:
+        return self._far.timeout
+
+    @timeout.setter
+    def timeout(self, timeout: timedelta | None) -> None:
+        self._far.timeout = timeout
+
+    def __str__(self) -> str:
+        return str(self._far)
+
+
 class AllOf(_Work):
     def __init__(self, member: "Member", works: list[SimWork]) -> None:
         super().__init__(member)
         self._works = works
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self.member.unwaited.discard(self)
+        self.member.proc.unwaited.discard(self)
         return all(work.wait(timeout) for work in self._works)
 
     def is_completed(self) -> bool:
