@@ -35,6 +35,7 @@ class LocalWorld:
         self.carriers: dict[Carrier, Callable[[], None]] = {}  # with the event that resumes each
         self.threads: dict[threading.Thread, None] = {}  # that its procs started, while they run
         self.rung_from_outside: deque[SimDoorbell] = deque()
+        self.has_read_fake_data = False
         self._has_greenlets = False
 
     def start_carrier(self, proc: SimProc, name: str, body: Callable[[], None]) -> None:

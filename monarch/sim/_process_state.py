@@ -77,7 +77,9 @@ class ProcessState:
 
 REAL = ProcessState(0)
 _active = REAL
-owns_process = False  # a proc has this process to itself, so C code may see its variables too
+# Where a proc has this process to itself, C code sees its variables too. These are those that its
+# program has set.
+exported: set[str] | None = None
 
 
 def activate(state: ProcessState) -> ProcessState:

@@ -25,6 +25,11 @@ def users_stack_level() -> int:
     return paths.index(path) + 1 if (path := _first_of_users(paths)) else 1
 
 
+def users_line() -> tuple[str, int]:
+    frame = sys._getframe(users_stack_level() - 1)
+    return frame.f_code.co_filename, frame.f_lineno
+
+
 def _first_of_users(paths: list[str]) -> str | None:
     """torch's own lines say little about where a program is."""
     users = [path for path in paths if author_of(path).is_program]

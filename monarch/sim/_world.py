@@ -4,6 +4,7 @@ import gc
 import itertools
 import math
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Final, NoReturn
@@ -73,7 +74,7 @@ class World(LocalWorld, Stays):
         self.link_time: Callable[[float, int, bool], float] = self.fabric.link_time
         self.forming_groups: dict[str, Meeting] = {}
         self.stores: Servers | None = None
-        self.has_read_fake_data = False
+        self._warnings: set[str] = set()
         self.folder = Folder()
         self.effects = SimEffects(self)
         self.serials = itertools.count()
@@ -112,10 +113,8 @@ class World(LocalWorld, Stays):
         return self.hosts[address.partition(":")[0]]
 
     def wants_greenlets(self, spec: LaunchSpec) -> bool:
-        if self.isolates:
-            return False
         if self._carrier == "auto":
-            return math.prod(spec["sizes"]) > THREAD_CARRIER_PROCS_MAX
+            return not self.isolates and math.prod(spec["sizes"]) > THREAD_CARRIER_PROCS_MAX
         return self._carrier == "greenlet"
 
     @property
@@ -209,6 +208,12 @@ class World(LocalWorld, Stays):
             finally:
                 _process_state.activate(state)
             raise self.interrupts.pop(0)
+
+    def warn(self, text: str, path: str, line: int) -> None:
+        """Once in a run, and in the controller's process, where a test can catch it."""
+        if text not in self._warnings:
+            self._warnings.add(text)
+            warnings.warn_explicit(text, UserWarning, path, line)
 
     def rescued(self) -> bool:
         """Whether the controller's last resort, before a wait fails, set something going."""

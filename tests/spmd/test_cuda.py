@@ -180,7 +180,7 @@ def test_a_procs_other_actors_see_its_gpu_too():
         each(reader, int)
         each(maker, lambda: setattr(Rank, "shared", torch.ones(1).cuda()))
         assert each(reader, lambda: Rank.shared.device) == [CUDA]
-        del Rank.shared
+        each(reader, lambda: delattr(Rank, "shared"))
 
 
 def test_fake_tensors_of_any_size_travel_and_warn_once():

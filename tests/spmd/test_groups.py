@@ -279,7 +279,7 @@ def test_a_group_of_our_own_needs_no_default_group_and_heeds_link_time(device):
         dist.all_reduce(half, dist.ReduceOp.AVG, group=group)
         return None if half.is_meta else half.tolist(), time.monotonic() - started
 
-    with Simulation():
+    with Simulation(isolation="none"):  # the ranks reach into the world
         results = each(start(gpus=2), use)
     assert results == [(None if device == "meta" else [3, 3], pytest.approx(24.4, abs=0.01))] * 2
 

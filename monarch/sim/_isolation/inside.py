@@ -47,6 +47,8 @@ class _ToController(Channel):
 
 
 _channel: _ToController
+_imports = preloading.Imports()
+_first_variables: dict[str, str] = {}
 
 
 class WorldView(LocalWorld):
@@ -103,6 +105,7 @@ class IsolatedProc(SimProc):
         self.id, self.name, self.pid, _ = facts
         self._set_up(world, host)
         self.channel = _channel
+        self.on_greenlets = node.on_greenlets
         self._node = node
         for name in _DONE_BY_ITS_NODE:
             setattr(self, name, getattr(node, name))
@@ -147,8 +150,9 @@ class _Output(io.RawIOBase):
         return len(data)
 
 
-def forward_output() -> None:
-    """In the template, before any library can keep the streams that it had."""
+def prepare_template() -> None:
+    """Before any library can keep the streams that it had, or set a variable."""
+    _first_variables.update(os.environ)
     for stream in STREAMS:
         file = io.TextIOWrapper(_Output(stream), "utf-8", "backslashreplace", write_through=True)
         setattr(sys, stream, file)
@@ -186,9 +190,11 @@ def boot(
     _channel.proc = proc
     _channel.hear(_channel.last_news)
     open_worlds[:] = [world]
-    proc.configure(facts[-1], spec, options)
+    set_by_libraries = dict(os.environ.items() - _first_variables.items())
+    proc.configure(facts[-1], {**spec, "env": set_by_libraries | spec["env"]}, options)
     _process_state.activate(proc.state)
-    _process_state.owns_process = True
+    _process_state.exported = set()
+    sys.meta_path.insert(0, _imports)
     for name in _process_state.real_variables().keys() - os.environ.keys():
         _real_unsetenv(name)
     for name, value in os.environ.items():
@@ -212,4 +218,4 @@ def end(has_exited: bool) -> object:
         for file in [it for it in gc.get_objects() if issubclass(type(it), io.IOBase)]:
             with contextlib.suppress(Exception):
                 file.flush()
-    return preloading.imported_libraries(), dict(os.environ)
+    return _imports.of_libraries(), _process_state.exported

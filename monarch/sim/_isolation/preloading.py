@@ -4,39 +4,48 @@ A library may read a variable such as `RANK` as it loads, or start a thread, whi
 lack. Each proc must then import it for itself, along with every module that imports it.
 """
 
-import contextlib
 import importlib
+import importlib.abc
 import os
 import sys
 import threading
 import traceback
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 from monarch.runtime.util import Author, author_of
 
 
-def imported_libraries() -> list[str]:
-    """In the order in which they were loaded."""
-    specs = (
-        (name, getattr(module, "__dict__", {}).get("__spec__"))
-        for name, module in list(sys.modules.items())
-    )
-    return [
-        name
-        for name, spec in specs
-        if spec and spec.name == name and spec.has_location and not name.endswith("__main__")
-        if author_of(spec.origin) in (Author.LIBRARY, Author.FEATURE)
-    ]
+class Imports(importlib.abc.MetaPathFinder):
+    """Notes the order in which a proc's imports begin, since circular ones work in no other."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, None] = {}
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> None:
+        self._names[name] = None
+
+    def of_libraries(self) -> list[str]:
+        specs = ((it, getattr(sys.modules.get(it), "__spec__", None)) for it in list(self._names))
+        return [
+            name
+            for name, spec in specs
+            if spec and spec.name == name and spec.has_location
+            if author_of(spec.origin) in (Author.LIBRARY, Author.FEATURE)
+        ]
 
 
-def preload(
-    modules: Iterable[str], varying: Collection[str]
-) -> tuple[set[str], dict[str, str | None]]:
-    """Gives the modules that are unfit, and the variables that were read, with their values."""
+class Preloaded(NamedTuple):
+    unfit: set[str]  # modules
+    read: dict[
+        str, set[str | None]
+    ]  # variables, with the values that would have made no difference
+
+
+def preload(modules: Iterable[str], varying: Collection[str]) -> Preloaded:
     unfit: set[str] = set()
-    read: dict[str, str | None] = {}
+    read: dict[str, set[str | None]] = {}
     environ: Any = os.environ
     start = threading.Thread.start
 
@@ -47,7 +56,9 @@ def preload(
     class Watched(dict[bytes, bytes]):
         def __getitem__(self, key: bytes) -> bytes:
             value = self.get(key)
-            read.setdefault(name := os.fsdecode(key), None if value is None else os.fsdecode(value))
+            read.setdefault(
+                name := os.fsdecode(key), {None if value is None else os.fsdecode(value)}
+            )
             if name in varying:
                 note_unfit()
             return super().__getitem__(key)
@@ -56,11 +67,19 @@ def preload(
         note_unfit()
         start(thread)
 
+    variables, watched = environ._data, Watched(environ._data)
     with (
-        mock.patch.object(environ, "_data", Watched(environ._data)),
+        mock.patch.object(environ, "_data", watched),
         mock.patch.object(threading.Thread, "start", start_thread),
     ):
         for name in modules:
-            with contextlib.suppress(Exception):  # the proc will meet that error for itself
+            try:
                 importlib.import_module(name)
-    return unfit - {"__main__"}, read
+            except ModuleNotFoundError as error:
+                unfit.update([name] * (error.name != name))  # else it has just left the path
+            except Exception:  # which may have left a package half made
+                unfit.add(name)
+    variables.update(watched)
+    for name, values in read.items():
+        values.add(os.environ.get(name))  # a library may have set it
+    return Preloaded(unfit - {"__main__"}, read)

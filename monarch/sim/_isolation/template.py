@@ -34,7 +34,7 @@ class Template:
 
     def __init__(self) -> None:
         self.modules: set[str] = set()
-        self.read: dict[str, str | None] = {}  # the variables that those read as they loaded
+        self.read: dict[str, set[str | None]] = {}  # as in `Preloaded`
         standard_streams.plug()
         self._socket, theirs = socket.socketpair()
         self._requests = Connection(os.dup(self._socket.fileno()))
@@ -50,7 +50,7 @@ class Template:
     def preload(self, modules: list[str]) -> set[str]:
         """If it gives any unfit modules, it is spoiled."""
         self.modules.update(modules)
-        unfit, read = self._ask(_PRELOAD, modules, _varying | _set_by_procs)
+        unfit, read = self._ask(_PRELOAD, modules, _varying, list(map(str, sys.path)))
         self.read = read | self.read
         return unfit  # type: ignore[no-any-return]
 
@@ -90,7 +90,7 @@ _current: Template | None = None
 _wanted: dict[str, None] = {}
 _unfit: set[str] = set()
 _varying = set(_RANK_VARIABLES)
-_set_by_procs: set[str] = set()  # perhaps before an import, as a script sets HF_HUB_OFFLINE
+_renewed_for: set[str] = set()  # variables of the controller's that have changed once
 _has_news = True
 
 
@@ -110,24 +110,22 @@ def fork(channel: socket.socket, variables: Mapping[str, str]) -> tuple[Template
     return _current, _current.fork(channel)
 
 
-def learn(modules: list[str], variables: Mapping[str, str]) -> None:
-    """What a proc had imported by its end, and its variables then."""
+def learn(modules: list[str], variables: set[str]) -> None:
+    """What a proc imported, and the variables that it set, perhaps for a library to read then."""
     global _has_news
+    _varying.update(variables)
     if not _wanted.keys() >= set(modules):
         _wanted.update(dict.fromkeys(modules))
         _has_news = True
-    started_with = _process_state.real_variables()
-    _set_by_procs.update(
-        name for name, value in variables.items() if started_with.get(name) != value
-    )
 
 
 def _note_variables(variables: Mapping[str, str]) -> None:
+    """Drops the template if its libraries would have loaded otherwise with those."""
     global _current
     read = {} if _current is None else _current.read
-    differing = {name for name, value in read.items() if variables.get(name) != value}
-    if not differing <= _varying:
-        _varying.update(differing)
+    for name in [name for name, values in read.items() if variables.get(name) not in values]:
+        is_ours = variables.get(name) == _process_state.real_variable(name)
+        (_renewed_for if is_ours and name not in _renewed_for else _varying).add(name)
         _current = None
 
 
@@ -158,13 +156,14 @@ def main(descriptor: int) -> None:
     with open(os.devnull, "r+") as nothing:
         for standard in range(3):  # or it would hold the controller's pipes open
             os.dup2(nothing.fileno(), standard)
-    inside.forward_output()
+    inside.prepare_template()
     _patching.open_world(LocalWorld())  # type: ignore[arg-type]
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             kind, *fields = requests.recv()
             if kind == _PRELOAD:
-                requests.send(preloading.preload(*fields))
+                *wanted, sys.path[:] = fields
+                requests.send(preloading.preload(*wanted))
                 gc.freeze()
             elif kind == _END:
                 forks.remove(*fields)

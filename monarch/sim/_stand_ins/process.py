@@ -116,7 +116,10 @@ def _register_environment_writer(name: str) -> None:
 
     @functools.wraps(original)
     def stand_in(*args: Any) -> None:
-        if _process_state.owns_process or not _process_state.has_own_environment():
+        exported = _process_state.exported
+        if exported is not None and not is_importing_library():
+            exported.add(os.fsdecode(args[0]))
+        if exported is not None or not _process_state.has_own_environment():
             original(*args)
 
     register(os, name, original, stand_in)

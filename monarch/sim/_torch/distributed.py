@@ -23,8 +23,13 @@ from monarch.sim._torch.groups import SimGroup
 from monarch.sim._torch.stand_ins import note_missing, replace, replace_class
 from monarch.sim._torch.stores import SimStore
 from monarch.sim._torch.work import NCCL_TIMEOUT, SimWork
+from monarch.sim._waits import users_line
 
 c10d: Any = distributed_c10d
+_KEEP_A_RANK: Final = (
+    *("accelerate", "deepspeed", "lightning", "lightning_fabric", "pytorch_lightning"),
+    *("megatron", "torchtitan"),
+)
 _TABLES: Final = (
     "_pg_map",
     "_pg_names",
@@ -168,6 +173,8 @@ def _new_group(
         raise ValueError(f"device_id {device_id} is out of range: this proc sees {count} GPUs")
     config = "cpu:gloo,cuda:nccl" if backend == "undefined" else _config(backend)
     own = proc.world.overlay(OwnGlobals)
+    if size > 1 and proc.channel is None:
+        _warn_of_shared_ranks(proc)
     if pg_tag and (existing := c10d._find_pg_by_ranks_and_tag(pg_tag, ranks)):
         return existing, c10d._world.pg_map[existing][1]
     if ranks and dist.get_rank() not in ranks:
@@ -196,6 +203,15 @@ def _new_group(
     prefixed = dist.PrefixStore(f"{name}/", store)
     _record(group, name, backend, config, prefixed, pg_tag)
     return group, prefixed
+
+
+def _warn_of_shared_ranks(proc: SimProc) -> None:
+    if library := next((name for name in _KEEP_A_RANK if name in sys.modules), None):
+        proc.world.warn(
+            f"{library} keeps its rank in a global, which all the procs of this simulation share."
+            ' Give each a process with Simulation(isolation="process"), or --isolation process',
+            *users_line(),
+        )
 
 
 def _config(backend: str) -> str:

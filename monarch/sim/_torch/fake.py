@@ -1,7 +1,6 @@
 """What fake tensors need beyond `meta` ones: they can be read, and mix with the CPU's."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Final
 
@@ -12,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from monarch.sim._torch import blanks, known
-from monarch.sim._waits import users_stack_level
+from monarch.sim._waits import users_line
 
 if TYPE_CHECKING:
     from monarch.sim._world import World
@@ -41,10 +40,10 @@ def reading_zeros(world: "World") -> Iterator[None]:
 def warn_of_zeros(world: "World") -> None:
     if not world.has_read_fake_data:
         world.has_read_fake_data = True
-        warnings.warn(
+        world.warn(
             'a cuda tensor was read, but with tensors="fake" they read as zeros, unless they are'
             " small and come only from values that the program gave",
-            stacklevel=users_stack_level(),
+            *users_line(),
         )
 
 

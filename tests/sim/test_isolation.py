@@ -1,0 +1,193 @@
+"""What a process for each proc changes, and what it must not.
+
+`make test-long` also runs the contract suite and the SPMD tests in this mode.
+"""
+
+import ctypes
+import os
+import sys
+import threading
+import time
+
+import pytest
+from lifecycle.actors import Worker
+from lifecycle.support import kill, lost, running, values
+
+from monarch.actor import ActorError, proc_mesh
+from monarch.sim import (
+    Counterexample,
+    Crash,
+    Deadlock,
+    Disconnect,
+    Hang,
+    HostLoss,
+    InCall,
+    Partition,
+    Raise,
+    Simulation,
+    Slow,
+    explore,
+)
+
+SEEN = []
+
+
+def remember(value):
+    SEEN.append(value)
+    return SEEN
+
+
+def real_pid():
+    return ctypes.CDLL(None).getpid()
+
+
+@pytest.fixture
+def sim():
+    with Simulation(isolation="process") as sim:
+        yield sim
+
+
+def test_module_state_is_private_and_gone_after_a_crash(sim):
+    workers = proc_mesh(gpus=2).spawn("workers", Worker)
+    assert values(workers.run, lambda: remember(os.environ["LOCAL_RANK"])) == [["0"], ["1"]]
+    kill(workers.slice(gpus=0))
+    assert values(workers.replace_failed().get().run, remember, "x") == [["x"], ["1", "x"]]
+    assert SEEN == []
+
+
+def test_a_real_crash_is_that_procs_death(sim):
+    workers = proc_mesh(gpus=2).spawn("workers", Worker)
+    assert lost(workers.slice(gpus=0).run.call_one(lambda: ctypes.CDLL(None).abort())).signal == 6
+    assert values(workers.slice(gpus=1).bump) == [1]
+
+
+def test_no_process_outlasts_its_proc_or_the_run():
+    with Simulation(isolation="process"):
+        workers = proc_mesh(gpus=2).spawn("workers", Worker)
+        pids = values(workers.run, real_pid)
+        kill(workers.slice(gpus=0))
+        assert list(map(running, pids)) == [False, True]
+    assert not any(map(running, pids))
+
+
+def test_a_clean_exit_flushes_files_and_a_crash_does_not(sim, capsys):
+    def write(folder):
+        remember(file := open(folder / os.environ["LOCAL_RANK"], "w"))  # noqa: SIM115
+        file.write("unflushed")
+        print("written")
+
+    procs = proc_mesh(gpus=2)
+    workers = procs.spawn("workers", Worker)
+    values(workers.run, write, sim.tmp_path)
+    kill(workers.slice(gpus=0))
+    procs.stop().get()
+    assert [(sim.tmp_path / name).read_text() for name in "01"] == ["", "unflushed"]
+    assert capsys.readouterr().out == "written\n" * 2
+
+
+def step(peer):
+    thread = threading.Timer(1, lambda: peer.bump.call().exception())
+    thread.start()
+    time.sleep(2)
+    thread.join()
+
+
+def program():
+    procs = proc_mesh(hosts=2, gpus=1)
+    workers, peers = procs.spawn("workers", Worker), procs.spawn("peers", Worker)
+    return [type(workers.run.call(step, peers).exception()) for _ in range(3)]
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        Crash({"hosts": 1}, at=InCall("run", 2, after=1)),
+        HostLoss({"hosts": 1}, at=3),
+        Hang({"hosts": 0}, at=1, duration=5),
+        Partition({"hosts": 1}, at=1, duration=5),
+        Disconnect({"hosts": 1}, at=1),
+        Slow({"hosts": 0}, at=1, factor=3),
+        Raise({"hosts": 0}, at=1),
+    ],
+    ids=lambda fault: type(fault).__name__,
+)
+def test_a_run_is_event_for_event_what_it_is_in_one_process(fault):
+    runs = []
+    for isolation in ("none", "process"):
+        sim = Simulation(seed=3, faults=[fault], isolation=isolation)
+        runs.append((sim.run(program), sim.fired, sim.now, sim.trace.digest()))
+    assert runs[0] == runs[1]
+    assert len(runs[0][1]) == 1
+
+
+def test_an_injected_error_is_of_the_class_that_the_actor_knows():
+    class Full(Exception):
+        pass
+
+    sim = Simulation(faults=[Raise({"gpus": 0}, error=Full())], isolation="process")
+    with sim, pytest.raises(ActorError) as caught:
+        values(proc_mesh(gpus=1).spawn("worker", Worker).bump)
+    assert type(caught.value.exception) is Full
+
+
+def test_a_deadlock_and_a_frozen_procs_status_show_its_lines(sim):
+    procs = proc_mesh(gpus=1)
+    stuck = procs.spawn("worker", Worker).run.call_one(lambda: threading.Event().wait())
+    with pytest.raises(Deadlock, match=rf"waits for Event.wait\(\), at {__file__}"):
+        stuck.get()
+    sim.pause(procs)
+    assert "threading.Event().wait()" in str(procs.status(stacks=True).get())
+    sim.resume(procs)
+
+
+def count_in_a_global():
+    worker = proc_mesh(gpus=1).spawn("worker", Worker)
+    while True:
+        if worker.run.call_one(remember, 1).exception():
+            worker = worker.replace_failed().get()
+            assert len(worker.run.call_one(remember, 1).get()) > 1, "the count was lost"
+        if time.monotonic() > 2:
+            return
+        time.sleep(1)
+
+
+def test_a_search_finds_what_a_shared_process_hides():
+    with pytest.raises(Counterexample) as caught:
+        explore(count_in_a_global, runs=20, kinds=[Crash], isolation="process")
+    assert "isolation='process'" in caught.value.command
+
+
+def test_libraries_are_imported_once_unless_they_read_a_rank(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    header = "import ctypes, os\nLOADED_BY = ctypes.CDLL(None).getpid()\n"
+    (folder / "plain_library.py").write_text(header)
+    (folder / "ranked_library.py").write_text(f"{header}RANK = os.environ.get('RANK')")
+    (folder / "dependent_library.py").write_text(f"{header}from ranked_library import RANK")
+    monkeypatch.syspath_prepend(folder)
+
+    def load():
+        os.environ["RANK"] = os.environ["LOCAL_RANK"]
+        import dependent_library
+        import plain_library
+
+        return real_pid() == plain_library.LOADED_BY, dependent_library.RANK
+
+    for is_cold in (True, False, False):
+        with Simulation(isolation="process"):
+            workers = proc_mesh(gpus=2).spawn("workers", Worker)
+            assert values(workers.run, load) == [(is_cold, "0"), (is_cold, "1")]
+    assert "plain_library" not in sys.modules
+
+
+def test_one_process_warns_of_a_library_that_keeps_a_rank(monkeypatch):
+    from spmd.support import start
+
+    monkeypatch.setitem(sys.modules, "accelerate", type(sys)("accelerate"))
+    with Simulation(), pytest.warns(UserWarning, match='accelerate .*isolation="process"') as said:
+        start("gloo", gpus=2)
+    assert len(said) == 1
+
+
+def test_an_unknown_isolation_is_refused():
+    with pytest.raises(ValueError, match='"none" or "process"'):
+        Simulation(isolation="container")
