@@ -16,7 +16,8 @@ test: $(INSTALLED)
 test-long: $(INSTALLED)
 	$(BIN)/python -m pytest -m long --numprocesses=2 $(BY_FILE) $(ARGS)
 	$(BIN)/python -m pytest -m "not long" --isolated --numprocesses=2 $(BY_FILE) $(ARGS) \
-		tests/contract tests/spmd -k "not real and not in-process"
+		tests/contract tests/spmd tests/debugger/test_simulated.py tests/sim/test_faults.py \
+		-k "not real and not in-process"
 
 # Needs root, and the Debian packages that .ci/run installs. The machine's own network is untouched.
 test-cluster: $(INSTALLED)

@@ -14,7 +14,7 @@ _REASON: Final = "a command from the debugger's console"
 
 
 def open_line(actor: Cell) -> "DirectLine | RemoteLine":
-    reception = local_reception(actor.proc.job)
+    reception = actor.proc.backend.borrow(local_reception, actor.proc.job)
     return RemoteLine(actor) if reception is None else DirectLine(actor, reception)
 
 
@@ -24,7 +24,7 @@ class DirectLine:
         self._reception = reception
 
     def prompt(self, report: Report) -> Command:
-        actor, ranks = self._actor, self._reception.ranks
+        actor = self._actor
         answer: Promise[Command] = Promise(actor.proc.backend, _REASON)
 
         def resolve(command: Command) -> None:
@@ -34,8 +34,7 @@ class DirectLine:
         _require_running(actor)
         self._reception.prompt(report, resolve)
         if not answer._ready():
-            with ranks.lock:
-                ranks.proc.mailbox.watch(actor.proc.id)
+            self._reception.watch(actor.proc.id)
         _wait(actor, answer)
         return answer.get()
 

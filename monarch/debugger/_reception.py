@@ -47,6 +47,11 @@ class Reception:
         elif is_new and not (report.relayed and self.relays) and self._is_first_of_its_kind(pause):
             self._as_controller(lambda: self.announce(pause))
 
+    def watch(self, proc: str) -> None:
+        """So that its ranks leave the list if it dies while they are parked."""
+        with self.ranks.lock:
+            self._proc.mailbox.watch(proc)
+
     def end(self, id: PauseId, last_words: str) -> None:
         self.ranks.end(id, last_words)
         if self._unasked is not None:

@@ -8,7 +8,7 @@ Its methods may be called from any thread, and never call back before they retur
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from monarch.runtime.errors import MeshFailure
 from monarch.runtime.seam.connection import Connection, Receiver
@@ -20,6 +20,8 @@ from monarch.runtime.seam.remote_memory import RemoteMemory
 from monarch.runtime.seam.threads import Threads
 from monarch.runtime.settings import Settings
 from monarch.runtime.settings import settings as process_settings
+
+T = TypeVar("T")
 
 
 class Cancellable(Protocol):
@@ -98,6 +100,13 @@ class Backend(Threads, ABC):
     def end_worker(self, host: str, on_ended: Callable[[], None]) -> None:
         """Like `end_host`, and also ends the worker that the host is on, if any."""
         self.end_host(host, on_ended)
+
+    def borrow(self, find: Callable[..., T], *args: object) -> T:
+        """The object that `find` gives where the controller's can be used without messages.
+
+        That is in this process, but for a simulated proc that has a process of its own.
+        """
+        return find(*args)
 
     def start_actor_thread(self, name: str, body: Callable[[], None]) -> None:
         self.start_thread(name, body)

@@ -114,6 +114,9 @@ class IsolatedProc(SimProc):
     def inspector(self) -> SimInspector:  # type: ignore[override]
         return _Inspector(self)
 
+    def borrow(self, find: Callable[..., Any], *args: object) -> Any:
+        return _channel.call(process.lend, find, *args)
+
     def listen(self, accept: Callable[[Connection], Receiver]) -> str:
         return self._node.listen(lambda connection: Lent(accept(connection)))  # type: ignore[no-any-return]
 

@@ -1,5 +1,6 @@
 """The controller's hold on the process of one isolated proc."""
 
+import dataclasses
 import socket
 import sys
 from collections.abc import Callable
@@ -66,11 +67,17 @@ class ProcProcess(Channel):
         return node.world.scheduler.now_ns, node.dead, node.freezes
 
     def reduce(self, obj: object) -> Any:
-        if isinstance(obj, Raise):  # its error may be of a class of the script
+        if isinstance(obj, Raise) and obj.error is not None:  # which may be of the script's class
             controller = self._node.world.controller.runtime
             assert controller is not None
-            return _load, (controller.serializer.dumps(obj),)
+            payload = controller.serializer.dumps_error(obj.error)
+            return _with_error, (dataclasses.replace(obj, error=None), payload)
         return NotImplemented
+
+
+def lend(find: Callable[..., object], *args: object) -> Lent | None:
+    found = find(*args)
+    return None if found is None else Lent(found)
 
 
 def write_output(stream: str, data: bytes, pipe: str | None) -> None:
@@ -94,5 +101,6 @@ def _end(has_exited: bool) -> object:
     return inside.end(has_exited)
 
 
-def _load(payload: Payload) -> object:
-    return the_proc().runtime.serializer.loads(payload)
+def _with_error(fault: Raise, payload: Payload) -> Raise:
+    error = the_proc().runtime.serializer.loads_error(payload).exception
+    return dataclasses.replace(fault, error=error)
