@@ -1,6 +1,7 @@
 """Threads, locks and exits mean the same in a simulated proc as in a real one."""
 
 import atexit
+import multiprocessing
 import os
 import queue
 import signal
@@ -108,7 +109,7 @@ def a_thread_is_part_of_its_proc():
 
 
 def real_processes_answer():
-    with ProcessPoolExecutor(1) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         assert list(pool.map(abs, [-1, -2])) == [1, 2]
 
 
