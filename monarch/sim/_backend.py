@@ -26,7 +26,7 @@ from monarch.runtime.seam import (
 )
 from monarch.runtime.settings import Settings
 from monarch.runtime.util import Payload
-from monarch.sim._carriers import Carrier, here
+from monarch.sim._carriers import Carrier, ThreadCarrier, here
 from monarch.sim._channel import Channel, Stays
 from monarch.sim._errors import UnhandledFailure
 from monarch.sim._event_loop import SimLoop
@@ -127,6 +127,7 @@ class SimProc(Node, Backend, Stays):
         self.threads: dict[threading.Thread, None] = {}  # the carriers that its own code started
         self.exit_handlers: list[partial[object]] = []
         self._hosts: dict[str, SimHost] = {}
+        self._has_actors = False
         self._paused = False
         self._clock_reads = (0, 0)  # at which time, and how many
 
@@ -165,7 +166,8 @@ class SimProc(Node, Backend, Stays):
         runtime = self.runtime = launched.boot(self, self.id, spec)
         self.state.script = Script(["-c"], launched.main_module(runtime), spec["cwd"])
         if bootstrap:
-            self.start_thread("bootstrap", lambda: launched.run_bootstrap(runtime, bootstrap))
+            run = partial(launched.run_bootstrap, runtime, bootstrap)
+            self.start_thread("bootstrap", _as_main(run))
         else:
             runtime.become_ready()
 
@@ -187,6 +189,10 @@ class SimProc(Node, Backend, Stays):
             body()
 
         self.world.start_carrier(self, name, in_this_proc)
+
+    def start_actor_thread(self, name: str, body: Callable[[], None]) -> None:
+        is_first, self._has_actors = not self._has_actors, True
+        self.start_thread(name, _as_main(body) if is_first and not self.is_controller else body)
 
     def new_event_loop(self) -> asyncio.AbstractEventLoop:
         return SimLoop(self)
@@ -330,6 +336,17 @@ class SimProc(Node, Backend, Stays):
         self.on_exit(returncode)
         if self.process is not None:
             self.process.end()
+
+
+def _as_main(body: Callable[[], None]) -> Callable[[], None]:
+    """A real proc runs it on its main thread, so the threads that it starts are no daemons."""
+
+    def run() -> None:
+        if isinstance(here.carrier, ThreadCarrier):
+            threading.current_thread()._daemonic = False  # type: ignore[attr-defined]
+        body()
+
+    return run
 
 
 class SimHost(Launcher, Stays):

@@ -108,6 +108,16 @@ def a_thread_is_part_of_its_proc():
     assert seen == [(identity(), {}, threading.current_thread().daemon)]
 
 
+def a_loop_that_spins_lets_the_others_run():
+    event, items = threading.Event(), queue.Queue()
+    thread = threading.Timer(NAP_S, lambda: event.set() or time.sleep(NAP_S) or items.put(1))
+    thread.start()
+    for is_waiting in (lambda: not event.is_set(), items.empty, thread.is_alive):
+        while is_waiting():
+            pass
+    assert items.get_nowait() == 1
+
+
 def real_processes_answer():
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         assert list(pool.map(abs, [-1, -2])) == [1, 2]
@@ -119,6 +129,7 @@ CASES = [
     barriers_timers_and_futures_wake,
     timeouts_pass_on_the_procs_clock,
     a_thread_is_part_of_its_proc,
+    a_loop_that_spins_lets_the_others_run,
     real_processes_answer,
 ]
 
@@ -169,9 +180,7 @@ def test_a_proc_that_stops_joins_its_threads_and_then_runs_its_exit_handlers(
     journal = Journal(tmp_path / "journal")
 
     def start():
-        thread = threading.Timer(0.2, journal.note, ["saved"])
-        thread.daemon = False
-        thread.start()
+        threading.Timer(0.2, journal.note, ["saved"]).start()
         for name in ("last", "first"):
             atexit.register(journal.note, name)
         atexit.unregister(atexit.register(lambda: journal.note("withdrawn")))

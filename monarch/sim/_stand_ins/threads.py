@@ -1,7 +1,9 @@
 """A thread that a simulated proc starts is one of its carriers, and so shares its fate."""
 
+import concurrent.futures
 import functools
 import math
+import queue
 import sys
 import threading
 from typing import Any
@@ -77,5 +79,26 @@ def _join(thread: threading.Thread, timeout: float | None = None) -> None:
     return None
 
 
+def _register_poll(owner: type, name: str) -> None:
+    """A loop that spins on it would never let the other thread run. So it counts as the clock."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def stand_in(self: object) -> Any:
+        if (proc := here.proc) is not None and proc.threads and proc.can_wait():
+            proc.read_clock()
+        return original(self)
+
+    register(owner, name, original, stand_in)
+
+
+for _owner, _names in (
+    (threading.Thread, ["is_alive"]),
+    (threading.Event, ["is_set"]),
+    (queue.Queue, ["empty", "full", "qsize", "get_nowait"]),
+    (concurrent.futures.Future, ["done"]),
+):
+    for _name in _names:
+        _register_poll(_owner, _name)
 register(threading.Thread, "start", _real_start, _start)
 register(threading.Thread, "join", _real_join, _join)
