@@ -215,9 +215,9 @@ class SlurmJob(WorkerJob):
         return state
 
     def _explain_loss(self) -> None:
-        """All that the script itself has heard is that its hosts are gone."""
+        """All that the script itself has heard is that its hosts or procs are gone."""
         with contextlib.suppress(JobError):
-            if self._has_lost_hosts() and (ending := self._ending(self._status())):
+            if self._has_losses() and (ending := self._ending(self._status())):
                 say(f"{self._describe()} {ending}")
 
     def _addresses(self) -> list[str]:

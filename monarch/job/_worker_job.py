@@ -99,11 +99,11 @@ class WorkerJob(JobTrait):
             return None
         return self._attached[1]
 
-    def _has_lost_hosts(self) -> bool:
+    def _has_losses(self) -> bool:
         state = self._attached_state()
         meshes = state._hosts.values() if state else ()
         kept = [hosts for hosts in meshes if hosts._deed and hosts._deed.owned.stopping is None]
-        return any(hosts._home.owned.is_lost(host) for hosts in kept for host in hosts._hosts)
+        return any(hosts._home.owned.has_losses(host) for hosts in kept for host in hosts._hosts)
 
     def _arguments(self) -> dict[str, Any]:
         names = [field.name for field in dataclasses.fields(self)]  # type: ignore[arg-type]

@@ -12,7 +12,7 @@ A death is one failure for each owner, however many of its meshes had a rank the
 from typing import TYPE_CHECKING, TypeVar
 
 from monarch.runtime import ids
-from monarch.runtime.errors import Cause
+from monarch.runtime.errors import STOPPED, Cause
 from monarch.runtime.proc.instance import Instance
 from monarch.runtime.proc.owning.owned_actors import OwnedActors
 from monarch.runtime.proc.owning.owned_hosts import OwnedHosts
@@ -85,6 +85,11 @@ class OwnedMeshes:
         """For a host that any mesh here has used, this holds however long ago it was lost."""
         recorded = any(host in mesh.lost_hosts for mesh in self._at.get(host, ()))
         return recorded or self._mailbox.fate(host) is not None
+
+    def has_losses(self, host: str) -> bool:
+        """Whether it is lost, or a mesh there has a dead proc, as after a scheduler's SIGTERM."""
+        ends = [cause for mesh in self.at(host, OwnedProcs) for cause in mesh.ended.values()]
+        return self.is_lost(host) or any(cause.kind != STOPPED for cause in ends)
 
     def is_owner(self, instance: Instance, key: str) -> bool:
         return (mesh := self.actors_of(key)) is not None and mesh.owner is instance
