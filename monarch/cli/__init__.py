@@ -1,6 +1,9 @@
 """The `monarch` command."""
 
 import contextlib
+import functools
+import io
+import math
 import shlex
 import sys
 import warnings
@@ -13,11 +16,12 @@ import click
 from monarch import config
 from monarch.cli import _debug, _jobs, _status, _worker
 from monarch.cli._output import Commands, echo
+from monarch.cli._scratch import Scratch
 from monarch.cli._script import Script
 from monarch.faults.kinds import KINDS, Fault
 from monarch.faults.plan import FaultPlan
 from monarch.runtime.errors import headline
-from monarch.runtime.settings import check_trace_path
+from monarch.runtime.settings import check_trace_path, parse_seconds
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -34,9 +38,75 @@ for _module in (_debug, _jobs, _status, _worker):
 
 
 def _script_command(function: Callable[..., None]) -> click.Command:
-    function = click.argument("arguments", nargs=-1, type=click.UNPROCESSED)(function)
-    function = click.argument("script", type=click.Path(exists=True, dir_okay=False))(function)
-    return main.command(context_settings={"allow_interspersed_args": False})(function)
+    """`function` gets a `Script` for the parameters that all these commands share."""
+
+    @click.argument("script")
+    @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+    @click.option("--nproc-per-node", type=click.IntRange(1), help="As torchrun: ranks on a host.")
+    @click.option("--nnodes", type=click.IntRange(1), help="As torchrun: hosts.")
+    @click.option("--max-restarts", type=click.IntRange(0), help="As torchrun: restarts allowed.")
+    @click.option("-m", "--module", is_flag=True, help="As torchrun: SCRIPT is a module's name.")
+    @click.option(
+        "--scratch",
+        type=click.Path(file_okay=False),
+        metavar="DIR",
+        help="The folder that the job writes. Each run gets a fresh copy.",
+    )
+    @click.option(
+        "--same",
+        type=click.Path(dir_okay=False),
+        metavar="FILE",
+        help="Fail if this file in DIR differs from an undisturbed run's.",
+    )
+    @functools.wraps(function)
+    def command(
+        script: str,
+        arguments: tuple[str, ...],
+        module: bool,
+        scratch: str | None,
+        same: str | None,
+        **options: Any,
+    ) -> None:
+        if not module:
+            context = click.get_current_context()
+            (parameter,) = (it for it in context.command.params if it.name == "script")
+            click.Path(exists=True, dir_okay=False).convert(script, parameter, context)
+        elif not all(part.isidentifier() for part in script.split(".")):
+            raise click.UsageError(f"-m takes a module's name, such as pkg.train, not {script!r}")
+        if same is not None and scratch is None:
+            raise click.UsageError("--same needs --scratch, the folder that holds the file")
+        sizes = {name: options.pop(name) for name in ("nproc_per_node", "nnodes", "max_restarts")}
+        ranks = {name: size for name, size in sizes.items() if size is not None}
+        given = {**ranks, "scratch": scratch, "same": same, "step_time": options.get("step_time")}
+        flags = [
+            word
+            for name, value in given.items()
+            if value is not None
+            for word in (f"--{name.replace('_', '-')}", str(value))
+        ]
+        program = Script(
+            script,
+            arguments,
+            module,
+            ranks if ranks or module else None,
+            None if scratch is None else Scratch(scratch, same, "." if module else script),
+            (*flags, *["-m"] * module),
+        )
+        function(program, **options)
+
+    return main.command(context_settings={"allow_interspersed_args": False})(command)
+
+
+def _parse_step_time(_: object, __: object, text: str | None) -> float | None:
+    if text is None:
+        return None
+    with contextlib.suppress(ValueError):
+        if 0 <= (seconds := float(text)) < math.inf:
+            return seconds
+    try:
+        return float(parse_seconds(text))
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not a time, such as 1.5 or 200ms") from None
 
 
 def _load_plan(_: object, __: object, path: str | None) -> FaultPlan:
@@ -77,6 +147,38 @@ _trace_option = click.option(
 )
 
 
+_step_time_option = click.option(
+    "--step-time", metavar="TIME", callback=_parse_step_time, help="What an optimizer step takes."
+)
+
+
+@contextlib.contextmanager
+def _in_scratch(program: Script, undisturbed: Callable[[], None], keep: bool) -> Iterator[None]:
+    """`undisturbed` runs the program with no faults, if `--same` needs that."""
+    if program.scratch is None:
+        yield
+        return
+
+    def say_where(path: Path) -> None:
+        _say(f"the scratch folder is as it was; what the run left there is in {path}")
+
+    with program.scratch.borrowed(say_where if keep else None):
+        if program.scratch.same:
+            try:
+                undisturbed()
+            except (Exception, SystemExit) as error:
+                program.print_error(error)
+                raise click.ClickException("the undisturbed run for --same failed") from None
+        yield
+
+
+def _simulate_quietly(program: Script, options: dict[str, Any]) -> None:
+    from monarch.sim import Simulation
+
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        Simulation(**options).run(program.simulated)
+
+
 def _say(text: str) -> None:
     echo(f"monarch: {text}", err=True)
 
@@ -115,9 +217,10 @@ def _plain_warnings() -> Iterator[None]:
 @_trace_option
 @click.option("--fake-tensors", is_flag=True, help="cuda tensors keep only their shapes.")
 @click.option("--max-time", type=click.FloatRange(0, 1e15), help="Give up after so many seconds.")
+@_step_time_option
 def sim(
-    script: str,
-    arguments: tuple[str, ...],
+    program: Script,
+    step_time: float | None,
     seed: int | None,
     plan: FaultPlan,
     trace: str | None,
@@ -129,16 +232,20 @@ def sim(
 
     if seed is not None and plan.seed is not None:
         plan = FaultPlan(plan, seed, plan.schedule)
-    program, simulation = (
-        Script(script, arguments),
-        Simulation(
-            seed or 0, faults=plan, max_time=max_time, tensors="fake" if fake_tensors else "real"
-        ),
-    )
+    options: dict[str, Any] = {
+        "max_time": max_time,
+        "tensors": "fake" if fake_tensors else "real",
+        "step_time": step_time or 0.0,
+    }
+    simulation = Simulation(seed or 0, faults=plan, **options)
     trace = trace and str(Path(trace).absolute())  # the script may change directory
     try:
-        with _exiting_like_python(program), _plain_warnings():
-            simulation.run(program)
+        with (
+            _in_scratch(program, lambda: _simulate_quietly(program, options), keep=True),
+            _exiting_like_python(program),
+            _plain_warnings(),
+        ):
+            simulation.run(program.simulated)
     finally:
         for time, fault in simulation.fired:
             _say(f"at {time:.6f} s: {fault}")
@@ -159,9 +266,10 @@ def sim(
     callback=_check_output,
     help="Default: SCRIPT's name.plan.json.",
 )
+@_step_time_option
 def explore(
-    script: str,
-    arguments: tuple[str, ...],
+    program: Script,
+    step_time: float | None,
     runs: int,
     jobs: int,
     seed: int,
@@ -175,8 +283,20 @@ def explore(
     from monarch.sim._search.explore import search
     from monarch.sim._search.trial import Trials
 
-    program = Script(script, arguments)
-    path = Path(output) if output else _unused_path(Path(script).stem)
+    source = click.get_current_context().get_parameter_source("max_faults")
+    if program.ranks is not None and source is click.core.ParameterSource.DEFAULT:
+        # More faults than restarts would fail any script.
+        max_faults = min(max_faults, program.ranks.get("max_restarts", 0))
+        if not max_faults:
+            raise click.UsageError(
+                "without --max-restarts any crash fails the job; give that, or else --max-faults"
+            )
+    if program.scratch and jobs > 1:
+        _say("warning: runs cannot share the scratch folder, so they take turns in one process")
+        jobs = 1
+    options = {"step_time": step_time or 0.0}
+    stem = program.path if program.is_module else Path(program.path).stem
+    path = Path(output) if output else _unused_path(stem)
     destination = path.absolute()
 
     def replay(plan: FaultPlan, options: dict[str, Any]) -> str:
@@ -184,9 +304,20 @@ def explore(
         return f"monarch sim --faults {shlex.quote(str(path))}{limit} {program}"
 
     try:
-        with _plain_warnings(), progress_bar(runs) as progress:
+        with (
+            _in_scratch(program, lambda: _simulate_quietly(program, options), keep=False),
+            _plain_warnings(),
+            progress_bar(runs) as progress,
+        ):
             report = search(
-                Trials(program, {}), runs, seed, kinds, max_faults, jobs, progress, replay
+                Trials(program.simulated, options),
+                runs,
+                seed,
+                kinds,
+                max_faults,
+                jobs,
+                progress,
+                replay,
             )
     except Nondeterminism as error:
         raise click.ClickException(str(error)) from None
@@ -211,24 +342,40 @@ def _unused_path(stem: str) -> Path:
 @_script_command
 @_faults_option
 @_trace_option
-def run(script: str, arguments: tuple[str, ...], plan: FaultPlan, trace: str | None) -> None:
+def run(program: Script, plan: FaultPlan, trace: str | None) -> None:
     """Runs SCRIPT on real processes. A plan's faults carry over; its exact schedule cannot."""
+    from monarch.actor import shutdown_context
     from monarch.backends.injection import FaultDirector
 
-    program = Script(script, arguments)
-    if trace:
-        config.configure(trace_file=str(Path(trace).absolute()))
-    director = FaultDirector(plan, _say) if plan else None
-    try:
-        with _exiting_like_python(program):
+    def end_job() -> None:
+        """No proc may still be writing when the scratch folder changes hands."""
+        if program.scratch:
+            shutdown_context().get()
+
+    def undisturbed() -> None:
+        _say("first, an undisturbed run for --same")
+        try:
             program()
-    finally:
-        misses = director.finish() if director else []
-        for fault, why, fits_no_mesh in misses:
-            _say(
-                f"{fault} cannot strike: {why}"
-                if fits_no_mesh
-                else f"warning: {fault} never fired: {why}"
-            )
+        finally:
+            end_job()
+
+    trace = trace and str(Path(trace).absolute())  # the script may change directory
+    with _in_scratch(program, undisturbed, keep=True):
+        if trace:
+            config.configure(trace_file=trace)
+        scratch = program.scratch.names if program.scratch else []
+        director = FaultDirector(plan, _say, scratch) if plan else None
+        try:
+            with _exiting_like_python(program):
+                program()
+        finally:
+            misses = director.finish() if director else []
+            end_job()
+            for fault, why, fits_no_mesh in misses:
+                _say(
+                    f"{fault} cannot strike: {why}"
+                    if fits_no_mesh
+                    else f"warning: {fault} never fired: {why}"
+                )
     if any(fits_no_mesh for _, _, fits_no_mesh in misses):
         sys.exit(1)

@@ -28,19 +28,20 @@ class Disk(Protocol):
     def covers(self, path: str) -> bool:
         """Asked of each absolute path that is about to be changed."""
 
-    def before(self, size: int) -> None:
+    def before(self, size: int, path: str) -> None:
         """A write of `size` bytes, or with 0 some other change, comes next."""
 
 
 class _WatchedFile(io.FileIO):
     disk: Disk
+    path: str
 
     def write(self, data: Any) -> int:
         view = memoryview(data).cast("B")
         half = len(view) // 2 if len(view) > _ATOMIC_WRITE_BYTES_MAX else len(view)
         for part in (view[:half], view[half:]):
             if part:
-                self.disk.before(len(part))
+                self.disk.before(len(part), self.path)
             while part and self.disk.alive:
                 part = part[super().write(part) :]
         return len(view)
@@ -82,7 +83,7 @@ def stand_ins(find_disk: Callable[[], Disk | None]) -> list[StandIn]:
         nowhere.close()
         path = file if isinstance(file, int) else os.fspath(file)
         raw = _WatchedFile(path, mode.replace("t", ""), closefd, opener)
-        raw.disk = disk
+        raw.disk, raw.path = disk, _absolute(file)
         if buffering == 0 and "b" in mode:
             return raw
         layer = io.BufferedRandom if "+" in mode else io.BufferedWriter
@@ -101,8 +102,8 @@ def stand_ins(find_disk: Callable[[], Disk | None]) -> list[StandIn]:
             if disk := find_disk():
                 changed = args[1:2] if name in _RENAMES else args[:1]
                 folder = kwargs.get("dir_fd", kwargs.get("dst_dir_fd"))
-                if any(disk.covers(_absolute(path, folder)) for path in changed):
-                    disk.before(0)
+                if changed and disk.covers(path := _absolute(changed[0], folder)):
+                    disk.before(0, path)
                     if not disk.alive:
                         return None
             return original(*args, **kwargs)

@@ -4,17 +4,20 @@ import dataclasses
 import random
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import PurePath
 from typing import Final, NamedTuple, Protocol
 
 from monarch.faults.kinds import (
     AnyFault,
     AtMessage,
+    AtWrite,
     Crash,
     Disconnect,
     Fault,
     Hang,
     HostLoss,
     InCall,
+    Moment,
     Partition,
     Raise,
     RandomFailures,
@@ -93,11 +96,15 @@ class Injector:
         self.fired: list[Fired] = []
         self.meshes: dict[str, KnownMesh] = {}  # by launch, oldest first
         self.watches_calls = False
+        self.step_time_s = 0.0
+        # For a search to aim with, if it asks: by mesh index, rank, trigger and path.
+        self.census: Counter[tuple[int, int, str, str]] | None = None
         self._effects = effects
         self._new_chance = chance
         self._running: dict[str, KnownMesh] = {}
         self._armed: list[_Armed] = []
         self._by_endpoint: dict[str, list[int]] = {}
+        self._by_moment: dict[str, list[int]] = {}
         self._by_message: dict[int, list[int]] = {}
         self.deliveries = 0
         self._errors: dict[str, list[Raise]] = {}
@@ -115,6 +122,8 @@ class Injector:
         if isinstance(trigger, InCall):
             self._by_endpoint.setdefault(trigger.endpoint, []).append(number)
             self.watches_calls = True
+        elif isinstance(trigger, Moment):
+            self._by_moment.setdefault(type(trigger).__name__, []).append(number)
         elif isinstance(trigger, AtMessage):
             self._by_message.setdefault(trigger.n, []).append(number)
         elif trigger is None and at_once:
@@ -164,12 +173,7 @@ class Injector:
             armed = self._armed[number]
             fault, trigger = armed.fault, armed.fault.at
             assert isinstance(trigger, InCall)
-            if not armed.struck and proc not in armed.aims:
-                armed.aims[proc] = self._take_aim(armed, proc)
-            if armed.struck or not armed.aims[proc]:
-                continue
-            armed.calls[ids.rank_of(proc)] += 1
-            if armed.calls[ids.rank_of(proc)] == trigger.n:
+            if self._count(armed, proc) == trigger.n:
                 if isinstance(fault, Raise | Slow):  # these act on the whole call
                     self.spring(number)
                 else:
@@ -177,6 +181,39 @@ class Injector:
         # An error is meant for the user's code, not for the calls that carry tensor ops.
         errors = None if endpoint.startswith(messages.INTERNAL) else self._errors.get(proc)
         return Verdict(errors.pop(0) if errors else None, traps)
+
+    def reached(self, proc: str, moment: str, path: str) -> Verdict:
+        """That proc is at a step, a collective or a write. `moment` names the trigger's class."""
+        if self.census is not None and not self._stopped and (mesh := self.mesh_of(proc)):
+            self.census[mesh.index, ids.rank_of(proc), moment, path] += 1
+        raises, traps = None, []
+        for number in self._by_moment.get(moment, ()):
+            armed = self._armed[number]
+            fault, trigger = armed.fault, armed.fault.at
+            assert isinstance(trigger, Moment)
+            if isinstance(trigger, AtWrite) and not PurePath(path).match(trigger.pattern):
+                continue
+            if self._count(armed, proc) != trigger.n:
+                continue
+            if isinstance(fault, Raise):
+                self.spring(number)
+                if fault in self._errors.get(proc, ()):
+                    self._errors[proc].remove(raises := fault)
+            else:
+                traps.append((0, number))
+        return Verdict(raises, traps)
+
+    def step_time(self) -> float:
+        return self.step_time_s
+
+    def _count(self, armed: _Armed, proc: str) -> int:
+        """One more of what the trigger counts, or 0 if the fault is not waiting for that proc."""
+        if not armed.struck and proc not in armed.aims:
+            armed.aims[proc] = self._take_aim(armed, proc)
+        if armed.struck or not armed.aims[proc]:
+            return 0
+        armed.calls[ids.rank_of(proc)] += 1
+        return armed.calls[ids.rank_of(proc)]
 
     def slowdown(self, proc: str) -> float:
         factors = self._slowdowns.get(proc)
@@ -325,6 +362,8 @@ class Injector:
             if not most and (why := self._blind_spot(armed)):
                 return f"{why}. Choose one with mesh="
             return f"its target had {most} call(s) of {trigger.endpoint!r}"
+        if isinstance(trigger, Moment):
+            return f"its target's count reached only {max(armed.calls.values(), default=0)}"
         if isinstance(trigger, AtMessage):
             return f"the run delivered {self.deliveries} message(s)"
         return f"the run ended at {self._effects.now():g} s"

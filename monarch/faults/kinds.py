@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from pathlib import PurePath
 from typing import Any
 
 from monarch._public import public
@@ -113,7 +114,62 @@ class AtMessage(_Value):
         self._require_count("n", 1)
 
 
-Trigger = float | InCall | AtMessage | None
+@public("monarch.sim")
+@dataclass(frozen=True, repr=False)
+class AtStep(_Value):
+    """A trigger for a fault's `at`: the fault strikes as its target ends a torch optimizer's step.
+
+    Args:
+        n: Which of the target's steps, from 1. The count goes on across restarts.
+    """
+
+    n: int
+
+    def __post_init__(self) -> None:
+        self._require_count("n", 1)
+
+
+@public("monarch.sim")
+@dataclass(frozen=True, repr=False)
+class AtCollective(_Value):
+    """A trigger for a fault's `at`: the fault strikes as its target calls a collective function of
+    `torch.distributed`, such as `all_reduce` or `barrier`, and before it takes part.
+
+    Args:
+        n: Which of the target's calls of them, from 1. The count goes on across restarts.
+    """
+
+    n: int
+
+    def __post_init__(self) -> None:
+        self._require_count("n", 1)
+
+
+@public("monarch.sim")
+@dataclass(frozen=True, repr=False)
+class AtWrite(_Value):
+    """A trigger for a fault's `at`: the fault strikes just before its target changes a file in the
+    temporary or scratch folder.
+
+    Each write that leaves Python's buffer is a change, or two if it is over 4 KiB. So is a rename,
+    a removal, a `mkdir` or an `fsync`.
+
+    Args:
+        pattern: A glob that the end of the path must match, such as "*.pt" or "step-*/model.pt".
+        n: Which of the target's changes to such paths, from 1. The count goes on across restarts.
+    """
+
+    pattern: str
+    n: int = 1
+
+    def __post_init__(self) -> None:
+        valid = isinstance(self.pattern, str) and bool(PurePath(self.pattern).parts)
+        self._require("pattern", valid, 'a glob, such as "*.pt"')
+        self._require_count("n", 1)
+
+
+Moment = AtStep | AtCollective | AtWrite
+Trigger = float | InCall | AtMessage | Moment | None
 
 
 @dataclass(frozen=True, repr=False)
@@ -123,8 +179,8 @@ class Fault(_Value):
     Args:
         on: The coordinates of the procs to strike, such as `{"gpus": 1}`. A dimension that is left
             out means all of it.
-        at: When to strike: seconds from the start (or text such as "2m"), an `InCall` or an
-            `AtMessage`. None is at once.
+        at: When to strike: seconds from the start (or text such as "2m"), or a trigger such as
+            `InCall` or `AtStep`. None is at once.
         mesh: The proc mesh's name, or its index in order of creation. By default it is the newest
             running one that has those coordinates.
     """
@@ -140,8 +196,8 @@ class Fault(_Value):
         )
         self._require("on", valid, 'coordinates, such as {"gpus": 1}')
         object.__setattr__(self, "on", Coordinates(self.on))
-        if not isinstance(self.at, InCall | AtMessage):
-            self._to_seconds("at", 'seconds (such as 1.5 or "2m"), InCall or AtMessage')
+        if not isinstance(self.at, InCall | AtMessage | Moment):
+            self._to_seconds("at", 'seconds (such as 1.5 or "2m") or a trigger such as InCall')
         named = self.mesh is None or isinstance(self.mesh, str) or _is_count(self.mesh)
         self._require("mesh", named, "a proc mesh's name or creation index")
         if hasattr(self, "duration"):
@@ -156,8 +212,8 @@ class Crash(Fault):
     Args:
         on: The coordinates of the procs to strike, such as `{"gpus": 1}`. A dimension that is left
             out means all of it.
-        at: When to strike: seconds from the start (or text such as "2m"), an `InCall` or an
-            `AtMessage`. None is at once.
+        at: When to strike: seconds from the start (or text such as "2m"), or a trigger such as
+            `InCall` or `AtStep`. None is at once.
         mesh: The proc mesh's name, or its index in order of creation. By default it is the newest
             running one that has those coordinates.
     """
@@ -174,8 +230,8 @@ class HostLoss(Fault):
     Args:
         on: The coordinates of the procs to strike, such as `{"gpus": 1}`. A dimension that is left
             out means all of it.
-        at: When to strike: seconds from the start (or text such as "2m"), an `InCall` or an
-            `AtMessage`. None is at once.
+        at: When to strike: seconds from the start (or text such as "2m"), or a trigger such as
+            `InCall` or `AtStep`. None is at once.
         duration: The seconds after which the machines answer again, with nothing running on them.
             None is never.
         mesh: The proc mesh's name, or its index in order of creation. By default it is the newest
@@ -193,8 +249,8 @@ class Hang(Fault):
     Args:
         on: The coordinates of the procs to strike, such as `{"gpus": 1}`. A dimension that is left
             out means all of it.
-        at: When to strike: seconds from the start (or text such as "2m"), an `InCall` or an
-            `AtMessage`. None is at once.
+        at: When to strike: seconds from the start (or text such as "2m"), or a trigger such as
+            `InCall` or `AtStep`. None is at once.
         duration: How many seconds it lasts. None is for ever.
         mesh: The proc mesh's name, or its index in order of creation. By default it is the newest
             running one that has those coordinates.
@@ -214,8 +270,8 @@ class Partition(Fault):
     Args:
         on: The coordinates of the procs to strike, such as `{"gpus": 1}`. A dimension that is left
             out means all of it.
-        at: When to strike: seconds from the start (or text such as "2m"), an `InCall` or an
-            `AtMessage`. None is at once.
+        at: When to strike: seconds from the start (or text such as "2m"), or a trigger such as
+            `InCall` or `AtStep`. None is at once.
         duration: How many seconds it lasts. None is for ever.
         one_way: Whether only what those hosts send is held.
         mesh: The proc mesh's name, or its index in order of creation. By default it is the newest
@@ -240,8 +296,8 @@ class Disconnect(Fault):
     Args:
         on: The coordinates of the procs to strike, such as `{"gpus": 1}`. A dimension that is left
             out means all of it.
-        at: When to strike: seconds from the start (or text such as "2m"), an `InCall` or an
-            `AtMessage`. None is at once.
+        at: When to strike: seconds from the start (or text such as "2m"), or a trigger such as
+            `InCall` or `AtStep`. None is at once.
         mesh: The proc mesh's name, or its index in order of creation. By default it is the newest
             running one that has those coordinates.
     """
@@ -255,8 +311,8 @@ class Slow(Fault):
     Args:
         on: The coordinates of the procs to strike, such as `{"gpus": 1}`. A dimension that is left
             out means all of it.
-        at: When to strike: seconds from the start (or text such as "2m"), an `InCall` or an
-            `AtMessage`. None is at once.
+        at: When to strike: seconds from the start (or text such as "2m"), or a trigger such as
+            `InCall` or `AtStep`. None is at once.
         factor: A number of at least 1, which must be given. In a simulation it multiplies
             `call_time` and the procs' sleeps.
         duration: How many seconds it lasts. None is for ever.
@@ -281,8 +337,8 @@ class Raise(Fault):
     Args:
         on: The coordinates of the procs to strike, such as `{"gpus": 1}`. A dimension that is left
             out means all of it.
-        at: When to strike: seconds from the start (or text such as "2m"), an `InCall` or an
-            `AtMessage`. None is at once.
+        at: When to strike: seconds from the start (or text such as "2m"), or a trigger such as
+            `InCall` or `AtStep`. None is at once.
         error: The exception, or its class. By default it is an error for running out of GPU memory.
         mesh: The proc mesh's name, or its index in order of creation. By default it is the newest
             running one that has those coordinates.

@@ -18,13 +18,23 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Final, TypeGuard
 
-from monarch.faults.kinds import KINDS, AtMessage, FieldError, InCall, RandomFailures
+from monarch.faults.kinds import (
+    KINDS,
+    AtCollective,
+    AtMessage,
+    AtStep,
+    AtWrite,
+    FieldError,
+    InCall,
+    Moment,
+    RandomFailures,
+)
 from monarch.faults.plan import FaultPlan
 
-VERSION: Final = 1
+VERSION: Final = 2
 
 _FAULTS: Final = (*KINDS, RandomFailures)
-_TRIGGERS: Final = (InCall, AtMessage)
+_TRIGGERS: Final = (InCall, AtMessage, AtStep, AtCollective, AtWrite)
 _SHOWN_CHARACTERS_MAX: Final = 60
 
 
@@ -63,6 +73,11 @@ def _fields(kind: Any) -> list[dataclasses.Field[Any]]:
     return sorted(given, key=lambda field: field.kw_only is True)
 
 
+def _version_needed(fault: object) -> int:
+    """A plan is saved in the oldest version that holds it, so that older releases open it."""
+    return 2 if isinstance(getattr(fault, "at", None), Moment) else 1
+
+
 # Writing
 
 
@@ -71,7 +86,7 @@ def _format(plan: FaultPlan) -> bytes:
     for index, fault in enumerate(plan):
         with _within(f"faults[{index}]"):
             faults.append(_encode(fault))
-    parts = [f'"version": {VERSION}']
+    parts = [f'"version": {max(map(_version_needed, plan), default=1)}']
     if plan.seed is not None:
         parts.append(f'"seed": {plan.seed}')
     parts.append(f'"faults": {_one_per_line(faults)}')
@@ -158,6 +173,8 @@ def _parse(data: bytes) -> FaultPlan:
     for index, entry in enumerate(_list(top, "faults")):
         with _within(f"faults[{index}]"):
             faults.append(_decode(entry, _FAULTS, '{"kind": "Crash", "on": {"gpus": 1}}'))
+            if (needed := _version_needed(faults[-1])) > top["version"]:
+                raise ValueError(f'{type(faults[-1].at).__name__} needs "version": {needed}')
     return FaultPlan(faults, top.get("seed"), _list(top, "schedule"))
 
 
@@ -309,7 +326,7 @@ def _check_fields(entry: _Object, known: Sequence[str], required: Collection[str
             raise ValueError(f"unknown field {_show(name)}; {_suggest(name, known)}")
     for name in required:
         if name not in entry:
-            hint = f'; add "version": {VERSION}' if name == "version" else ""
+            hint = '; add "version": 1' if name == "version" else ""
             raise ValueError(f'missing field "{name}"{hint}')
 
 

@@ -8,7 +8,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from monarch.faults.kinds import (
+    AtCollective,
     AtMessage,
+    AtStep,
+    AtWrite,
     Crash,
     Disconnect,
     Hang,
@@ -32,7 +35,10 @@ if TYPE_CHECKING:
 
 # The two names that need Hypothesis are left out, so that `import *` works without it.
 __all__ = [
+    "AtCollective",
     "AtMessage",
+    "AtStep",
+    "AtWrite",
     "Counterexample",
     "Crash",
     "Deadlock",

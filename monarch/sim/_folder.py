@@ -30,6 +30,7 @@ class Folder:
 
     def __init__(self) -> None:
         self.written_elsewhere: str | None = None
+        self.scratch: list[str] = []  # the user's folders that count as this one does
         self.remove: Callable[[], object] = lambda: None
         self._path: str | None = None
 
@@ -43,8 +44,9 @@ class Folder:
 
     def notice(self, path: str) -> bool:
         """Is this path, which is about to be changed, inside?"""
-        if self._path is not None and (path + os.sep).startswith(self._path + os.sep):
-            return True
+        for folder in (self._path, *self.scratch):
+            if folder is not None and (path + os.sep).startswith(folder + os.sep):
+                return True
         if path.startswith("/") and not path.startswith("/dev/") and "__pycache__" not in path:
             self.written_elsewhere = self.written_elsewhere or path
         return False

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from monarch.runtime.util import Author, author_of
 from monarch.sim import _generators, _process_state, _torch
-from monarch.sim._stand_ins import disk
+from monarch.sim._stand_ins import disk, training
 from monarch.sim._stand_ins.registry import METHODS, STAND_INS, StandIn, open_worlds
 
 if TYPE_CHECKING:
@@ -38,6 +38,7 @@ def _register_torch() -> None:
 
     disk.register_torch(sys.modules["torch"])
     _finders.append(PlainImports(partial(_without_stand_ins, len(STAND_INS))))
+    training.register_torch(sys.modules["torch"])
     try:
         _torch.register_stand_ins()
     except RuntimeError as error:

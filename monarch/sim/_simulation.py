@@ -60,6 +60,7 @@ class Simulation(ByHand):
         tensors: Whether "cuda" tensors hold true values ("real") or only shapes ("fake").
         call_time: The virtual seconds that a call takes besides its sleeps; or a dict of those, by
             endpoint name.
+        step_time: The virtual seconds that each step of a torch optimizer takes in a proc.
         max_time: The virtual seconds after which the controller gets `TimeoutError`.
         carrier: What actors run on: "thread" or "greenlet". "auto" uses greenlets only for meshes
             of over 256 procs.
@@ -73,6 +74,7 @@ class Simulation(ByHand):
         network: Network = Network(),  # noqa: B008
         tensors: Literal["real", "fake"] = "real",
         call_time: CallTime = DEFAULT_CALL_TIME_S,
+        step_time: float = 0.0,
         max_time: float | None = None,
         carrier: Literal["auto", "thread", "greenlet"] = "auto",
     ) -> None:
@@ -92,6 +94,7 @@ class Simulation(ByHand):
         world = self._world = World(
             Choices(self.seed, plan.schedule), network, call_time, limit_ns, carrier, tensors
         )
+        world.injector.step_time_s = _require_seconds("step_time", step_time)
         self._controller: Controller = start_controller(world.controller, world.controller.host.id)
         world.controller.runtime = self._controller.proc
         world.controller.id = self._controller.proc.id

@@ -2,5 +2,6 @@
 
 from monarch.spmd._actor import SPMDActor
 from monarch.spmd._setup import setup_torch_elastic_env, setup_torch_elastic_env_async
+from monarch.spmd._torchrun import torchrun
 
-__all__ = ["SPMDActor", "setup_torch_elastic_env", "setup_torch_elastic_env_async"]
+__all__ = ["SPMDActor", "setup_torch_elastic_env", "setup_torch_elastic_env_async", "torchrun"]

@@ -84,11 +84,7 @@ class SPMDActor(Actor):
             ValueError: `script_args` is not such a list.
             RuntimeError: The script exited with a status other than 0.
         """
-        argv = [] if isinstance(script_args, str) else list(map(os.fspath, script_args))
-        if argv in ([], ["-m"]):
-            raise ValueError(
-                f'main takes a list like ["train.py", ...] or ["-m", "train", ...]: {script_args!r}'
-            )
+        argv = script.checked_argv("main", script_args)
         self._set_environment(master_addr, master_port)
         try:
             script.run_as_main(argv)

@@ -160,7 +160,7 @@ def load_error(path, content):
         pytest.param("[" * 200_000, "not a fault plan", id="deep"),
         ("[]", 'expected an object such as {"version": 1'),
         ('{"faults": []}', 'missing field "version"; add "version": 1'),
-        ('{"version": 2, "new": 1}', '"version" is 2, but this release reads up to 1'),
+        ('{"version": 3, "new": 1}', '"version" is 3, but this release reads up to 2'),
         ('{"version": "1"}', '"version" must be a whole number from 1 up, not "1"'),
         ('{"version": true}', '"version" must be a whole number from 1 up, not true'),
         ('{"version": 1}', 'missing field "faults"'),

@@ -1,7 +1,9 @@
 """A real node's part in `monarch run --faults`: it reports to the director, and obeys it."""
 
 import functools
+import importlib.util
 import itertools
+import json
 import os
 import pickle
 import sys
@@ -15,14 +17,15 @@ from typing import Any, Final
 from monarch.backends.net import Network, SocketConnection
 from monarch.backends.node import RealBackend
 from monarch.backends.trust import handshake
-from monarch.faults import calls, files
+from monarch.faults import calls, files, moments
+from monarch.faults.kinds import AtWrite
 from monarch.runtime.proc import context
 from monarch.runtime.roster import ProcRoster
 from monarch.runtime.seam import Doorbell, Observer
 from monarch.runtime.util import Buffer, new_packer, new_unpacker
 
-# To the director. The last two are requests, whose first field is a number for the ANSWER.
-HELLO, MESH, OBEYED, CALL, SPRING = range(5)
+# To the director. The last three are requests, whose first field is a number for the ANSWER.
+HELLO, MESH, OBEYED, CALL, SPRING, MOMENT = range(6)
 # From it.
 ANSWER, HOLD, RESET = range(3)
 
@@ -34,9 +37,11 @@ class FaultAgent(Observer):
     """Observes the node's calls, and receives the director's messages."""
 
     def __init__(self, backend: RealBackend, id: str, director: str) -> None:
-        address, token = director.split()
+        address, token, scratch = director.split(" ", 2)
+        self.scratch: list[str] = json.loads(scratch)
         self._backend = backend
         self._id = id
+        self._pid = os.getpid()
         self._messages = new_unpacker()
         self._numbers = itertools.count()
         self._answers: dict[int, SimpleQueue[Any]] = {}
@@ -80,7 +85,7 @@ class FaultAgent(Observer):
         self._tell(MESH, pickle.dumps(roster), running)
 
     def call_started(self, actor: str, endpoint: str, tag: int) -> None:
-        _watch_pauses(self._backend)
+        _watch(self, self._backend)
         if answer := self._ask(CALL, self._id, endpoint):
             raises, traps, slowdown = answer
             _stretch_var.set((time.monotonic(), slowdown))
@@ -96,7 +101,15 @@ class FaultAgent(Observer):
         calls.finish()
 
     def op_started(self, name: str) -> None:
-        if answer := self._ask(CALL, self._id, name):
+        self._meet(self._ask(CALL, self._id, name))
+
+    def reached(self, moment: str, path: str = "") -> None:
+        # Neither the I/O thread nor a fork could hear the answer.
+        if context.call_var.get() is not None and os.getpid() == self._pid:
+            self._meet(self._ask(MOMENT, self._id, moment, os.fsencode(path)))
+
+    def _meet(self, answer: Any) -> None:
+        if answer:
             raises, traps, _ = answer
             for _, number in traps:
                 self._ask(SPRING, number)
@@ -121,34 +134,67 @@ class FaultAgent(Observer):
 class _Disk:
     alive = True
 
+    def __init__(self, agent: FaultAgent) -> None:
+        self._agent = agent
+
     def covers(self, path: str) -> bool:
-        return path.startswith(tempfile.tempdir or "\0")
+        in_scratch = any(f"{path}/".startswith(f"{folder}/") for folder in self._agent.scratch)
+        return in_scratch or path.startswith(tempfile.tempdir or "\0")
 
-    def before(self, size: int) -> None:
+    def before(self, size: int, path: str) -> None:
         calls.pause()
+        self._agent.reached(AtWrite.__name__, path)
 
 
-def _find_disk() -> _Disk | None:
-    return None if context.call_var.get() is None else _Disk()
+def _find_disk(agent: FaultAgent) -> _Disk | None:
+    return None if context.call_var.get() is None else _Disk(agent)
 
 
-def _watch_pauses(backend: RealBackend) -> None:
-    """So that `InCall` means the same moment here as in the simulator."""
-    _watch_builtins(backend)
-    if hasattr(torch := sys.modules.get("torch"), "save"):
-        _watch_torch(torch)
+class _TorchWatcher:
+    """A script imports torch inside the one call that runs it."""
+
+    def __init__(self, agent: FaultAgent) -> None:
+        self._agent = agent
+        self._is_finding = False
+
+    def find_spec(self, name: str, *_: object) -> Any:
+        if name != "torch" or self._is_finding:
+            return None
+        self._is_finding = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._is_finding = False
+        if spec is not None:
+            execute = spec.loader.exec_module
+
+            def exec_module(module: Any) -> None:
+                execute(module)
+                _watch_torch(self._agent, module)
+
+            spec.loader.exec_module = exec_module
+        return spec
+
+
+def _watch(agent: FaultAgent, backend: RealBackend) -> None:
+    """So that a trigger means the same moment here as in the simulator."""
+    _watch_builtins(agent, backend)
+    if hasattr(torch := sys.modules.get("torch"), "compiler"):
+        _watch_torch(agent, torch)
 
 
 @functools.cache
-def _watch_torch(torch: Any) -> None:
-    owner, name, _, stand_in = files.torch_stand_in(torch, _find_disk)
-    setattr(owner, name, stand_in)
+def _watch_torch(agent: FaultAgent, torch: Any) -> None:
+    save = files.torch_stand_in(torch, functools.partial(_find_disk, agent))
+    for owner, name, _, stand_in in (save, *moments.torch_stand_ins(torch, agent.reached)):
+        setattr(owner, name, stand_in)
 
 
 @functools.cache
-def _watch_builtins(backend: RealBackend) -> None:
+def _watch_builtins(agent: FaultAgent, backend: RealBackend) -> None:
     tempfile.gettempdir()
-    for owner, name, _, stand_in in files.stand_ins(_find_disk):
+    sys.meta_path.insert(0, _TorchWatcher(agent))
+    for owner, name, _, stand_in in files.stand_ins(functools.partial(_find_disk, agent)):
         setattr(owner, name, staticmethod(stand_in))
     time.sleep = staticmethod(_pausing_first(_real_sleep))
     new_doorbell = backend.doorbell

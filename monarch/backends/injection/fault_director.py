@@ -6,6 +6,7 @@ cut that off. Actors ask it at the start of each call what is in store for them.
 
 import atexit
 import contextlib
+import json
 import os
 import pickle
 import random
@@ -73,7 +74,9 @@ class _Node:
 class FaultDirector:
     """The `Effects` of the real backend. Its clock starts with the job's first proc mesh."""
 
-    def __init__(self, plan: FaultPlan, announce: Callable[[str], None]) -> None:
+    def __init__(
+        self, plan: FaultPlan, announce: Callable[[str], None], scratch: Sequence[str] = ()
+    ) -> None:
         self._plan = plan
         self._announce = announce
         self._io = IoLoop()
@@ -93,11 +96,12 @@ class FaultDirector:
             fault_agent.OBEYED: _Node.obeyed,
             fault_agent.CALL: self._on_call,
             fault_agent.SPRING: self._on_spring,
+            fault_agent.MOMENT: self._on_moment,
         }
         token = secrets.token_bytes(32)
         listener, address = addresses.bind(addresses.LOOPBACK)
         Network(self._io, token).serve(listener, {handshake.FAULTS: partial(_Node, self)})
-        os.environ[FAULT_DIRECTOR_VARIABLE] = f"{address} {token.hex()}"
+        os.environ[FAULT_DIRECTOR_VARIABLE] = f"{address} {token.hex()} {json.dumps(scratch)}"
         self._io.start_thread()
         atexit.register(self._io.stop_thread)  # after the job's own shutdown
 
@@ -211,6 +215,11 @@ class FaultDirector:
             self._when_settled(lambda: node.tell(*answer))
         else:
             node.tell(*answer)
+
+    def _on_moment(self, node: _Node, number: int, proc: str, moment: str, path: bytes) -> None:
+        raises, traps = self._injector.reached(proc, moment, os.fsdecode(bytes(path)))
+        error = raises and cloudpickle.dumps(raises.error)
+        node.tell(fault_agent.ANSWER, number, (error, traps, 1.0))
 
     def _on_spring(self, node: _Node, number: int, fault: int) -> None:
         self._injector.spring(fault)

@@ -13,7 +13,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, Final
 
-from monarch.faults.kinds import AtMessage, Fault, InCall, make_fault
+from monarch.faults.kinds import AtMessage, AtWrite, Fault, InCall, Moment, make_fault
 from monarch.faults.plan import FaultPlan
 from monarch.sim._search.space import DEFAULT_KINDS, DURATIONS_S, FACTORS, WHOLE_HOST, Space
 
@@ -64,6 +64,9 @@ def _milder_faults(fault: Fault, space: Space) -> Iterator[Fault]:
             if kind in space.kinds:
                 lasting_s = duration_s or DURATIONS_S[-1]
                 yield make_fault(kind, fault.on, fault.at, lasting_s, mesh=fault.mesh)
+    if not isinstance(fault.at, AtWrite):
+        # Any other moment leaves it to a race how much of a file has been written.
+        yield from (changed(on=on, at=write) for on, write in space.first_writes(fault))
     if fault.mesh is not None:
         yield changed(mesh=None)
     if getattr(fault, "one_way", False):
@@ -76,10 +79,10 @@ def _milder_faults(fault: Fault, space: Space) -> Iterator[Fault]:
         for label in [label for label in space.dimensions(fault) if label not in fault.on]:
             yield changed(on={**fault.on, label: 0})
     trigger = fault.at
-    if not isinstance(trigger, InCall):
+    if not isinstance(trigger, InCall | Moment):
         # Easier to read, and the same moment on real processes.
         yield from (changed(at=call) for call in space.first_calls(fault))
-    if isinstance(trigger, InCall | AtMessage):
+    if isinstance(trigger, InCall | AtMessage | Moment):
         yield from (changed(at=dataclasses.replace(trigger, n=n)) for n in _lower(trigger.n, 1))
     if isinstance(trigger, InCall):
         for after in _lower(trigger.after, 0):

@@ -1,8 +1,9 @@
 """Draws plans that aim at what a clean run was seen to do.
 
 A fault is a moment, a target and a kind. The moment is most often inside a call that the profile
-saw, and otherwise a delivery or a time within the run, so that most faults strike. A plan also has
-its own seed and may delay a few messages, which varies the order of events.
+saw, and otherwise a delivery or a time within the run, so that most faults strike. A script that
+`torchrun` runs is all one call, so there it is most often a step, a collective or a write. A plan
+also has its own seed and may delay a few messages, which varies the order of events.
 
 Drawing runs nothing and keeps no state, so any process can draw the plan of any run.
 """
@@ -10,16 +11,19 @@ Drawing runs nothing and keeps no state, so any process can draw the plan of any
 import dataclasses
 import random
 from collections import Counter
+from collections.abc import Sequence
 from typing import Final
 
 from monarch.faults.kinds import (
     AtMessage,
+    AtWrite,
     Crash,
     Disconnect,
     Fault,
     Hang,
     HostLoss,
     InCall,
+    Moment,
     Partition,
     Slow,
     Trigger,
@@ -37,6 +41,8 @@ FACTORS: Final = (2.0, 10.0, 100.0)
 DELAYS_S: Final = (0.001, 0.01, 0.1)
 WHOLE_HOST: Final = (HostLoss, Partition)
 _FIRST_CALLS: Final = 4
+_FIRST_MOMENTS: Final = 16
+_FIRST_WRITES: Final = 32
 # What leaves two sides alive and out of touch finds more than a reset or a straggler does.
 _WEIGHTS: Final[dict[type[Fault], int]] = {Crash: 4, Hang: 2, Partition: 3}
 
@@ -67,15 +73,29 @@ class Space:
         index = self._mesh_of(fault)
         return {} if index is None else self.profile.meshes[index].sizes
 
-    def first_calls(self, fault: Fault) -> list[InCall]:
-        """The early calls on the fault's mesh, earliest first."""
+    def first_calls(self, fault: Fault) -> Sequence[InCall | Moment]:
+        """The early calls on the fault's mesh, or a script's early moments, earliest first."""
         index = self._mesh_of(fault)
+        if lasts := [last for mesh, _, last in self.profile.moments if mesh == index]:
+            early = range(1, _FIRST_MOMENTS + 1)
+            return [dataclasses.replace(last, n=n) for n in early for last in lasts if n <= last.n]
         counts: Counter[str] = Counter()
         for (mesh, _, endpoint), count in self.profile.calls.items():
             if mesh == index:
                 counts[endpoint] = max(counts[endpoint], count.calls)
         numbers = range(1, _FIRST_CALLS + 1)
         return [InCall(name, n) for n in numbers for name in sorted(counts) if n <= counts[name]]
+
+    def first_writes(self, fault: Fault) -> list[tuple[dict[str, int], AtWrite]]:
+        """A script's early writes on the fault's mesh, each with the coordinates of its writer."""
+        index, sizes = self._mesh_of(fault), self.dimensions(fault)
+        extent = Extent(list(sizes), list(sizes.values()))
+        return [
+            (dict(Point(rank, extent)), AtWrite(last.pattern, n))
+            for n in range(1, _FIRST_MOMENTS + 1)
+            for mesh, rank, last in self.profile.moments
+            if mesh == index and isinstance(last, AtWrite) and n <= last.n
+        ][:_FIRST_WRITES]
 
     def _mesh_of(self, fault: Fault) -> int | None:
         for index, mesh in reversed(list(enumerate(self.profile.meshes))):
@@ -101,6 +121,13 @@ class Space:
 
     def _moment(self, chance: random.Random, earlier: list[Fault]) -> tuple[int, int, Trigger]:
         profile, which = self.profile, chance.random()
+        if profile.moments and which < 0.9:
+            # By kind first, or the many steps would crowd out the few writes.
+            kind = chance.choice(sorted({type(last).__name__ for _, _, last in profile.moments}))
+            of_kind = [it for it in profile.moments if type(it[2]).__name__ == kind]
+            index, rank, last = chance.choice(of_kind)
+            n = chance.randint(1, last.n + bool(earlier))
+            return index, rank, dataclasses.replace(last, n=n)
         if profile.calls and which < 0.65:
             # By endpoint first: the rare ones, such as a save, are where the bugs are.
             endpoint = chance.choice(sorted({endpoint for _, _, endpoint in profile.calls}))

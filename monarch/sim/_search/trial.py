@@ -10,11 +10,16 @@ program that it passed through. Each run's settings are undone and its folder is
 
 import contextlib
 import dataclasses
+import glob
 import io
+import re
 import traceback
+from collections import Counter
 from collections.abc import Callable, Mapping
+from pathlib import PurePath
 from typing import Any, Final
 
+from monarch.faults.kinds import AtCollective, AtStep, AtWrite, Moment
 from monarch.faults.plan import FaultPlan
 from monarch.runtime.settings import settings
 from monarch.runtime.util import author_of
@@ -28,6 +33,8 @@ _ALLOWANCE: Final = 20
 _SPARE_TIME_S: Final = 3600.0
 _SPARE_EVENTS: Final = 100_000
 _CLEAN_RUN_EVENTS_MAX: Final = 5_000_000
+_SCRIPT_ENDPOINT: Final = "_monarch_script"  # see spmd/_torchrun.py
+_VARYING: Final = re.compile(r"(?<=tmp)\w{8}|[0-9a-f]{8,}|\d+")  # in a file's name
 
 
 @dataclasses.dataclass
@@ -47,6 +54,9 @@ class Profile:
     messages: int
     meshes: list[MeshSeen]
     calls: dict[tuple[int, int, str], CallCount]
+    # By mesh and rank, the last of each kind of moment. Only for a script that `torchrun` runs,
+    # which is all one call.
+    moments: list[tuple[int, int, Moment]] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass
@@ -69,6 +79,7 @@ class Trials:
         world = sim._world
         world.events_max = _CLEAN_RUN_EVENTS_MAX
         census = world.observer.census = {}
+        moments = world.injector.census = Counter()
         outcome = self._run(sim)
         meshes = [
             MeshSeen(
@@ -80,6 +91,8 @@ class Trials:
         ]
         counts = (world.scheduler.events_run, world.injector.deliveries, world.messages_in_run)
         self.profile = Profile(sim.now, *counts, meshes, census)
+        if any(endpoint == _SCRIPT_ENDPOINT for _, _, endpoint in census):
+            self.profile.moments = _last_moments(moments)
         return outcome
 
     def max_time(self, plan: FaultPlan) -> float:
@@ -121,7 +134,29 @@ class _Output(io.StringIO):
         """A program may close its stdout, and we still read it afterwards."""
 
 
+def _last_moments(census: Counter[tuple[int, int, str, str]]) -> list[tuple[int, int, Moment]]:
+    last: dict[tuple[int, int, Moment], None] = {}
+    for (mesh, rank, moment, path), count in census.items():
+        if moment != AtWrite.__name__:
+            last[mesh, rank, (AtStep if moment == AtStep.__name__ else AtCollective)(count)] = None
+            continue
+        pattern = re.sub(r"\*+", "*", _VARYING.sub("*", glob.escape(PurePath(path).name)))
+        last[mesh, rank, AtWrite(pattern)] = None
+    return [(mesh, rank, _counted(census, mesh, rank, moment)) for mesh, rank, moment in last]
+
+
+def _counted(
+    census: Counter[tuple[int, int, str, str]], mesh: int, rank: int, at: Moment
+) -> Moment:
+    if not isinstance(at, AtWrite):
+        return at
+    writes = [(key[3], n) for key, n in census.items() if key[:3] == (mesh, rank, AtWrite.__name__)]
+    return AtWrite(at.pattern, sum(n for path, n in writes if PurePath(path).match(at.pattern)))
+
+
 def _signature(error: BaseException) -> tuple[str, str, int]:
+    if of_a_rank := vars(error).get("_monarch_signature"):
+        return of_a_rank  # type: ignore[no-any-return]
     places = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
     path, line = next(
         (place for place in reversed(places) if author_of(place[0]).is_program), ("", 0)

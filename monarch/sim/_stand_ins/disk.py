@@ -6,9 +6,11 @@ from functools import cache
 from typing import Any, Final
 
 from monarch.faults import calls, files
+from monarch.faults.kinds import AtWrite
 from monarch.sim._backend import SimProc
 from monarch.sim._carriers import here
 from monarch.sim._stand_ins.registry import StandIn, is_importing, register, viewer, virtualize
+from monarch.sim._stand_ins.training import reach
 
 _OPERATION_S: Final = 1e-4
 _BYTES_PER_S: Final = 1e9
@@ -25,13 +27,14 @@ class _Disk:
     def covers(self, path: str) -> bool:
         return self._proc.world.folder.notice(path) and not self._proc.is_controller
 
-    def before(self, size: int) -> None:
+    def before(self, size: int, path: str) -> None:
         proc = self._proc
         assert proc.runtime is not None
         # The collector may flush a forgotten file anywhere, even inside the runtime.
         can_wait = here.proc is proc and not proc.runtime.mailbox.lock._is_owned()  # type: ignore[attr-defined]
         if can_wait and not proc.dead and not is_importing():
             calls.pause()
+            reach(proc, AtWrite.__name__, path)
             proc.sleep(_OPERATION_S + (size & -4096) / _BYTES_PER_S, "the disk")
 
 

@@ -50,9 +50,15 @@ class _OwnImportPath:
         sys.path, self._held = self._held, sys.path
 
 
-def _run_as_main(proc: SimProc, argv: list[str]) -> None:
+def _run_as_main(proc: SimProc, argv: list[str]) -> dict[str, Any]:
     proc.world.overlay(_OwnImportPath)
-    _real_run_as_main(argv)
+    return _real_run_as_main(argv)
+
+
+def _exit_as_python(proc: SimProc, status: int, namespace: dict[str, Any]) -> None:
+    proc.exit_handlers.insert(0, functools.partial[object](script.flush_files, namespace))
+    proc.exit(status)
+    proc.doorbell().block(None, "its threads and exit handlers to end")
 
 
 def _halt(proc: SimProc, returncode: int) -> None:
@@ -150,6 +156,7 @@ virtualize(socket, "gethostname", lambda proc: proc.host.name)
 virtualize(socket, "gethostbyname", _look_up)
 virtualize(os, "getpid", lambda proc: proc.pid, workers_only=True)
 virtualize(script, "run_as_main", _run_as_main, workers_only=True)
+virtualize(script, "exit_as_python", _exit_as_python, workers_only=True)
 virtualize(os, "getppid", lambda proc: proc.host.agent.pid, workers_only=True)
 virtualize(os, "getpgrp", lambda proc: proc.pid, workers_only=True)
 virtualize(os, "_exit", _halt, workers_only=True)

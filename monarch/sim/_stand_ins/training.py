@@ -1,0 +1,37 @@
+"""Optimizer steps, collectives and writes: faults can strike at each, and a step can take time."""
+
+from functools import cache
+from typing import Any
+
+from monarch.faults import calls, moments
+from monarch.faults.kinds import AtStep
+from monarch.runtime.proc import context
+from monarch.sim._backend import SimProc
+from monarch.sim._carriers import here
+from monarch.sim._stand_ins.registry import register
+
+
+def reach(proc: SimProc, moment: str, path: str = "") -> None:
+    if context.call_var.get() is None:  # as on real processes
+        return
+    raises, traps = proc.world.injector.reached(proc.id, moment, path)
+    for _, number in traps:
+        proc.world.injector.spring(number)
+        proc.halt_if_dead()
+    if raises:
+        raise calls.injected_error(raises.error)
+
+
+def _reached(moment: str) -> None:
+    proc = here.proc
+    if proc is None or proc.is_controller or proc.dead:
+        return
+    if moment == AtStep.__name__ and (step_time_s := proc.world.injector.step_time()):
+        proc.sleep(step_time_s, "its step_time to pass")
+    reach(proc, moment)
+
+
+@cache
+def register_torch(torch: Any) -> None:
+    for stand_in in moments.torch_stand_ins(torch, _reached):
+        register(*stand_in)
