@@ -172,6 +172,11 @@ def _in_scratch(program: Script, undisturbed: Callable[[], None], keep: bool) ->
         yield
 
 
+def _simulation_options(program: Script, step_time: float | None) -> dict[str, Any]:
+    isolation = "none" if program.ranks is None else "process"
+    return {"step_time": step_time or 0.0, "isolation": isolation}
+
+
 def _simulate_quietly(program: Script, options: dict[str, Any]) -> None:
     from monarch.sim import Simulation
 
@@ -235,7 +240,7 @@ def sim(
     options: dict[str, Any] = {
         "max_time": max_time,
         "tensors": "fake" if fake_tensors else "real",
-        "step_time": step_time or 0.0,
+        **_simulation_options(program, step_time),
     }
     simulation = Simulation(seed or 0, faults=plan, **options)
     trace = trace and str(Path(trace).absolute())  # the script may change directory
@@ -294,7 +299,7 @@ def explore(
     if program.scratch and jobs > 1:
         _say("warning: runs cannot share the scratch folder, so they take turns in one process")
         jobs = 1
-    options = {"step_time": step_time or 0.0}
+    options = _simulation_options(program, step_time)
     stem = program.path if program.is_module else Path(program.path).stem
     path = Path(output) if output else _unused_path(stem)
     destination = path.absolute()

@@ -218,6 +218,12 @@ def test_bad_options_are_explained(line, complaint, write, tmp_path):
     assert status == 2 and complaint in output
 
 
+def test_simulated_ranks_have_their_own_modules(write, tmp_path):
+    (tmp_path / "state.py").write_text("ranks = []")
+    write("import state; state.ranks.append(rank); time.sleep(1); assert state.ranks == [rank]")
+    assert monarch(tmp_path, "sim --nproc-per-node 2 job.py .") == (0, "")
+
+
 def test_a_wrong_result_is_found_and_replays_on_both_backends(write, out, tmp_path):
     write(COUNTER)
     before = contents(out)
