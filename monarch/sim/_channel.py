@@ -7,6 +7,7 @@ too, so shared state is changed by calling a method or by setting an attribute.
 
 import functools
 import gc
+import importlib
 import io
 import pickle
 import socket
@@ -187,7 +188,7 @@ class Channel:
         stream.seek(1)
         _decoding.append(self)
         try:
-            value = pickle.load(stream)
+            value = _Unpickler(stream).load()
         finally:
             _decoding.pop()
         news, dropped = pickle.load(stream)
@@ -222,6 +223,14 @@ def _take_back(id: int) -> object:
 def the_proc() -> Any:
     """While a message is unpickled: this end's object for the proc."""
     return _decoding[-1].proc
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.startswith("monarch.sim._torch."):
+            # Only the other side may have torch. Its import loads these modules, so it goes first.
+            importlib.import_module("torch")
+        return super().find_class(module, name)
 
 
 class _Pickler(pickle.Pickler):

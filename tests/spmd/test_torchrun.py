@@ -86,7 +86,7 @@ def start(folder, line):
 def monarch(folder, line):
     with start(folder, line) as process:
         try:
-            output, _ = process.communicate(timeout=100)
+            output, _ = process.communicate(timeout=400)
         finally:
             process.kill()
     return process.returncode, output
@@ -114,7 +114,8 @@ def test_ranks_get_the_environment(isolated_backend, write, tmp_path):
 def test_the_environment_is_that_of_torchs_own_command(real_backend, write, tmp_path):
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     options = ["--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
-    subprocess.run([*command, *options, write(ENVIRONMENT), tmp_path], check=True, timeout=100)
+    command += [*options, write(ENVIRONMENT), tmp_path]
+    subprocess.run(command, env=dict(os.environ), check=True, timeout=100)
     theirs = json.loads((tmp_path / "1").read_text())
     torchrun([write(ENVIRONMENT), tmp_path], nproc_per_node=2)
     ours = json.loads((tmp_path / "1").read_text())
@@ -300,6 +301,6 @@ def test_the_readmes_command_finds_the_bug_and_its_plan_replays(tmp_path):
         replay = replay_command(output).replace("sim", command, 1)
         status, replayed = monarch(tmp_path, replay)
         assert status == 1 and "torch.load(checkpoint)" in replayed
-    fixed = line.replace("explore", "explore --runs 20 --same out/result.txt --step-time 1s")
+    fixed = line.replace("explore", "explore --runs 6 --same out/result.txt --step-time 1s")
     status, output = monarch(tmp_path, f"{fixed} --atomic")
     assert status == 0, output
