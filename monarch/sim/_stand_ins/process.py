@@ -9,6 +9,7 @@ import random
 import signal
 import socket
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Final
 
 from monarch.runtime.util import Author, author_of, script
@@ -56,7 +57,8 @@ def _run_as_main(proc: SimProc, argv: list[str]) -> dict[str, Any]:
 
 
 def _exit_as_python(proc: SimProc, status: int, namespace: dict[str, Any]) -> None:
-    proc.exit_handlers.insert(0, functools.partial[object](script.flush_files, namespace))
+    flush: Callable[..., object] = script.flush_files
+    proc.exit_handlers.insert(0, functools.partial(flush, namespace))
     proc.exit(status)
     proc.doorbell().block(None, "its threads and exit handlers to end")
 
