@@ -77,7 +77,8 @@ def _script_command(function: Callable[..., None]) -> click.Command:
             raise click.UsageError("--same needs --scratch, the folder that holds the file")
         sizes = {name: options.pop(name) for name in ("nproc_per_node", "nnodes", "max_restarts")}
         ranks = {name: size for name, size in sizes.items() if size is not None}
-        given = {**ranks, "scratch": scratch, "same": same, "step_time": options.get("step_time")}
+        given = {**ranks, "scratch": scratch, "same": same}
+        given |= {name: options.get(name) for name in ("step_time", "isolation")}
         flags = [
             word
             for name, value in given.items()
@@ -150,6 +151,11 @@ _trace_option = click.option(
 _step_time_option = click.option(
     "--step-time", metavar="TIME", callback=_parse_step_time, help="What an optimizer step takes."
 )
+_isolation_option = click.option(
+    "--isolation",
+    type=click.Choice(["none", "process"]),
+    help="Whether each proc has a process of its own. Default: only a torchrun job's ranks do.",
+)
 
 
 @contextlib.contextmanager
@@ -172,8 +178,10 @@ def _in_scratch(program: Script, undisturbed: Callable[[], None], keep: bool) ->
         yield
 
 
-def _simulation_options(program: Script, step_time: float | None) -> dict[str, Any]:
-    isolation = "none" if program.ranks is None else "process"
+def _simulation_options(
+    program: Script, step_time: float | None, isolation: str | None
+) -> dict[str, Any]:
+    isolation = isolation or ("none" if program.ranks is None else "process")
     return {"step_time": step_time or 0.0, "isolation": isolation}
 
 
@@ -223,9 +231,11 @@ def _plain_warnings() -> Iterator[None]:
 @click.option("--fake-tensors", is_flag=True, help="cuda tensors keep only their shapes.")
 @click.option("--max-time", type=click.FloatRange(0, 1e15), help="Give up after so many seconds.")
 @_step_time_option
+@_isolation_option
 def sim(
     program: Script,
     step_time: float | None,
+    isolation: str | None,
     seed: int | None,
     plan: FaultPlan,
     trace: str | None,
@@ -240,7 +250,7 @@ def sim(
     options: dict[str, Any] = {
         "max_time": max_time,
         "tensors": "fake" if fake_tensors else "real",
-        **_simulation_options(program, step_time),
+        **_simulation_options(program, step_time, isolation),
     }
     simulation = Simulation(seed or 0, faults=plan, **options)
     trace = trace and str(Path(trace).absolute())  # the script may change directory
@@ -272,9 +282,11 @@ def sim(
     help="Default: SCRIPT's name.plan.json.",
 )
 @_step_time_option
+@_isolation_option
 def explore(
     program: Script,
     step_time: float | None,
+    isolation: str | None,
     runs: int,
     jobs: int,
     seed: int,
@@ -299,7 +311,7 @@ def explore(
     if program.scratch and jobs > 1:
         _say("warning: runs cannot share the scratch folder, so they take turns in one process")
         jobs = 1
-    options = _simulation_options(program, step_time)
+    options = _simulation_options(program, step_time, isolation)
     stem = program.path if program.is_module else Path(program.path).stem
     path = Path(output) if output else _unused_path(stem)
     destination = path.absolute()

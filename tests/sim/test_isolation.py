@@ -5,15 +5,18 @@
 
 import ctypes
 import os
+import re
 import sys
 import threading
 import time
 
 import pytest
+from click.testing import CliRunner
 from lifecycle.actors import Worker
 from lifecycle.support import kill, lost, running, values
 
 from monarch.actor import ActorError, proc_mesh
+from monarch.cli import main
 from monarch.sim import (
     Counterexample,
     Crash,
@@ -191,3 +194,19 @@ def test_one_process_warns_of_a_library_that_keeps_a_rank(monkeypatch):
 def test_an_unknown_isolation_is_refused():
     with pytest.raises(ValueError, match='"none" or "process"'):
         Simulation(isolation="container")
+
+
+@pytest.mark.sim(isolation="process")
+def test_the_marker_takes_it():
+    assert values(proc_mesh(gpus=1).spawn("worker", Worker).run, real_pid) != [real_pid()]
+
+
+def test_the_commands_take_it_and_a_replay_keeps_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = "from test_isolation import count_in_a_global; count_in_a_global()"
+    (tmp_path / "job.py").write_text(script)
+    found = CliRunner().invoke(main, "explore --isolation process --kinds crash job.py")
+    assert found.exit_code == 1
+    [replay] = re.findall(r"monarch (sim --faults .*)", found.output)
+    assert "--isolation process" in replay
+    assert "the count was lost" in CliRunner().invoke(main, replay).output

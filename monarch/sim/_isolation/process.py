@@ -57,8 +57,8 @@ class ProcProcess(Channel):
         self._has_ended = True
         if imports := super().call(_end, self._node.has_exited):
             template.learn(*imports)
-        self.close()
         returncode = self._template.end(self._pid)
+        self.close()  # only now, or it could wake and run on for a moment
         if not self._node.world.closed:
             self._node.die(returncode)  # if it had not, it really crashed
 
