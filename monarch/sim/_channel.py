@@ -7,10 +7,12 @@ too, so shared state is changed by calling a method or by setting an attribute.
 
 import functools
 import gc
+import importlib
 import io
 import pickle
 import socket
 import struct
+import sys
 import weakref
 from collections.abc import Callable
 from operator import getitem, setitem
@@ -187,7 +189,7 @@ class Channel:
         stream.seek(1)
         _decoding.append(self)
         try:
-            value = pickle.load(stream)
+            value = _Unpickler(stream).load()
         finally:
             _decoding.pop()
         news, dropped = pickle.load(stream)
@@ -222,6 +224,14 @@ def _take_back(id: int) -> object:
 def the_proc() -> Any:
     """While a message is unpickled: this end's object for the proc."""
     return _decoding[-1].proc
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.startswith("monarch.sim._torch.") and "torch" not in sys.modules:
+            # Importing torch imports those modules, so it must not happen halfway through one.
+            importlib.import_module("torch")
+        return super().find_class(module, name)
 
 
 class _Pickler(pickle.Pickler):

@@ -12,6 +12,7 @@ import time
 import pytest
 from lifecycle.actors import Worker
 from lifecycle.support import kill, lost, running, values
+from sim_support import python, write
 
 from monarch.actor import ActorError, proc_mesh
 from monarch.sim import (
@@ -191,3 +192,15 @@ def test_one_process_warns_of_a_library_that_keeps_a_rank(monkeypatch):
 def test_an_unknown_isolation_is_refused():
     with pytest.raises(ValueError, match='"none" or "process"'):
         Simulation(isolation="container")
+
+
+def test_ranks_form_a_group_though_the_controller_has_not_imported_torch(tmp_path):
+    source = """
+        import torch.distributed as dist
+
+        dist.init_process_group("gloo")
+        dist.barrier()
+    """
+    job = write(tmp_path / "job.py", source)
+    done = python("-m", "monarch", "sim", "--nproc-per-node", 2, job, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
