@@ -153,7 +153,7 @@ class ThreadCarrier(Carrier):
             if _acquire(self._our_turn, True, _BLOCKED_S):
                 return
             is_idle = _cpu_time_s() - before_s < _BLOCKED_CPU_SHARE * _BLOCKED_S
-            if is_idle and not self._has_blocked and not self._is_in_debugger():
+            if is_idle and not self._has_blocked and not self._has_reason_to_idle():
                 self._has_blocked = True
                 self._on_blocked()
 
@@ -166,11 +166,14 @@ class ThreadCarrier(Carrier):
     def _where(self) -> str:
         return "".join(traceback.format_stack(self.frame(), limit=6))
 
-    def _is_in_debugger(self) -> bool:
-        modules = (
+    def _has_reason_to_idle(self) -> bool:
+        """It is in a debugger, or it is the turn of the simulation's process at the other end."""
+        modules = [
             it.f_globals.get("__name__") or "" for it, _ in traceback.walk_stack(self.frame())
+        ]
+        return modules[:2] == ["socket", "monarch.sim._channel"] or any(
+            module.startswith(("bdb", "monarch.debugger")) for module in modules
         )
-        return any(module.startswith(("bdb", "monarch.debugger")) for module in modules)
 
     def _main(self) -> None:
         _acquire(self._its_turn)

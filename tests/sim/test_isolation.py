@@ -204,3 +204,25 @@ def test_ranks_form_a_group_though_the_controller_has_not_imported_torch(tmp_pat
     job = write(tmp_path / "job.py", source)
     done = python("-m", "monarch", "sim", "--nproc-per-node", 2, job, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_proc_that_waits_for_a_busy_controller_is_not_called_blocked(sim, capfd, monkeypatch):
+    def hurry_and_print():
+        from monarch.sim import _carriers
+
+        _carriers._BLOCKED_S = 0.1
+        time.sleep(1)
+        print("slowly")
+
+    class SlowStream:
+        def write(self, text):
+            os.system("sleep 0.5")
+
+        def flush(self):
+            pass
+
+    worker = proc_mesh(gpus=1).spawn("worker", Worker)
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", SlowStream())
+        worker.run.call_one(hurry_and_print).get()
+    assert "blocked in real time" not in capfd.readouterr().err
