@@ -158,6 +158,7 @@ def _environment(nproc_per_node: int, max_restarts: int) -> dict[str, str]:
 def _attempt(procs: ProcMesh, argv: list[str], folder: str) -> _Failure | None:
     """Returns the first failure."""
     try:
+        procs.monitor().get()  # or a rank that just ends first would be printed as a failure
         ranks: Any = procs.spawn("ranks", _Rank).flatten("rank")
         terminators: Any = procs.spawn("terminators", _Terminator).flatten("rank")
         master = ranks.slice(rank=0).get_host_port.call_one().get()

@@ -110,6 +110,12 @@ def test_ranks_get_the_environment(isolated_backend, write, tmp_path):
     assert {name: seen[name] for name in expected} == expected
 
 
+def test_a_rank_that_ends_long_before_the_others_is_no_failure(write, tmp_path, capfd):
+    with Simulation():
+        assert torchrun([write("time.sleep(100 * rank)"), tmp_path], nproc_per_node=2) == 0
+    assert capfd.readouterr().err == ""
+
+
 @pytest.mark.long
 def test_the_environment_is_that_of_torchs_own_command(real_backend, write, tmp_path):
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
