@@ -75,11 +75,33 @@ class ProcessState:
         _generators.loaded[library].seed(self.seed)
 
 
+class Exports:
+    """The variables that a program has changed.
+
+    Libraries put the environment back by clearing it and setting all again, which changes none.
+    """
+
+    def __init__(self) -> None:
+        self._set: set[str] = set()
+        self._removed: dict[str, bytes | None] = {}  # with their last values
+
+    def note(self, key: Any, value: Any = None) -> None:
+        """Takes the arguments of `putenv` or `unsetenv`, before `os.environ` has changed."""
+        name, current = os.fsdecode(key), _environ._data.get(os.fsencode(key))
+        if value is None:
+            self._removed[name] = current
+        elif os.fsencode(value) != self._removed.pop(name, current):
+            self._set.add(name)
+
+    def names(self) -> set[str]:
+        return self._set | self._removed.keys()
+
+
 REAL = ProcessState(0)
 _active = REAL
 # Where a proc has this process to itself, C code sees its variables too. These are those that its
 # program has set.
-exported: set[str] | None = None
+exported: Exports | None = None
 
 
 def activate(state: ProcessState) -> ProcessState:

@@ -226,3 +226,24 @@ def test_a_proc_that_waits_for_a_busy_controller_is_not_called_blocked(sim, capf
         patch.setattr(sys, "stdout", SlowStream())
         worker.run.call_one(hurry_and_print).get()
     assert "blocked in real time" not in capfd.readouterr().err
+
+
+def test_an_environment_that_is_put_back_does_not_keep_libraries_out(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "settled_library.py").write_text(
+        "import ctypes, os\nLOADED_BY = ctypes.CDLL(None).getpid()\nos.getenv('SETTLED')"
+    )
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setenv("SETTLED", "1")
+
+    def load():
+        import settled_library
+
+        saved = dict(os.environ)
+        os.environ.clear()
+        os.environ.update(saved)
+        return real_pid() == settled_library.LOADED_BY
+
+    for is_cold in (True, False):
+        with Simulation(isolation="process"):
+            assert values(proc_mesh(gpus=1).spawn("worker", Worker).run, load) == [is_cold]

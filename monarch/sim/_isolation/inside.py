@@ -196,7 +196,7 @@ def boot(
     set_by_libraries = dict(os.environ.items() - _first_variables.items())
     proc.configure(facts[-1], {**spec, "env": set_by_libraries | spec["env"]}, options)
     _process_state.activate(proc.state)
-    _process_state.exported = set()
+    _process_state.exported = _process_state.Exports()
     sys.meta_path.insert(0, _imports)
     for name in _process_state.real_variables().keys() - os.environ.keys():
         _real_unsetenv(name)
@@ -221,4 +221,5 @@ def end(has_exited: bool) -> object:
         for file in [it for it in gc.get_objects() if issubclass(type(it), io.IOBase)]:
             with contextlib.suppress(Exception):
                 file.flush()
-    return _imports.of_libraries(), _process_state.exported
+    assert _process_state.exported is not None
+    return _imports.of_libraries(), _process_state.exported.names()

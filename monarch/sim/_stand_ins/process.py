@@ -124,7 +124,7 @@ def _register_environment_writer(name: str) -> None:
     def stand_in(*args: Any) -> None:
         exported = _process_state.exported
         if exported is not None and not is_importing_library():
-            exported.add(os.fsdecode(args[0]))
+            exported.note(*args)
         if exported is not None or not _process_state.has_own_environment():
             original(*args)
 
