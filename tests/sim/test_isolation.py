@@ -247,3 +247,61 @@ def test_an_environment_that_is_put_back_does_not_keep_libraries_out(tmp_path, m
     for is_cold in (True, False):
         with Simulation(isolation="process"):
             assert values(proc_mesh(gpus=1).spawn("worker", Worker).run, load) == [is_cold]
+
+
+def library(tmp_path, monkeypatch, **sources):
+    (folder := tmp_path / "site-packages").mkdir()
+    for name, source in sources.items():
+        header = "import ctypes, os, sys\nLOADED_BY = ctypes.CDLL(None).getpid()\n"
+        (folder / f"{name}.py").write_text(header + source)
+    monkeypatch.syspath_prepend(folder)
+
+
+def run_isolated(function, *args):
+    with Simulation(isolation="process"):
+        return values(proc_mesh(gpus=1).spawn("worker", Worker).run, function, *args)[0]
+
+
+def test_a_library_that_reads_the_arguments_as_it_loads_gets_its_procs(tmp_path, monkeypatch):
+    library(tmp_path, monkeypatch, parsing_library="ARGUMENTS = sys.argv[1:]")
+
+    def load(argument):
+        sys.argv = ["train.py", argument]
+        import parsing_library
+
+        return parsing_library.ARGUMENTS
+
+    assert [run_isolated(load, it) for it in "ab"] == [["a"], ["b"]]
+
+
+def test_a_library_that_scans_the_environment_stays_loaded_across_tests(tmp_path, monkeypatch):
+    library(tmp_path, monkeypatch, scanning_library="dict(os.environ)")
+    source = """
+        import ctypes, os
+        from monarch.sim import Simulation
+        from sim_support import in_actor
+
+        def load():
+            import scanning_library
+            return scanning_library.LOADED_BY == ctypes.CDLL(None).getpid()
+
+        for test in "abcd":
+            os.environ["PYTEST_CURRENT_TEST"] = test
+            with Simulation(isolation="process"):
+                print(in_actor(load))
+    """
+    env = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = python(write(tmp_path / "runs.py", source), cwd=tmp_path, env=env)
+    assert done.stdout.split() == ["True", "False", "False", "False"], done.stderr
+
+
+def test_all_that_depends_on_an_unfit_library_is_found_in_one_pass(tmp_path, monkeypatch):
+    sources = {"a": "os.getenv('RANK')", "b": "import a", "c": "from b import a", "d": ""}
+    library(tmp_path, monkeypatch, **sources)
+    source = """
+        from monarch.sim._isolation.preloading import preload
+        print(*sorted(preload("abcd", {"RANK"}).unfit))
+    """
+    env = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = python(write(tmp_path / "pass.py", source), cwd=tmp_path, env=env)
+    assert done.stdout == "a b c\n", done.stderr

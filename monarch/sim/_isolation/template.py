@@ -102,7 +102,8 @@ def fork(channel: socket.socket, variables: Mapping[str, str]) -> tuple[Template
     _note_variables(variables)
     while _current is None or _has_news:
         _current, _has_news = _current or Template(), False
-        new = [name for name in _wanted if name not in _current.modules and _is_fit(name)]
+        fit = (name for name in _wanted if preloading.is_fit(name, _unfit))
+        new = [name for name in fit if name not in _current.modules]
         if unfit := _current.preload(new):
             _unfit.update(unfit)
             _current = None
@@ -127,11 +128,6 @@ def _note_variables(variables: Mapping[str, str]) -> None:
         is_ours = variables.get(name) == _process_state.real_variable(name)
         (_renewed_for if is_ours and name not in _renewed_for else _varying).add(name)
         _current = None
-
-
-def _is_fit(module: str) -> bool:
-    parts = module.split(".")
-    return _unfit.isdisjoint(".".join(parts[: end + 1]) for end in range(len(parts)))
 
 
 def _forget_in_fork() -> None:
