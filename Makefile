@@ -1,23 +1,30 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+# Apart, since some would change other tests just by being there, as pytest plugins or for torch.
+STACKS := .venv-stacks/site-packages
 # In the order that tests/conftest.py gives them.
 BY_FILE := --dist=loadfile --no-loadscope-reorder
 
 # Tests start hundreds of interpreters, and without a cache each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-long test-cluster test-wheel lint demo bench soak clean
+.PHONY: test test-long test-stacks test-cluster test-wheel lint demo bench soak clean
 
 # Three workers for two cores, since some tests wait for real timeouts.
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -m "not long and not cluster" --numprocesses=3 $(BY_FILE) $(ARGS)
 
 test-long: $(INSTALLED)
-	$(BIN)/python -m pytest -m long --numprocesses=2 $(BY_FILE) $(ARGS)
+	$(BIN)/python -m pytest -m long --ignore=tests/stacks --numprocesses=2 $(BY_FILE) $(ARGS)
 	$(BIN)/python -m pytest -m "not long" --isolated --numprocesses=2 $(BY_FILE) $(ARGS) \
 		tests/contract tests/spmd tests/debugger/test_simulated.py tests/sim/test_faults.py \
 		-k "not real and not in-process"
+	$(MAKE) test-stacks
+
+test-stacks: $(STACKS)/installed
+	PYTHONPATH="$(CURDIR)/$(STACKS)" $(BIN)/python -m pytest tests/stacks --numprocesses=2 \
+		$(BY_FILE) $(ARGS)
 
 # Needs root, and the Debian packages that .ci/run installs. The machine's own network is untouched.
 test-cluster: $(INSTALLED)
@@ -49,4 +56,9 @@ clean:
 $(INSTALLED): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -e .
+	touch $@
+
+$(STACKS)/installed: requirements-stacks.txt $(INSTALLED)
+	rm -rf $(STACKS)
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $(STACKS) -r $<
 	touch $@

@@ -315,3 +315,15 @@ def test_the_cuda_runtime_pins_memory_and_profiles():
         assert int(runtime.cudaHostUnregister(host.data_ptr())) == 0
         with pytest.raises(AttributeError, match="cudaStreamCreate is not simulated"):
             runtime.cudaStreamCreate(0)
+
+
+def test_the_generator_is_saved_through_torch_cuda_random_too():
+    def draw_twice():
+        state = torch.cuda.random.get_rng_state_all()
+        first = torch.rand(3, device="cuda")
+        torch.cuda.random.set_rng_state_all(state)
+        return first.tolist(), torch.rand(3, device="cuda").tolist()
+
+    with Simulation():
+        first, second = in_actor(draw_twice)
+    assert first == second

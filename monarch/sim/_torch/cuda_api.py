@@ -188,6 +188,9 @@ def install() -> None:
     queries = {name: _query(answer) for name, answer in _QUERIES.items()}
     actions = {name: _action(act) for names, act in _ACTIONS.items() for name in names.split()}
     for name, virtual in (queries | actions).items():
+        for home in (torch.cuda.random, torch.cuda.memory):  # libraries use these names too
+            if name in home.__all__:
+                replace(home, name, virtual)
         replace(torch.cuda, name, virtual)
     _install_accelerator(queries | actions)
     replace(torch._C, "_get_accelerator", _query(_accelerator))
