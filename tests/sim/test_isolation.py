@@ -14,6 +14,7 @@ import pytest
 from click.testing import CliRunner
 from lifecycle.actors import Worker
 from lifecycle.support import kill, lost, running, values
+from sim_support import python, write
 
 from monarch.actor import ActorError, proc_mesh
 from monarch.cli import main
@@ -210,3 +211,116 @@ def test_the_commands_take_it_and_a_replay_keeps_it(tmp_path, monkeypatch):
     [replay] = re.findall(r"monarch (sim --faults .*)", found.output)
     assert "--isolation process" in replay
     assert "the count was lost" in CliRunner().invoke(main, replay).output
+
+
+def test_ranks_form_a_group_though_the_controller_has_not_imported_torch(tmp_path):
+    source = """
+        import torch.distributed as dist
+
+        dist.init_process_group("gloo")
+        dist.barrier()
+    """
+    job = write(tmp_path / "job.py", source)
+    done = python("-m", "monarch", "sim", "--nproc-per-node", 2, job, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_proc_that_waits_for_a_busy_controller_is_not_called_blocked(sim, capfd, monkeypatch):
+    def hurry_and_print():
+        from monarch.sim import _carriers
+
+        _carriers._BLOCKED_S = 0.1
+        time.sleep(1)
+        print("slowly")
+
+    class SlowStream:
+        def write(self, text):
+            os.system("sleep 0.5")
+
+        def flush(self):
+            pass
+
+    worker = proc_mesh(gpus=1).spawn("worker", Worker)
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", SlowStream())
+        worker.run.call_one(hurry_and_print).get()
+    assert "blocked in real time" not in capfd.readouterr().err
+
+
+def test_an_environment_that_is_put_back_does_not_keep_libraries_out(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "settled_library.py").write_text(
+        "import ctypes, os\nLOADED_BY = ctypes.CDLL(None).getpid()\nos.getenv('SETTLED')"
+    )
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setenv("SETTLED", "1")
+
+    def load():
+        import settled_library
+
+        saved = dict(os.environ)
+        os.environ.clear()
+        os.environ.update(saved)
+        return real_pid() == settled_library.LOADED_BY
+
+    for is_cold in (True, False):
+        with Simulation(isolation="process"):
+            assert values(proc_mesh(gpus=1).spawn("worker", Worker).run, load) == [is_cold]
+
+
+def library(tmp_path, monkeypatch, **sources):
+    (folder := tmp_path / "site-packages").mkdir()
+    for name, source in sources.items():
+        header = "import ctypes, os, sys\nLOADED_BY = ctypes.CDLL(None).getpid()\n"
+        (folder / f"{name}.py").write_text(header + source)
+    monkeypatch.syspath_prepend(folder)
+
+
+def run_isolated(function, *args):
+    with Simulation(isolation="process"):
+        return values(proc_mesh(gpus=1).spawn("worker", Worker).run, function, *args)[0]
+
+
+def test_a_library_that_reads_the_arguments_as_it_loads_gets_its_procs(tmp_path, monkeypatch):
+    library(tmp_path, monkeypatch, parsing_library="ARGUMENTS = sys.argv[1:]")
+
+    def load(argument):
+        sys.argv = ["train.py", argument]
+        import parsing_library
+
+        return parsing_library.ARGUMENTS
+
+    assert [run_isolated(load, it) for it in "ab"] == [["a"], ["b"]]
+
+
+def test_a_library_that_scans_the_environment_stays_loaded_across_tests(tmp_path, monkeypatch):
+    library(tmp_path, monkeypatch, scanning_library="dict(os.environ)")
+    source = """
+        import ctypes, os
+        from monarch.sim import Simulation
+        from sim_support import in_actor
+
+        def load():
+            import scanning_library
+            return scanning_library.LOADED_BY == ctypes.CDLL(None).getpid()
+
+        for test in "abcd":
+            os.environ["PYTEST_CURRENT_TEST"] = test
+            with Simulation(isolation="process"):
+                print(in_actor(load))
+    """
+    env = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = python(write(tmp_path / "runs.py", source), cwd=tmp_path, env=env)
+    assert done.stdout.split() == ["True", "False", "False", "False"], done.stderr
+
+
+def test_all_that_depends_on_an_unfit_library_is_found_in_one_pass(tmp_path, monkeypatch):
+    sources = {"a": "os.getenv('RANK')", "b": "import a", "c": "from b import a", "d": ""}
+    library(tmp_path, monkeypatch, **sources)
+    source = """
+        from monarch.sim._isolation.preloading import preload
+        print(*sorted(preload("abcd", {"RANK"}).unfit))
+    """
+    env = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = python(write(tmp_path / "pass.py", source), cwd=tmp_path, env=env)
+    assert done.stdout == "a b c\n", done.stderr
