@@ -82,7 +82,8 @@ def preload(modules: Iterable[str], varying: Collection[str]) -> Preloaded:
             return super().__iter__()
 
         def __contains__(self, item: object) -> bool:
-            return item in iter(self)
+            note_unfit()
+            return super().__contains__(item)
 
         def __len__(self) -> int:
             note_unfit()
