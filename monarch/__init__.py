@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from monarch.tensor_engine._calls.remote import inspect as inspect
     from monarch.tensor_engine._calls.remote import remote as remote
     from monarch.tensor_engine._calls.remote import show as show
+    from monarch.tensor_engine._calls.waiting import waiting_for_values as waiting_for_values
     from monarch.tensor_engine._errors import DeviceException as DeviceException
     from monarch.tensor_engine._errors import RemoteException as RemoteException
     from monarch.tensor_engine._objects.mesh import DeviceMesh as DeviceMesh

@@ -36,6 +36,7 @@ ALIASES: dict[str, dict[str, str]] = {
         f"{_ENGINE}._calls.remote": (
             "call_on_shard_and_fetch fetch_shard function_resolvers inspect remote show"
         ),
+        f"{_ENGINE}._calls.waiting": "waiting_for_values",
         **_ERRORS | _FUTURE | _MESH | _OPAQUE_REF | _STREAM | _TENSOR | _COMMUNICATION | _SPAWN,
     },
     "monarch.actor_mesh": {

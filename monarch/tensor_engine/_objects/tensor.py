@@ -10,7 +10,9 @@ from monarch.tensor_engine._objects.communication import copy_to_mesh, reduce_on
 from monarch.tensor_engine._objects.mesh import DeviceMesh
 from monarch.tensor_engine._objects.placed import Placed
 from monarch.tensor_engine._objects.stream import Stream
-from monarch.tensor_engine._ops import dispatch, functions, shortcuts
+from monarch.tensor_engine._ops import dispatch, functions, reading, shortcuts
+from monarch.tensor_engine._values import misuse
+from monarch.tensor_engine._values.state import state
 from monarch.tensor_engine._values.wrapping import wrap_as
 
 
@@ -20,8 +22,8 @@ class Tensor(Placed, torch.Tensor):  # type: ignore[misc]
     """A `torch.Tensor` that stands for one tensor on each rank of a mesh, all of the same shape,
     dtype and device type. Torch ops make these while a mesh is active.
 
-    The script knows its form but not its data, so `item()` and the like raise. `monarch.inspect`
-    and `monarch.fetch_shard` get a rank's copy.
+    The script knows its form but not its data, so `item()` and the like raise, except under
+    `monarch.waiting_for_values`. `monarch.inspect` and `monarch.fetch_shard` get a rank's copy.
     """
 
     def __new__(cls, *args: object, **kwargs: object) -> "Tensor":
@@ -130,12 +132,17 @@ class Tensor(Placed, torch.Tensor):  # type: ignore[misc]
         return dispatch.dispatch(op, args, kwargs or {})
 
     def __repr__(self) -> str:
+        storage = self._handle.storage
+        is_here = storage.site.stream is state.stream and state.recording is None
+        if state.reader is not None and is_here and not misuse.access_problems(storage, False):
+            return reading.text_of(self)
         grad = ", requires_grad=True" if self.requires_grad else ""
         ending = ", dropped" if self.dropped else ""
         return f"monarch.Tensor({self._handle.layout}, {self.mesh}, {self.stream}{grad}{ending})"
 
     def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec else repr(self)
+        is_number = spec or (state.reader is not None and self.ndim == 0)
+        return format(self.item(), spec) if is_number else repr(self)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Tensor":
         if not self.is_leaf:

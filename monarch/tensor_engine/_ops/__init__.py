@@ -2,12 +2,13 @@
 
 `functions` intercepts torch's Python API, with `special_cases` and `autocast` for what needs more.
 `dispatch` gets each aten op that results, and issues it by what `predictions` has learnt of it.
-`shortcuts` takes common arithmetic straight to `dispatch`, and `constants` keeps the values of tiny
-tensors. Every op comes this way, so each Python call here counts.
+`shortcuts` takes common arithmetic straight to `dispatch`. `reading` turns data into Python's
+values, and `constants` keeps those of tiny tensors. Every op comes this way, so each Python call
+here counts.
 
 Threads: those of a user's code, including its backward passes. Torch's modes belong to a thread.
 
 Lock: none. All threads share the predictions, and a race only makes one twice.
 """
 
-from monarch.tensor_engine._ops import special_cases  # noqa: F401  (registers them)
+from monarch.tensor_engine._ops import reading, special_cases  # noqa: F401  (registers them)

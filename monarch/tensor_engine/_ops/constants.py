@@ -26,7 +26,7 @@ def fold(
     kernel: Kernel, scalars: Sequence[Any], inputs: Sequence[Handle], outputs: Sequence[Handle]
 ) -> None:
     results = None
-    if all(map(_is_known, inputs)):
+    if all(map(is_known, inputs)):
         try:
             with locally():
                 results = flat_results(kernel.run([h.value for h in inputs], scalars, lambda: CPU))
@@ -41,7 +41,7 @@ def fold(
 
 
 def value_of(what: object, tensor: RemoteValue) -> Any:
-    if _is_known(tensor._handle):
+    if is_known(tensor._handle):
         return tensor._handle.value
     error = value_unknown(what)
     if state.recording is not None and state.recording.is_replayed:
@@ -58,7 +58,7 @@ def evaluate(op: Any, tensors: Sequence[Any], args: Any, kwargs: Any) -> Any:
         return op(*args, **kwargs)
 
 
-def _is_known(handle: Handle) -> bool:
+def is_known(handle: Handle) -> bool:
     if handle.value is None or not handle.storage.constant:
         return False
     return state.recording is None or state.recording.may_rely_on(handle.storage)

@@ -89,7 +89,9 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     prediction = _predictions.get(tuple(key))
     if prediction is None:
         misuse.check(op, tensors, site)
-        if torch.Tag.data_dependent_output in op.tags:
+        if torch.Tag.data_dependent_output in op.tags and (
+            state.reader is None or all(constants.is_known(it._handle) for it in tensors)
+        ):
             return constants.evaluate(op, tensors, args, kwargs)
         prediction = _predict(op, traits, args, kwargs, tuple(key), tensors, scalars)
     return _issue(op, prediction, site, tensors, scalars)
@@ -170,9 +172,9 @@ def _predict(
     if len(_predictions) >= _PREDICTIONS_MAX:
         _predictions.clear()
     with locally():
-        prediction = _predictions[key] = OpPrediction(
-            op, *templates, [t._handle.layout for t in tensors], scalars
-        )
+        prediction = OpPrediction(op, *templates, tensors, scalars)
+    if not prediction.depends_on_data:
+        _predictions[key] = prediction
     return prediction
 
 

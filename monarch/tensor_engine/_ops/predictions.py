@@ -1,10 +1,12 @@
 """What an aten op does to arguments of a given form, learnt once by running it without data."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, Final, NamedTuple
 
 import torch
 
+from monarch.tensor_engine._values.state import state
 from monarch.tensor_engine._wire.kernel import Kernel, Slot, bind, flat_results
 from monarch.tensor_engine._wire.layout import CPU, CUDA_STAND_IN, Layout, Predicted, layout_of
 
@@ -16,6 +18,7 @@ _NUMBERS: Final = FLOATS | {int}
 _ROOMY_ELEMENTS: Final = 1 << 48  # a view may reach past its input, within a larger storage
 _LOOSE_PREFIXES: Final = ("_foreach_", "_fused_", "fill", "uniform", "normal", "scalar_tensor")
 _MIX_DEVICES: Final = ("copy", "index", "_index_put", "_foreach_copy", "_ctc", "_pack_", "is_")
+_NEEDS_DATA: Final = object()
 _UNINITIALIZED: Final = ("empty", "new_empty", "resize")
 
 
@@ -39,8 +42,9 @@ def traits_of(op: Any) -> Traits:
 
 def value_unknown(what: object) -> RuntimeError:
     return RuntimeError(
-        f"{what} depends on a Tensor's data, which is on the workers. Get a rank's copy with"
-        " monarch.inspect(tensor) or fetch_shard, or run this there with monarch.remote."
+        f"{what} depends on a Tensor's data, which is on the workers. Wait for it under"
+        " monarch.waiting_for_values(), get a rank's copy with monarch.inspect(tensor) or"
+        " fetch_shard, or run this there with monarch.remote."
     )
 
 
@@ -50,10 +54,11 @@ class OpPrediction:
         op: Any,
         args: Sequence[Any],
         kwargs: dict[str, Any],
-        inputs: Sequence[Layout],
+        tensors: Sequence[Any],
         scalars: Sequence[Any],
     ) -> None:
-        """`args` and `kwargs` are templates, with a Slot for each input and scalar."""
+        """`args` and `kwargs` are templates, with a Slot for each Tensor and scalar."""
+        inputs: list[Layout] = [tensor._handle.layout for tensor in tensors]
         name = op.overloadpacket.__name__
         mutated = _mutated(op, args, kwargs)
         if not name.startswith(_MIX_DEVICES):
@@ -63,6 +68,13 @@ class OpPrediction:
         stand_ins = [_stand_in(it, roomy=op.is_view) for it in inputs]
         storages = [_storage(tensor) for tensor in stand_ins]
         result = _run_without_data(op, args, kwargs, stand_ins, scalars)
+        self.depends_on_data = result is _NEEDS_DATA  # so it holds for this call only
+        if self.depends_on_data:
+            assert state.reader is not None
+            form, shapes = state.reader.try_op(op, args, kwargs, scalars, tensors, mutated)
+            for index, shape in zip(mutated, shapes, strict=True):
+                stand_ins[index].resize_(shape)
+            result = _map(form, partial(_stand_in_for, stand_ins))
 
         fresh: dict[int, int] = {}
 
@@ -131,6 +143,12 @@ def _stand_in(layout: Layout, roomy: bool) -> Any:
     return layout.over(torch.empty(size, dtype=layout.dtype, device="meta")).detach()
 
 
+def _stand_in_for(inputs: Sequence[Any], form: Any) -> Any:
+    if isinstance(form, Layout):
+        return _stand_in(form, roomy=False)
+    return inputs[form.number] if isinstance(form, Slot) else form
+
+
 def _storage(tensor: Any) -> int:
     address: int = tensor.untyped_storage()._cdata if tensor.layout is torch.strided else -1
     return address
@@ -143,19 +161,26 @@ def _run_without_data(
     tensors: list[Any],
     scalars: Sequence[Any],
 ) -> Any:
+    """Gives `_NEEDS_DATA` where only the ranks can tell, if the script is willing to wait."""
     if torch.Tag.data_dependent_output in op.tags:
-        raise value_unknown(op)
+        return _NEEDS_DATA
     overrides = {"device": CUDA_STAND_IN, "pin_memory": False}
     kwargs = {name: overrides.get(name, value) for name, value in kwargs.items()}
     try:
         return bind(op, args, kwargs)(tensors, scalars, lambda: CUDA_STAND_IN)
     except (NotImplementedError, RuntimeError) as error:
         unavailable = isinstance(error, NotImplementedError) or "meta" in str(error).lower()
-        if torch.Tag.dynamic_output_shape in op.tags and (unavailable or "size" in str(error)):
+        is_dynamic = torch.Tag.dynamic_output_shape in op.tags and (
+            unavailable or "size" in str(error)
+        )
+        if state.reader is not None and (is_dynamic or unavailable):
+            return _NEEDS_DATA
+        if is_dynamic:
             raise value_unknown(f"The shape of {op}") from error
         if unavailable:
             error.add_note(
-                f"The controller cannot tell what {op} returns. Call it through monarch.remote."
+                f"The script cannot tell what {op} returns. Wait for the workers' answer under"
+                " monarch.waiting_for_values(), or call it through monarch.remote."
             )
         raise
 

@@ -8,7 +8,7 @@ from typing import Any, Final
 import torch
 
 from monarch.tensor_engine import _stacks
-from monarch.tensor_engine._ops import constants, dispatch
+from monarch.tensor_engine._ops import dispatch
 from monarch.tensor_engine._ops.functions import (
     CUDA,
     MODE,
@@ -167,20 +167,6 @@ def _index(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if isinstance(tensor, RemoteValue):
         index = tuple(map(convert, index)) if isinstance(index, tuple) else convert(index)
     return call(function, (tensor, index, *rest), kwargs)
-
-
-@handles(
-    *(_Base.item, _Base.tolist, _Base.numpy, _Base.__array__, _Base.__repr__, _Base.__format__),
-    *(_Base.__bool__, _Base.__int__, _Base.__float__, _Base.__complex__, _Base.__index__),
-)
-def _read(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    tensor = args[0]
-    if isinstance(tensor, RemoteValue):
-        misuse.check(function.__name__, [tensor], None)
-        with locally():
-            tensor = constants.value_of(f"{function.__name__}()", tensor).clone()
-    with _C.DisableTorchFunctionSubclass(), _C._DisableTorchDispatch():
-        return function(tensor, *args[1:], **kwargs)
 
 
 @handles(torch._has_compatible_shallow_copy_type)

@@ -1,4 +1,4 @@
-"""What is active on this thread: the mesh, the stream and the recording.
+"""What is active on this thread: the mesh, the stream, the recording and the reader.
 
 Activations nest, and the newest of each kind is in force. Torch's modes are pushed exactly while a
 mesh is. Each change is kept with autograd's sequence number, so that a backward node can find where
@@ -8,8 +8,8 @@ its forward ran.
 import bisect
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any, Final, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Final, Protocol, Self
 
 import torch
 
@@ -19,11 +19,34 @@ from monarch.tensor_engine._values.sites import EngineMesh, Named
 _CHANGES_KEPT_MAX: Final = 1 << 16
 
 
+class Reader(Protocol):
+    """Waits for the ranks, under `waiting_for_values`. Each method raises if they disagree."""
+
+    def read(self, what: str, tensor: Any, convert: Callable[[Any], Any]) -> Any:
+        """What `convert` makes of an ordinary copy of the Tensor."""
+
+    def try_op(
+        self,
+        op: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        scalars: Sequence[Any],
+        tensors: Sequence[Any],
+        mutated: Sequence[int],
+    ) -> tuple[Any, list[tuple[int, ...]]]:
+        """The form of the op's result, and the shapes that it gives to what it writes.
+
+        `args` and `kwargs` are templates. In the result, a new tensor is a `Layout` and a written
+        one a `Slot`. Nothing is really written.
+        """
+
+
 class _State(threading.local):
     mesh: EngineMesh | None = None
     stream: Named  # the default is set where streams are defined
     placing: EngineMesh | None = None  # inside a torch function: the mesh of its first Tensor
     recording: Recording | None = None
+    reader: Reader | None = None
     stack: Any = None  # inside a torch function: where it was called, for all of its ops
     arguments: Any = None  # those of the call that is being pickled
     misuse: TypeError | None = None  # the latest, since torch's operators swallow it
