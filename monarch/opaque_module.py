@@ -1,16 +1,16 @@
 """An `nn.Module` that lives on each worker, and that gradients flow through."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
 
 from monarch.opaque_object import OpaqueObject
+from monarch.tensor_engine._calls import gradients
 from monarch.tensor_engine._calls.remote import Remote
 from monarch.tensor_engine._objects.opaque import OpaqueRef
-from monarch.tensor_engine._rank.tensors import storage_id
-from monarch.tensor_engine._wire.trees import flatten, in_order
+from monarch.tensor_engine._wire.trees import flatten
 
 __all__ = ["OpaqueModule"]
 
@@ -36,59 +36,8 @@ def _forward(module: OpaqueRef, call: Any, parameters: object, needed: Sequence[
     wanted = [it.requires_grad_() for it, need in zip(sources, needed, strict=True) if need]
     with torch.set_grad_enabled(any(needed)):
         result = module.value(*args, **kwargs)
-        result = _unshared(result, [*module.value.parameters(), *module.value.buffers()])
-    return result, OpaqueRef((in_order(result, (torch.Tensor,)), wanted))
-
-
-def _unshared(result: Any, others: Sequence[Any]) -> Any:
-    """The controller takes each output to have memory of its own."""
-    taken = set(map(storage_id, others))
-
-    def own(tensor: Any) -> Any:
-        tensor = tensor.clone() if storage_id(tensor) in taken else tensor
-        taken.add(storage_id(tensor))
-        return tensor
-
-    return tree_map_only(torch.Tensor, own, result)
-
-
-def _backward(graph: OpaqueRef, grads: Sequence[Any]) -> list[Any]:
-    outputs, wanted = graph.value
-    pairs = [
-        (o, g) for o, g in zip(outputs, grads, strict=True) if o.requires_grad and g is not None
-    ]
-    found: Any = [None] * len(wanted)
-    if pairs:
-        roots, root_grads = zip(*pairs, strict=True)
-        found = torch.autograd.grad(roots, wanted, root_grads, retain_graph=True, allow_unused=True)
-    # Fresh copies, as autograd may give one tensor for several sources.
-    return [
-        torch.zeros_like(source) if grad is None else grad.clone()
-        for source, grad in zip(wanted, found, strict=True)
-    ]
-
-
-class _RemoteModule(torch.autograd.Function):  # type: ignore[misc]
-    @staticmethod
-    def forward(ctx: Any, run: Callable[[], Any], needed: list[bool], *sources: Any) -> Any:
-        outputs, ctx.graph = run()
-        ctx.needed = needed
-        ctx.layouts = [it._handle.layout for it, need in zip(sources, needed, strict=True) if need]
-        ctx.set_materialize_grads(False)
-        exact = [it for it in outputs if not (it.is_floating_point() or it.is_complex())]
-        ctx.mark_non_differentiable(*exact)
-        return tuple(outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        def propagate(*_: object) -> list[Any]:
-            return [
-                torch.empty(it.shape, dtype=it.dtype, device="cuda" if it.cuda else "cpu")
-                for it in ctx.layouts
-            ]
-
-        found = iter(Remote(_backward, propagate, "OpaqueModule.backward")(ctx.graph, grads))
-        return None, None, *(next(found) if need else None for need in ctx.needed)
+        result = gradients.unshared(result, [*module.value.parameters(), *module.value.buffers()])
+    return gradients.with_graph(result, wanted)
 
 
 class OpaqueModule:
@@ -166,18 +115,13 @@ class OpaqueModule:
         parameters = self.parameters()
         sources = [*flatten((args, kwargs), _is_tensor)[0], *parameters]
         needed = [torch.is_grad_enabled() and source.requires_grad for source in sources]
-        results = []
 
         def predict(_: object, call: Any, *__: object) -> Any:
             result = propagator(self, *call[0], **call[1])
             return tree_map_only(torch.Tensor, torch.empty_like, result), OpaqueRef()
 
-        def run() -> Any:
-            forward = Remote(_forward, predict, "OpaqueModule.forward")
-            result, graph = forward(self._object, (args, kwargs), parameters, needed)
-            results.append(result)
-            return in_order(result, (torch.Tensor,)), graph
-
-        outputs = _RemoteModule.apply(run, needed, *sources)
-        made = dict(zip(map(id, in_order(results[0], (torch.Tensor,))), outputs, strict=True))
-        return tree_map_only(torch.Tensor, lambda it: made[id(it)], results[0])
+        forward = Remote(_forward, predict, "OpaqueModule.forward")
+        return gradients.RemoteGraph("OpaqueModule", Remote, is_strict=False).record(
+            lambda: forward(self._object, (args, kwargs), parameters, needed),
+            gradients.sources_among(sources),
+        )

@@ -8,7 +8,7 @@ from monarch.runtime.proc import Instance
 from monarch.runtime.proc.serving import gate_id
 from monarch.runtime.roster import Target
 from monarch.runtime.util import Payload
-from monarch.tensor_engine._calls import fetch, propagation
+from monarch.tensor_engine._calls import fetch, gradients, propagation
 from monarch.tensor_engine._calls.arguments import Arguments
 from monarch.tensor_engine._calls.propagation import Prediction
 from monarch.tensor_engine._objects.mesh import DeviceMesh
@@ -65,6 +65,7 @@ def hand_over(
         arguments.may_be_written()
     if not rref:
         prediction = Prediction(None, prediction.mutated)
+    gradients.warn_if_cut(arguments, prediction, "For gradients, use OpaqueModule.")
     outputs, result = prediction.realize(site, arguments)
     gate = gate_id(engine.client.key, next(engine.numbers))
     task = arguments.task(prediction.outputs, prediction.mutated)

@@ -45,6 +45,12 @@ def describe(stack: Stack, innermost: int = 4) -> str:
     return "".join(traceback.format_list(frames(stack)[-innermost:])).rstrip()
 
 
+def level_of_user() -> int:
+    """The `stacklevel` at which the caller's warning names a line of the user's."""
+    codes = enumerate(capture()[::2], 1)
+    return next((level for level, it in codes if not author_of(it.co_filename).is_monarch), 2)
+
+
 def is_in_operator() -> bool:
     """Whether the user's code has called torch by an infix operator."""
     code, offset = next(

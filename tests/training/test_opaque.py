@@ -165,7 +165,8 @@ def test_a_module_leaves_its_input_alone(mesh, grad):
 
 def test_only_a_call_with_grad_on_is_differentiable(mesh):
     module, x = OpaqueModule(Layer), torch.ones(WIDTH, requires_grad=True)
-    assert not module.call_method("forward", like_input, x).requires_grad
+    with pytest.warns(UserWarning, match="no gradient will flow"):
+        assert not module.call_method("forward", like_input, x).requires_grad
     with torch.no_grad():
         assert not module(x, propagator=like_input).requires_grad
     y = module(x, propagator=like_input).sum()

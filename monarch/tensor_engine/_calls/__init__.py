@@ -2,7 +2,8 @@
 
 `remote` is the way in for the first. `arguments` pickles a call, `propagation` predicts its result,
 and `fetch` brings actual results back. `coalescing` and `compile` hold a block's commands, to send
-them together or to replay them. `waiting` asks the ranks for what the script reads.
+them together or to replay them. `gradients` carries autograd through a call, and `waiting` asks the
+ranks for what the script reads.
 
 Threads: those of a user's code. A Future builds its result on the thread that asks for it.
 

@@ -5,7 +5,7 @@ import importlib
 import pkgutil
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Final
 
 import cloudpickle
 import torch
@@ -18,11 +18,12 @@ from monarch.runtime.proc import resolved
 from monarch.runtime.seam import Threads
 from monarch.runtime.util import size_of
 from monarch.shape import Shape
-from monarch.tensor_engine._calls import fetch, propagation
+from monarch.tensor_engine._calls import fetch, gradients, propagation
 from monarch.tensor_engine._calls.arguments import Arguments
 from monarch.tensor_engine._calls.fetch import Future
 from monarch.tensor_engine._calls.propagation import Prediction
 from monarch.tensor_engine._objects.mesh import no_mesh
+from monarch.tensor_engine._objects.opaque import OpaqueRef
 from monarch.tensor_engine._objects.tensor import Tensor
 from monarch.tensor_engine._sending.client import block_on
 from monarch.tensor_engine._values import misuse
@@ -35,12 +36,20 @@ from monarch.tensor_engine._wire.commands import FETCH, KEEP, CallFunction, deta
 # cloudpickle copies a class whose module is not loaded, and `Remote` bears the name of this alias.
 importlib.import_module("monarch.common.remote")
 
+_FOR_GRADIENTS: Final = (
+    "For gradients, use monarch.remote(..., differentiable=True) or OpaqueModule."
+)
+
 
 class _ByName:
     """Unpickles as the function that it names."""
 
     def __init__(self, path: str) -> None:
         self.path = path
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """On a mock mesh, nothing is unpickled."""
+        return _resolve(self.path)(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _resolve, (self.path,)
@@ -108,16 +117,25 @@ class Remote:
         function: As for `remote`.
         propagate: As for `remote`.
         name: What errors and traces call it. The default is the function's name.
+        differentiable: As for `remote`.
     """
 
-    def __init__(self, function: Any, propagate: Any = None, name: str | None = None) -> None:
+    def __init__(
+        self,
+        function: Any,
+        propagate: Any = None,
+        name: str | None = None,
+        *,
+        differentiable: bool = False,
+    ) -> None:
         function = _unwrap(function)
-        propagation.check_mode(propagate)
+        _check_options(propagate, differentiable)
         sendable(function)
         if callable(function):
             functools.update_wrapper(self, function, updated=())
         self._function = function
         self._propagate = propagate
+        self._differentiable = differentiable
         self._name = name or getattr(function, "__name__", None) or str(function)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -139,6 +157,8 @@ class Remote:
         """
         site, arguments = self._load(args, kwargs)
         arguments.check(site, site.mesh)
+        if self._differentiable and (sources := gradients.sources_among(arguments.values)):
+            return self._with_gradients(sources, arguments, args, kwargs)
         prediction = self._predict_mutation(site, arguments, args, kwargs)
         if self._propagate in (None, "cached"):
             if site.engine.is_mock:
@@ -146,6 +166,7 @@ class Remote:
                 prediction = propagation.by_propagator(function, site, arguments, args, kwargs)
             else:
                 prediction = propagation.by_trial(site, arguments)
+        gradients.warn_if_cut(arguments, prediction, _FOR_GRADIENTS)
         return _issue_call(site, arguments, prediction)
 
     def call(self, /, *args: Any, **kwargs: Any) -> Future[ValueMesh[Any]]:
@@ -250,6 +271,19 @@ class Remote:
     def __repr__(self) -> str:
         return f"<remote {self._name}>"
 
+    def _with_gradients(
+        self, sources: list[Any], arguments: Arguments, args: Any, kwargs: Any
+    ) -> Any:
+        def predict(_: object, __: object, args: Any, kwargs: Any) -> Any:
+            result = self._propagate(*args, **kwargs)
+            return tree_map_only(torch.Tensor, torch.empty_like, result), OpaqueRef()
+
+        propagate = predict if callable(self._propagate) else self._propagate
+        forward = Remote(gradients.forward, propagate, self._name)
+        function = sendable(self._function)
+        graph = gradients.RemoteGraph(self._name, Remote, arguments.groups)
+        return graph.record(lambda: forward(sources, function, args, kwargs), sources)
+
     def _active(self) -> EngineMesh:
         if state.mesh is None:
             raise ValueError(f"an adverb of {self._name} runs on the active mesh, and none is")
@@ -272,7 +306,10 @@ class Remote:
         self, site: Site, arguments: Arguments, args: Any, kwargs: Any
     ) -> Prediction:
         if self._propagate == "mocked":
-            raise NotImplementedError(f'{self._name} has propagate="mocked", which is not offered')
+            raise NotImplementedError(
+                f'{self._name} has propagate="mocked", which is not offered. Give a function that'
+                " returns tensors of the result's form, or leave propagate out."
+            )
         if not callable(self._propagate):
             return Prediction()
         prediction = propagation.by_propagator(self._propagate, site, arguments, args, kwargs)
@@ -312,6 +349,14 @@ class Remote:
         return Future(resolved(Threads(), None), lambda _: build([value] * len(site.mesh)))
 
 
+def _check_options(propagate: object, differentiable: object) -> None:
+    propagation.check_mode(propagate)
+    if not isinstance(differentiable, bool):
+        raise TypeError(f"differentiable must be True or False, not {differentiable!r}")
+    if differentiable and propagate == "inspect":
+        raise ValueError('a function with propagate="inspect" has no result to differentiate')
+
+
 def _issue_call(site: Site, arguments: Arguments, prediction: Prediction) -> Any:
     outputs, result = prediction.realize(site, arguments)
     task = arguments.task(prediction.outputs, prediction.mutated)
@@ -335,7 +380,7 @@ def _zeros(tree: Any) -> Any:
         return tree_map_only(Tensor, lambda t: torch.zeros(t.shape, dtype=t.dtype), tree)
 
 
-def remote(function: Any = None, *, propagate: Any = None) -> Any:
+def remote(function: Any = None, *, propagate: Any = None, differentiable: bool = False) -> Any:
     """Wraps a function so that calling it runs it on every rank of a mesh, with that rank's
     tensors. It is also a decorator.
 
@@ -345,18 +390,21 @@ def remote(function: Any = None, *, propagate: Any = None) -> Any:
             the same arguments, without data. None or "cached" waits for a trial run on the first
             rank, for each new form of the arguments. "inspect" means that the result is None, and
             that nothing is written.
+        differentiable: Whether gradients flow through a call, by each rank's own autograd. If not,
+            a call warns when it makes floating-point Tensors from one that requires grad.
 
     Returns:
         A `Remote`; or without `function`, a decorator that makes one.
 
     Raises:
         TypeError: `function` is neither callable nor a name.
-        ValueError: `propagate` is neither callable nor a known mode.
+        ValueError: `propagate` is neither callable nor a known mode, or is "inspect" for a
+            differentiable function.
     """
     if function is None:
-        propagation.check_mode(propagate)
-        return functools.partial(Remote, propagate=propagate)
-    return Remote(function, propagate)
+        _check_options(propagate, differentiable)
+        return functools.partial(Remote, propagate=propagate, differentiable=differentiable)
+    return Remote(function, propagate, differentiable=differentiable)
 
 
 def _identity(value: Any) -> Any:
