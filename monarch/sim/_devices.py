@@ -33,7 +33,7 @@ class SimDevices:
     def queue(self, stream: str, local_rank: int) -> "SimQueue":
         self.streams += 1
         gpus = cuda.gpus_of(self.proc)
-        gpus.current = min(local_rank, max(gpus.count - 1, 0))
+        gpus.starting_device = gpus.thread().device = min(local_rank, max(gpus.count - 1, 0))
         return SimQueue(self, stream)
 
     def open_store(self) -> tuple[str, object]:
@@ -71,7 +71,7 @@ class SimQueue:
         return cuda.is_cuda(tensor)
 
     def present(self, tensor: Any) -> None:
-        cuda.mark_cuda(tensor)
+        cuda.mark_cuda(tensor, cuda.gpus_of(self._proc).starting_device)
 
     def warn_of_zeros(self) -> None:
         fake.warn_of_zeros(self._proc.world)

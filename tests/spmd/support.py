@@ -3,6 +3,7 @@
 import os
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 
 from monarch.actor import Actor, endpoint, proc_mesh
@@ -27,6 +28,10 @@ def rank():
     return int(os.environ["RANK"])
 
 
+def use_own_gpu():
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+
+
 def each(ranks, function, *args):
     return list(ranks.run.call(function, *args).get().values())
 
@@ -42,5 +47,7 @@ def start(backend=None, timeout_s=None, **extent):
     ranks = procs.spawn("ranks", Rank)
     if backend is not None:
         timeout = timeout_s and timedelta(seconds=timeout_s)
+        if "nccl" in backend:
+            each(ranks, use_own_gpu)
         each(ranks, lambda: dist.init_process_group(backend, timeout=timeout))
     return ranks

@@ -245,7 +245,7 @@ def test_with_fake_tensors_a_model_of_any_size_trains(wrapper):
 
         with torch.device("cuda"):
             model = nn.Linear(2**17, 2**17)  # 64 GiB
-        model = DistributedDataParallel(model, [0]) if wrapper == "ddp" else fully_shard(model)
+        model = DistributedDataParallel(model) if wrapper == "ddp" else fully_shard(model)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         for _ in range(2):
             model(torch.ones(2**17, device="cuda")).sum().backward()

@@ -23,11 +23,12 @@ from monarch.sim import (
 )
 from monarch.sim._torch.groups import new_group
 
-from .support import each, rank, start
+from .support import each, rank, start, use_own_gpu
 
 
 def total(count=1):
-    dist.all_reduce(tensor := torch.full((count,), rank() + 1.0))
+    device = "cuda" if dist.get_backend() == "nccl" else "cpu"
+    dist.all_reduce(tensor := torch.full((count,), rank() + 1.0, device=device))
     return tensor[0].item()
 
 
@@ -48,6 +49,7 @@ def test_a_group_can_be_made_destroyed_and_made_again(method, backend):
         elif method != "env":
             how["init_method"] = "tcp://127.0.0.1:1234" if method == "tcp" else f"file://{folder}/f"
         totals = []
+        use_own_gpu()
         for _ in range(2):
             time.sleep(rank())
             dist.init_process_group(backend, **how)
@@ -125,6 +127,7 @@ def test_collectives_take_the_time_of_a_ring(extent, link):
 
 def test_an_async_collective_overlaps_other_work_and_is_not_done_early():
     def overlap():
+        os.environ["MONARCH_SIM_STREAM_RACES"] = "ignore"  # it peeks at the tensor
         work = dist.all_reduce(tensor := torch.ones(1000, device="cuda"), async_op=True)
         assert (work.is_completed(), tensor[0].item()) == (False, 1)
         time.sleep(3)
@@ -255,7 +258,7 @@ def test_a_slow_rank_slows_the_collective_for_all():
 
 def test_a_crash_in_the_middle_of_backward_fails_the_peer():
     def backward():
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2).cuda(), [0])
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2).cuda())
         if rank() == 1:
             model.module.bias.register_hook(lambda _: os._exit(1))
         model(torch.ones(2).cuda()).sum().backward()

@@ -6,6 +6,7 @@ Until a proc first asks for one, torch runs there untouched. From then on each o
 
 import contextlib
 import os
+from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Final, TypeVar
 
@@ -14,9 +15,10 @@ from torch.overrides import _pop_mode, _push_mode
 
 from monarch.sim import _process_state
 from monarch.sim._backend import SimProc
-from monarch.sim._carriers import here
+from monarch.sim._carriers import UsersThread, here
 from monarch.sim._torch import known, labels
 from monarch.sim._torch.cuda_mode import CudaMode
+from monarch.sim._torch.stream_order import Op, Queue, StreamOrder
 
 if TYPE_CHECKING:
     from monarch.sim._torch.cuda_streams import CudaStream
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 T = TypeVar("T", bound=torch.Tensor)
 
 _VISIBLE: Final = "CUDA_VISIBLE_DEVICES"
+_FULL_HOST: Final = 8
 _UINT64: Final = 2**64
 _ODD_MULTIPLIER: Final = 0x9E3779B97F4A7C15
 _OFFSET_STEP: Final = 4  # torch insists on multiples of it
@@ -51,28 +54,86 @@ def gpus_of(proc: SimProc) -> "Gpus":
     return proc.gpus
 
 
+class ThreadState:
+    """What CUDA keeps for each thread."""
+
+    def __init__(self, device: int) -> None:
+        self.device = device
+        self.streams: dict[int, CudaStream] = {}  # the current ones, by device
+        self.backward: tuple[Op, dict[int, torch.Tensor]] | None = None  # with its leaves, by id
+
+
 class Gpus:
     def __init__(self, proc: SimProc) -> None:
         self.proc = proc
         self.fake = proc.world.tensors == "fake"
         self.backing = torch.device("meta" if self.fake else "cpu")
         self.in_use = False
-        self.current = 0
+        self.starting_device = 0  # of the threads that the runtime starts, such as actors'
         self.has_chosen = False
         self.ledger = labels.Ledger()
         self.generator = CudaGenerator(proc.world.choices.number(f"cuda {proc.name}"))
-        self.default_stream: CudaStream | None = None
+        self.order = StreamOrder()
+        self.streams: dict[tuple[int, int], CudaStream] = {}  # by device and number
+        self.streams_made: Counter[tuple[int, int]] = Counter()  # by device and priority
+        self.copy_streams: dict[int, CudaStream] = {}
+        self.forward_queues: dict[Queue, None] = {}  # where autograd has recorded ops
+        self.unwatched_backward: Op | None = None  # the last before any second stream was made
         self.nccl_members: dict[Member, None] = {}
         self.mode = CudaMode(self)
+        self._queues: dict[tuple[int, int], Queue] = {}
+        self._threads: dict[object, ThreadState] = {}
         self._shown_to: set[object] = set()  # carriers, and None for the controller's own thread
 
     @property
     def count(self) -> int:
         """One for each of its mesh's procs on the host. The real machine has no say."""
-        visible = os.environ.get(_VISIBLE)
-        if visible is None or visible == _process_state.real_variable(_VISIBLE):
-            return self.proc.procs_per_host
-        return len([name for name in visible.split(",") if name.strip() not in ("", "-1")])
+        visible = _visible()
+        return self.proc.procs_per_host if visible is None else len(visible)
+
+    @property
+    def current(self) -> int:
+        return self.thread().device
+
+    def thread(self) -> ThreadState:
+        if (state := self._threads.get(carrier := here.carrier)) is None:
+            device = 0 if isinstance(carrier, UsersThread) else self.starting_device
+            state = self._threads[carrier] = ThreadState(device)
+        return state
+
+    def queue(self, index: int) -> Queue:
+        """That of the running thread's current stream on that GPU."""
+        stream = self.thread().streams.get(index)
+        return self.queue_numbered(index, 0 if stream is None else stream.stream_id)
+
+    def queue_numbered(self, index: int, number: int) -> Queue:
+        if (queue := self._queues.get((index, number))) is None:
+            name = f"stream {number}" if number else "the default stream"
+            queue = self._queues[index, number] = self.order.new_queue(f"{name} of cuda:{index}")
+        return queue
+
+    def name_of(self, index: int) -> str:
+        """What the host calls that GPU."""
+        visible = _visible() or []
+        return visible[index] if index < len(visible) else str(index)
+
+    def require(self, index: int) -> int:
+        if index >= (count := self.count):
+            why = "one for each proc on its host" if _visible() is None else f"those in {_VISIBLE}"
+            raise RuntimeError(
+                f"CUDA error: invalid device ordinal. There is no cuda:{index}, since this proc"
+                f" sees {count} GPU{'s' * (count != 1)}: {why}. Number a host's GPUs by LOCAL_RANK,"
+                f" not RANK. To simulate more of them, list them in {_VISIBLE}."
+            )
+        return index
+
+    def require_for_tensor(self, index: int) -> None:
+        """Nothing says how many GPUs a lone proc's host has, so it may use those of a full one."""
+        if index in self.ledger.peak:
+            return
+        is_lone = self.proc.procs_per_host == 1 and "LOCAL_WORLD_SIZE" not in os.environ
+        if not (is_lone and _visible() is None and index < _FULL_HOST):
+            self.require(index)
 
     def use(self) -> "Gpus":
         """Shows them to the running thread, and to the proc's others as each next runs."""
@@ -109,6 +170,21 @@ class Gpus:
         if isinstance(device, torch.device) and device.type == "cuda":
             return self.current if device.index is None else device.index
         return None
+
+    def index_of_device(self, device: object = None) -> int:
+        """For the argument of a function of `torch.cuda`."""
+        index = self.current if device is None else self.index_for(device)
+        if index is None:
+            raise ValueError(f"Expected a cuda device, but got: {device}")
+        return index
+
+
+def _visible() -> list[str] | None:
+    """None unless the program has said which GPUs this proc may see."""
+    visible = os.environ.get(_VISIBLE)
+    if visible is None or visible == _process_state.real_variable(_VISIBLE):
+        return None
+    return [name.strip() for name in visible.split(",") if name.strip() not in ("", "-1")]
 
 
 class CudaGenerator:

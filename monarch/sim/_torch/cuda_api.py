@@ -13,6 +13,7 @@ import torch.cuda.nccl
 from torch.nn.parallel import _functions
 
 from monarch.sim._backend import SimProc
+from monarch.sim._carriers import here
 from monarch.sim._stand_ins.registry import is_importing_library
 from monarch.sim._torch import cuda_streams
 from monarch.sim._torch.cuda import Gpus, gpus_of
@@ -68,16 +69,18 @@ def _accelerator(gpus: Gpus, check_available: bool = False) -> torch.device:
     return torch.device("cuda")
 
 
-def _index(gpus: Gpus, device: Any = None) -> int:
-    index = gpus.current if device is None else gpus.index_for(device)
-    if index is None:
-        raise ValueError(f"Expected a cuda device, but got: {device}")
-    return index
+_index: Final = Gpus.index_of_device
 
 
 def _set_device(gpus: Gpus, device: Any) -> None:
     if (index := _index(gpus.use(), device)) >= 0:
-        gpus.current, gpus.has_chosen = index, True
+        gpus.thread().device, gpus.has_chosen = gpus.require(index), True
+
+
+def _choose_device(gpus: Gpus, device: Any) -> None:
+    _set_device(gpus, device)
+    if here.carrier is not None and here.carrier.name == "bootstrap":
+        gpus.starting_device = gpus.current
 
 
 @contextlib.contextmanager
@@ -87,7 +90,7 @@ def _on_device(gpus: Gpus, device: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        gpus.current = previous
+        gpus.thread().device = previous
 
 
 def _properties(gpus: Gpus, device: Any = None) -> SimpleNamespace:
@@ -152,7 +155,7 @@ _QUERIES: Final[dict[str, Callable[..., Any]]] = {
 _ACTIONS: Final[dict[str, Callable[..., Any]]] = {
     "init": lambda gpus: _set_device(gpus, None),
     "current_device": _index,
-    "set_device": _set_device,
+    "set_device": _choose_device,
     "get_device_name": lambda gpus, device=None: _NAME,
     "get_device_capability": lambda gpus, device=None: _CAPABILITY,
     "get_device_properties": _properties,
@@ -195,11 +198,11 @@ def install() -> None:
     _install_accelerator(queries | actions)
     replace(torch._C, "_get_accelerator", _query(_accelerator))
     replace_class(torch.cuda, "device", _action(_on_device))
-    replace_class(torch.cuda, "Stream", _action(cuda_streams.CudaStream), cuda_streams.CudaStream)
+    replace_class(torch.cuda, "Stream", _action(cuda_streams.new_stream), cuda_streams.CudaStream)
     replace_class(torch.cuda, "Event", _action(cuda_streams.CudaEvent), cuda_streams.CudaEvent)
     # In a CUDA build with no driver, it leaves torch a pointer into the calling thread's memory.
     replace(torch._C, "_ensureCUDADeviceGuardSet", _nothing, optional=_NEWER)
-    replace(_functions, "_get_stream", _action(cuda_streams.CudaStream))
+    replace(_functions, "_get_stream", _action(cuda_streams.copy_stream))
     replace(torch.cuda.nccl, "version", _action(lambda gpus: (2, 27, 0)))
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         replace(torch.cuda.nvtx, name, _nothing)

@@ -15,7 +15,7 @@ from torch.utils import _device, checkpoint
 from monarch.sim._backend import SimProc
 from monarch.sim._carriers import here
 from monarch.sim._stand_ins.registry import register
-from monarch.sim._torch import blanks, fake, known, labels
+from monarch.sim._torch import blanks, cuda_ops, fake, known, labels
 from monarch.sim._torch.cuda import gpus_of
 from monarch.sim._torch.stand_ins import replace, replace_class, target
 
@@ -128,16 +128,33 @@ def _generator(proc: SimProc, original: Any, device: Any = "cpu") -> Any:
     return original("cpu" if _is_cuda(device) else device)
 
 
-def _run_backward(proc: SimProc, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _run_backward(proc: SimProc, original: Any, roots: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The mode is off while it handles `backward()`, but hooks and recomputation need it."""
     gpus = proc.gpus
-    if gpus is None or not gpus.in_use or gpus.mode in _get_current_function_mode_stack():
-        return original(*args, **kwargs)
-    gpus.push_mode()
-    try:
-        return original(*args, **kwargs)
-    finally:
-        gpus.remove_mode()
+    if gpus is None or not gpus.in_use:
+        return original(roots, *args, **kwargs)
+    with cuda_ops.backward_pass(gpus, roots, kwargs.get("accumulate_grad", False)):
+        if gpus.mode in _get_current_function_mode_stack():
+            return original(roots, *args, **kwargs)
+        gpus.push_mode()
+        try:
+            return original(roots, *args, **kwargs)
+        finally:
+            gpus.remove_mode()
+
+
+def _record_stream(proc: SimProc, original: Any, tensor: Tensor, stream: Any) -> None:
+    gpus_of(proc).order.record_stream(labels.memory_of(tensor), stream.queue)
+
+
+def _resize_storage(proc: SimProc, original: Any, storage: Any, size_bytes: int) -> Any:
+    """This is how FSDP frees a parameter, and later allocates it again."""
+    gpus, index = proc.gpus, labels.index_of(storage)
+    if gpus is None or index is None or size_bytes == storage.nbytes():
+        return original(storage, size_bytes)
+    result = original(storage, size_bytes)
+    gpus.order.reallocate(storage, gpus.queue(index))
+    return result
 
 
 def _location_tag(proc: SimProc, original: Any, storage: Any) -> Any:
@@ -149,6 +166,8 @@ def _reduce(proc: SimProc, original: Any, tensor: Tensor, protocol: int) -> Any:
     """A fake tensor pickles as its values or its metadata, in a form that `torch.load` accepts."""
     index = labels.index_of(labels.memory_of(tensor))
     with torch._C.DisableTorchFunction():
+        if index is not None:
+            cuda_ops.note(gpus_of(proc), original, "__reduce_ex__", (tensor,), {}, index, [])
         if proc.world.tensors == "fake" and (blank := blanks.reduce(tensor, protocol)):
             return blank
         if index is None or not tensor.is_meta or type(tensor) is not Tensor:
@@ -230,7 +249,8 @@ def install() -> None:
     replace(Tensor, "cuda", _on_gpu)
     replace(Tensor, "_make_wrapper_subclass", _make_wrapper)
     replace(Tensor, "pin_memory", lambda proc, original, tensor, device=None: tensor.clone())
-    replace(Tensor, "record_stream", lambda proc, original, tensor, stream: None)
+    replace(Tensor, "record_stream", _record_stream)
+    replace(torch.UntypedStorage, "resize_", _resize_storage)
     replace(Tensor, "_reduce_ex_internal", _reduce)
     replace(torch.UntypedStorage, "copy_", _copy_storage)
     replace(torch._C, "_group_tensors_by_device_and_dtype", _group_by_device)

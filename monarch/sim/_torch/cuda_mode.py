@@ -2,14 +2,14 @@
 else on that of its inputs."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Final
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from monarch.sim._torch import autocast, blanks, fake, known, labels
+from monarch.sim._torch import autocast, blanks, cuda_ops, fake, known, labels
 
 if TYPE_CHECKING:
     from monarch.sim._torch.cuda import Gpus
@@ -38,6 +38,11 @@ _NEED_ONE_DEVICE: Final = frozenset(
     conv3d layer_norm batch_norm scaled_dot_product_attention cross_entropy nll_loss mse_loss
     l1_loss binary_cross_entropy binary_cross_entropy_with_logits""".split()  # noqa: SIM905
 )
+_SPAN_DEVICES: Final = frozenset(
+    """to type_as copy_ _to_copy __setitem__ __set__ view_as reshape_as expand_as resize_as_
+    is_same_size is_set_to new_tensor tensor as_tensor backward grad broadcast_tensors atleast_1d
+    atleast_2d atleast_3d result_type module_load __deepcopy__""".split()  # noqa: SIM905
+)
 
 
 class CudaMode(TorchFunctionMode):  # type: ignore[misc]
@@ -58,7 +63,7 @@ class CudaMode(TorchFunctionMode):  # type: ignore[misc]
             args = ("cuda", *args)
         if name in _MAKE_NO_TENSOR:
             return func(*args, **kwargs)
-        tensors = list(_tensors_in((*args, *kwargs.values()) if kwargs else args))
+        tensors = list(labels.tensors_in((*args, *kwargs.values()) if kwargs else args))
         if any(_is_foreign(type(tensor)) for tensor in tensors):
             with self._running(func, "") if self._holds_values(tensors) else _AS_IT_IS:
                 return func(*args, **kwargs)
@@ -82,7 +87,13 @@ class CudaMode(TorchFunctionMode):  # type: ignore[misc]
             if self._gpus.fake and (moved := self._move_fake(args[0], indices[0], kwargs)):
                 return moved[0]
         if kwargs.get("device") is None and index is None:
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            if self._gpus.order.copies_to_host:
+                made = _made(result, memories)
+                cuda_ops.note(self._gpus, func, name, args, kwargs, None, made)
+            return result
+        if len(indices) > 1 and indices.count(index) + indices.count(None) < len(indices):
+            _refuse_two_gpus(func, name, indices)
         if name in _NEED_ONE_DEVICE and index is not None and None in indices:
             _refuse_cpu_tensors(name, index, tensors, indices)
         return self._place(func, name, args, kwargs, index, memories)
@@ -120,6 +131,7 @@ class CudaMode(TorchFunctionMode):  # type: ignore[misc]
         """Runs it and labels the result. The inputs are on GPU `index`, in `memories`."""
         device = kwargs.get("device")
         if device is not None and (target := self._gpus.index_for(device)) is not None:
+            self._gpus.require_for_tensor(target)
             kwargs = {**kwargs, "device": self._gpus.backing}
         else:
             target = index if device is None else None
@@ -136,8 +148,14 @@ class CudaMode(TorchFunctionMode):  # type: ignore[misc]
         if self._gpus.fake and target is not None and name in _FROM_DATA:
             with known.unseen():
                 known.keep_given(result, _data_given(name, args, kwargs))
+        if name == "grad" and len(args) > 1:
+            self._label_gradients(result, args[1])
+        made = _made(result, memories)
         if target is not None:
-            self._label(result, target, memories)
+            made = [it for it in made if labels.attach(it[1], target, self._gpus.ledger)]
+        cuda_ops.note(
+            self._gpus, func, name, args, kwargs, target if index is None else index, made
+        )
         return result
 
     def _running(self, func: Any, name: str) -> contextlib.AbstractContextManager[None]:
@@ -154,14 +172,22 @@ class CudaMode(TorchFunctionMode):  # type: ignore[misc]
             if index is not None and name in _GETTERS:
                 return _GETTERS[name](index)
             if index is not None:  # such as `.grad`, which autograd made out of our sight
-                self._label(value, index, [])
+                self._label(value, index)
+                if name == "grad":
+                    cuda_ops.note_gradient(self._gpus, tensor, value)
         return value
 
-    def _label(self, result: Any, index: int, inputs: list[Any]) -> None:
-        for tensor in _tensors_in((result,)):
-            memory = labels.memory_of(tensor)
-            if not any(memory is other for other in inputs) and not _is_foreign(type(tensor)):
-                labels.attach(memory, index, self._gpus.ledger)
+    def _label(self, tensor: Tensor, index: int) -> None:
+        if not _is_foreign(type(tensor)):
+            labels.attach(labels.memory_of(tensor), index, self._gpus.ledger)
+
+    def _label_gradients(self, gradients: Any, inputs: Any) -> None:
+        """Each is on its own input's GPU."""
+        for gradient, source in zip(gradients, inputs, strict=False):
+            if isinstance(gradient, Tensor) and isinstance(source, Tensor):
+                index = labels.index_of(labels.memory_of(source))
+                if index is not None:
+                    self._label(gradient, index)
 
 
 _AS_IT_IS: Final = contextlib.nullcontext()
@@ -211,18 +237,37 @@ def _refuse_cpu_tensors(
             )
 
 
+def _refuse_two_gpus(func: Any, name: str, indices: list[int | None]) -> None:
+    if (
+        name.partition(".")[0] in _SPAN_DEVICES
+        or name.startswith(("_foreach_", "_amp_foreach_", "_fused_"))
+        or getattr(func, "__module__", "") == "torch.distributed.distributed_c10d"
+        or torch._C._current_graph_task_id() != -1  # a gradient may bear its source's label
+    ):
+        return
+    first, second, *_ = dict.fromkeys(index for index in indices if index is not None)
+    raise RuntimeError(
+        "Expected all tensors to be on the same device, but found at least two devices,"
+        f' cuda:{first} and cuda:{second}! (in {name}) A plain "cuda" means the current device of'
+        " the thread, and a new thread starts on cuda:0."
+    )
+
+
+def _made(result: Any, inputs: list[Any]) -> list[tuple[Tensor, Any]]:
+    """The tensors in it that are no views of the inputs, with their memory."""
+    return [
+        (tensor, memory)
+        for tensor in labels.tensors_in((result,))
+        if not _is_foreign(type(tensor))
+        for memory in (labels.memory_of(tensor),)
+        if not any(memory is other for other in inputs)
+    ]
+
+
 def _is_borrowed(memory: Any, inputs: list[Any], name: str) -> bool:
     """Whether a result shares memory with something that is to stay where it is."""
     from_numpy = name in ("as_tensor", "asarray") and not memory.resizable()
     return from_numpy or (name != "_make_wrapper_subclass" and any(memory is m for m in inputs))
-
-
-def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, tuple | list) and value and not isinstance(value[0], int | float):
-            yield from _tensors_in(value)
 
 
 def _is_foreign(kind: Any) -> bool:
@@ -246,6 +291,7 @@ def _refuse_numpy(gpus: "Gpus", func: Any, index: int, tensor: Tensor, *_: Any, 
 
 
 def _repr(gpus: "Gpus", func: Any, index: int, tensor: Tensor, **options: Any) -> str:
+    cuda_ops.note(gpus, func, "__repr__", (tensor,), {}, index, [])
     if gpus.fake:
         with known.unseen():
             if known.is_known(tensor) and not tensor.requires_grad:

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import sys
+from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 from types import SimpleNamespace
@@ -19,6 +20,7 @@ from monarch.sim._stand_ins.registry import register
 from monarch.sim._torch import cuda, fake, meeting
 from monarch.sim._torch.collectives import Part
 from monarch.sim._torch.cuda import gpus_of
+from monarch.sim._torch.group_backends import GroupBackends
 from monarch.sim._torch.groups import SimGroup
 from monarch.sim._torch.stand_ins import note_missing, replace, replace_class
 from monarch.sim._torch.stores import SimStore
@@ -103,6 +105,7 @@ class _StockGroup(SimGroup):
     served: tuple[SimStore, ...] = ()
     config = ""  # such as "cpu:gloo,cuda:nccl"
     first_timeout: timedelta | None = None
+    backends: GroupBackends
 
     @property
     def _device_types(self) -> list[torch.device]:
@@ -121,6 +124,10 @@ class _StockGroup(SimGroup):
             work.timeout = self.first_timeout  # gloo changes only that of its collectives
         return work
 
+    def _begin(self, post: Callable[..., SimWork], part: Part, *details: Any) -> SimWork:
+        begin = partial(super()._begin, post, part, *details)
+        return self.backends.begin(begin, part, *details, is_coalescing=self._coalesced is not None)
+
     def shutdown(self) -> None:
         super().shutdown()
         self._release()
@@ -136,6 +143,7 @@ class _StockGroup(SimGroup):
         return _Backend(self)
 
     def _release(self) -> None:
+        self.backends.close()
         gpus_of(self.member.proc).nccl_members.pop(self.member, None)
         for store in self.served:
             store.server.in_use = False
@@ -192,12 +200,15 @@ def _new_group(
     group.setGroupDesc(group_desc or "undefined")
     group.member.timeout = group.first_timeout = timeout
     group.config = config
+    group.backends = GroupBackends(proc, member, config)
     if not ranks:
         group.served = tuple(s for s in own.stores[-1:] if s.is_for_init and s.server.proc is proc)
     if not ranks or "gloo" in config:  # NCCL connects at its first collective
         group.connect("new_group" if ranks else "init_process_group")
     if backend == "nccl" or device_id is not None:
         gpus_of(proc).use()
+    if device_id is not None:
+        group.backends.claim(device_id.index or 0)
     if "nccl" in config:
         gpus_of(proc).nccl_members[member] = None
     prefixed = dist.PrefixStore(f"{name}/", store)
@@ -237,6 +248,8 @@ def _record(
 
 def _verify_params(proc: SimProc, original: Any, group: Any, params: Any, logger: Any) -> None:
     """DDP would send the shapes in a cuda tensor, and a fake one holds nothing."""
+    if isinstance(group, _StockGroup) and params and params[0].is_cuda:
+        group.backends.claim(params[0].device.index)
     if proc.world.tensors == "fake":
         params = [torch.empty((), dtype=p.dtype, device="cpu").expand(p.shape) for p in params]
     original(group, params, logger)

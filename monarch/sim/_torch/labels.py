@@ -5,6 +5,7 @@ storage, so that views, `.data` and parameters share it as they would share a de
 """
 
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any, Final
 
 import torch
@@ -36,11 +37,26 @@ class _Label:
         self.ledger.held[self.index] -= self.size_bytes
 
 
+def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, tuple | list) and value and not isinstance(value[0], int | float):
+            yield from tensors_in(value)
+
+
+def innermost(tensor: Tensor) -> Tensor:
+    """The one that has the data, as in a DTensor."""
+    while type(tensor) not in PLAIN and hasattr(tensor, "__tensor_flatten__"):
+        tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
+    return tensor
+
+
 def memory_of(tensor: Tensor) -> Any:
     """What bears the tensor's label."""
     with torch._C.DisableTorchFunction():
-        while type(tensor) not in PLAIN and hasattr(tensor, "__tensor_flatten__"):
-            tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])  # as in a DTensor
+        if type(tensor) not in PLAIN:
+            tensor = innermost(tensor)
         try:
             return _storage_of(tensor)
         except (NotImplementedError, RuntimeError):
@@ -65,6 +81,9 @@ def index_of(memory: Any) -> int | None:
     return None if label is None else int(label.index)
 
 
-def attach(memory: Any, index: int, ledger: Ledger) -> None:
-    if _LABEL not in memory.__dict__:
-        memory.__dict__[_LABEL] = _Label(index, memory.nbytes(), ledger)
+def attach(memory: Any, index: int, ledger: Ledger) -> bool:
+    """False if it had a label already."""
+    if _LABEL in memory.__dict__:
+        return False
+    memory.__dict__[_LABEL] = _Label(index, memory.nbytes(), ledger)
+    return True

@@ -77,12 +77,15 @@ class _Work(dist.Work):  # type: ignore[misc]
     def __init__(self, member: "Member") -> None:
         super().__init__()
         self.member = member
+        # For the order of streams: it is known to have ended, to the host or else to a stream.
+        self.on_seen: Callable[[bool], None] | None = None
         if not _TORCH_KEEPS_WORKS and member.proc.process is None:
             member.proc.unwaited.add(self)
 
     def get_future(self) -> Any:
         """It is complete, since torch's own wait for a future would block the whole simulation."""
         self.wait()
+        self.is_completed()  # any stream may go on to wait for the future, out of our sight
         future: torch.futures.Future[Any] = torch.futures.Future()
         future.set_result(self.result())
         return future
@@ -113,6 +116,8 @@ class SimWork(_Work, Stays):
         if not member.waiters.wait(lambda: self.exchange is None, timeout, self):
             assert timeout is not None
             member.leave("timed out", f"Timed out after {timeout.total_seconds():g} s in {self}")
+        if self.on_seen is not None:
+            self.on_seen(False)
         if self._error is not None:
             raise self._error
         return True
@@ -121,6 +126,8 @@ class SimWork(_Work, Stays):
     def is_completed(self) -> bool:
         if self.exchange is not None:  # or a polling loop would stop time
             self.member.proc.sleep(_POLL_S, self)
+        if self.on_seen is not None and self.exchange is None:
+            self.on_seen(True)
         return self.exchange is None
 
     def is_success(self) -> bool:
