@@ -126,7 +126,7 @@ class _StockGroup(SimGroup):
 
     def _begin(self, post: Callable[..., SimWork], part: Part, *details: Any) -> SimWork:
         begin = partial(super()._begin, post, part, *details)
-        return self.backends.begin(begin, part, *details, is_coalescing=self._coalesced is not None)
+        return self.backends.begin(begin, part, self._coalesced is not None, *details)
 
     def shutdown(self) -> None:
         super().shutdown()

@@ -42,9 +42,9 @@ class GroupBackends:
         self,
         post: Callable[[], SimWork],
         part: Part,
+        is_coalescing: bool,
         peer: int | None = None,
         tag: int = 0,
-        is_coalescing: bool = False,
     ) -> SimWork:
         """Posts it, unless its backend would refuse it or it races with another stream."""
         gpus, callers = self._gpus, nccl.callers()

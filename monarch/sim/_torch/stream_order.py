@@ -12,6 +12,7 @@ Where we cannot tell what CUDA promises, we assume the order, so that a report c
 import linecache
 import os
 import sys
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, Final, NamedTuple, TypeAlias
 
@@ -245,7 +246,7 @@ class Launch:
     def __init__(self, order: StreamOrder, op: Op, blocks_host: bool) -> None:
         self.op = op
         self.clock = dict(op.queue.seen)
-        self.has_arrived = lambda: False
+        self.has_arrived: Callable[[], bool] = lambda: False
         self._order = order
         self._blocks_host = blocks_host
 
