@@ -1,7 +1,7 @@
 """Simulated devices for the tensor engine: ops that take virtual time, and show in the trace."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 import torch
@@ -26,6 +26,8 @@ class Span(NamedTuple):
 
 
 class SimDevices:
+    has_gpus = False
+
     def __init__(self, proc: "SimProc") -> None:
         self.proc = proc
         self.streams = 0
@@ -35,6 +37,12 @@ class SimDevices:
         gpus = cuda.gpus_of(self.proc)
         gpus.starting_device = gpus.thread().device = min(local_rank, max(gpus.count - 1, 0))
         return SimQueue(self, stream)
+
+    def abort(self, groups: Sequence[Any]) -> None:
+        pass
+
+    def has_failed(self, group: Any) -> bool:
+        return False  # the wait for it raises
 
     def open_store(self) -> tuple[str, object]:
         return "", None  # groups meet by name
@@ -117,8 +125,8 @@ class SimQueue:
     def finish(self) -> None:
         pass
 
-    def abort(self, group: Any) -> None:
-        pass
+    def is_ruined(self) -> bool:
+        return False
 
     def synchronize(self) -> None:
         pass

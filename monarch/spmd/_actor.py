@@ -3,11 +3,17 @@
 import os
 import random
 import socket
+from collections import Counter
 from collections.abc import Sequence
-from typing import Final
+from functools import lru_cache
+from typing import Final, cast
 
 from monarch._public import public
 from monarch.actor import Actor, current_rank, endpoint
+from monarch.runtime import ids
+from monarch.runtime.proc import context
+from monarch.runtime.proc.serving import Cell
+from monarch.runtime.roster import Roster
 from monarch.runtime.util import script
 
 # Below the range from which outgoing connections draw, so that none takes ours meanwhile.
@@ -20,18 +26,19 @@ class SPMDActor(Actor):
     """An actor that gives its proc the environment variables that torchrun would, and can run a
     training script there.
 
-    Its rank and the world's size are those of the mesh that it was spawned on, whose last dimension
-    gives the local rank.
+    Its rank and the world's size are those of the mesh that it was spawned on. Its local rank is
+    its place among the actors of that mesh that share its host.
     """
 
     def __init__(self) -> None:
         point = current_rank()
-        sizes = list(point.extent.values()) or [1]
+        cell = cast(Cell, context.instance_var.get())
+        places, counts = _by_host(cell.roster)
         self.rank = point.rank
         self.world_size = point.extent.nelements
-        self.local_world_size = sizes[-1]
-        self.group_rank, self.local_rank = divmod(self.rank, self.local_world_size)
-        self.group_world_size = self.world_size // self.local_world_size
+        self.group_rank, self.local_rank = places[self.rank]
+        self.local_world_size = counts[self.group_rank]
+        self.group_world_size = len(counts)
 
     @endpoint
     def get_host_port(self, use_ipaddr: object = None) -> tuple[str, int]:
@@ -108,6 +115,19 @@ class SPMDActor(Actor):
             "ROLE_WORLD_SIZE": self.world_size,
         }
         os.environ.update({name: str(value) for name, value in variables.items()})
+
+
+@lru_cache(maxsize=1)  # simulated procs share a roster
+def _by_host(roster: Roster) -> tuple[list[tuple[int, int]], Counter[int]]:
+    """For each actor, its host's number and its place there; and how many each host has."""
+    numbers: dict[str, int] = {}
+    counts: Counter[int] = Counter()
+    places = []
+    for rank in roster.shape.ndslice:
+        host = numbers.setdefault(ids.host_of(roster.procs.proc(rank)), len(numbers))
+        places.append((host, counts[host]))
+        counts[host] += 1
+    return places, counts
 
 
 def _free_port() -> int:

@@ -25,7 +25,7 @@ def setup_torch_elastic_env(
     It returns once they are set. Call it again after `replace_failed`.
 
     Args:
-        procs: A proc mesh, or a slice of one. Its last dimension gives `LOCAL_RANK`.
+        procs: A proc mesh, or a slice of one. `LOCAL_RANK` counts its procs on each host.
         master_addr: The value of `MASTER_ADDR`; by default, the name of rank 0's host.
         master_port: The value of `MASTER_PORT`; by default, a port that is free there.
         use_ipaddr: If true, the default address is that host's IPv4 address and not its name.
@@ -55,7 +55,7 @@ async def setup_torch_elastic_env_async(
     """Sets torchrun's variables on every proc, as `setup_torch_elastic_env` does, in async code.
 
     Args:
-        procs: A proc mesh, or a slice of one. Its last dimension gives `LOCAL_RANK`.
+        procs: A proc mesh, or a slice of one. `LOCAL_RANK` counts its procs on each host.
         master_addr: The value of `MASTER_ADDR`; by default, the name of rank 0's host.
         master_port: The value of `MASTER_PORT`; by default, a port that is free there.
         use_ipaddr: If true, the default address is that host's IPv4 address and not its name.

@@ -16,7 +16,7 @@ from monarch.tensor_engine._objects.spawning import Engines, spawn_tensor_engine
 from monarch.tensor_engine._objects.tensor import Tensor
 from monarch.tensor_engine._values.issuing import issue, refuse_fetch
 from monarch.tensor_engine._values.state import state
-from monarch.tensor_engine._wire.commands import OpenGate
+from monarch.tensor_engine._wire.commands import AbandonGate, OpenGate
 
 __all__ = ["hand_over", "spawn_tensor_engine"]
 
@@ -71,14 +71,20 @@ def hand_over(
     task = arguments.task(prediction.outputs, prediction.mutated)
     engine.require_running()
     guard = None if rref or not is_answered else fetch.input_guard(site, arguments)
-    bounced = None
-    try:
-        send(arguments.payload, gate)
-    except SupervisionError as error:
-        bounced = error  # the living ones have it, and wait at the gate
     written, details = prediction.written(arguments), (task, rref, gate, roster.key, roster.rekeyed)
-    issue(ranks._site(site.stream), OpenGate, arguments.handles, outputs, written, *details)
-    engine.flush()
+    opener, bounced = ranks._site(site.stream), None
+    try:
+        try:
+            send(arguments.payload, gate)
+        except SupervisionError as error:
+            bounced = error  # the living ones have it, and wait at the gate
+        issue(opener, OpenGate, arguments.handles, outputs, written, *details)
+        engine.flush()
+    except BaseException:
+        # After Ctrl-C, any of the actors may have the call, and would wait at the gate for ever.
+        if not engine.exited:
+            engine.submit(opener, AbandonGate(gate, roster.key, roster.rekeyed))
+        raise
     if bounced is not None:
         raise bounced
     return result if rref else guard

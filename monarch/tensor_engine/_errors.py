@@ -1,11 +1,12 @@
 """How an op or a rank fails, as the controller is told."""
 
+import re
 import traceback
 from traceback import FrameSummary
 from typing import Any
 
 from monarch._public import public
-from monarch.runtime.errors import safe_str
+from monarch.runtime.errors import headline, safe_str
 from monarch.runtime.util import printable
 
 
@@ -59,14 +60,15 @@ class RemoteException(Exception):
 
 @public("monarch")
 class DeviceException(Exception):
-    """Raised when a worker of a tensor mesh has died, cannot be reached, or could not join a
-    collective. All Tensors of its engine are lost, and every later wait on it raises this too.
+    """Raised when a worker of a tensor mesh has died, cannot be reached, could not take part in a
+    collective, or had a GPU kernel fail. All Tensors of its engine are lost, and every later wait
+    on it raises this too.
 
     Attributes:
         exception: The error that says how the worker ended.
         frames: Frames of the worker's stack, which may be empty.
         source_actor_id: The id of the engine's actor on that rank.
-        message: The first line of this error's text.
+        message: The start of this error's text.
     """
 
     def __init__(
@@ -80,6 +82,20 @@ class DeviceException(Exception):
 
     def __str__(self) -> str:
         return printable(f"{self.message}\n{_format(self.frames)}{safe_str(self.exception)}")
+
+
+def describe_ruin(error: BaseException, seq: int) -> str:
+    """Why a proc ends when a kernel has failed. `seq` is the command that met it, or else 0."""
+    return (
+        f"its GPU failed{f' by command {seq}' * bool(seq)}, and its process cannot use it again:"
+        f" {headline(error)}. An index out of range is the usual cause. CUDA reports errors late,"
+        " so to find the op, start the procs with CUDA_LAUNCH_BLOCKING=1 in their environment"
+    )
+
+
+def seq_of_ruin(summary: str) -> int:
+    found = re.match(r"its GPU failed by command (\d+)", summary)
+    return int(found[1]) if found else 0
 
 
 def _format(frames: list[FrameSummary]) -> str:

@@ -227,23 +227,35 @@ def test_a_tensor_with_no_data_is_refused_at_the_sender(backend):
 
 
 @pytest.mark.parametrize("tensors", ["real", "fake"])
-def test_simulated_cuda_tensors_stay_on_their_device(tensors):
+@pytest.mark.parametrize("arrival", ["cpu", "cuda:1"])
+def test_cuda_tensors_arrive_on_the_gpu_in_use_or_else_on_the_cpu(tensors, arrival):
     def relay(peer):
         class Opaque(torch.Tensor):
             @classmethod
             def __torch_function__(cls, *args):
                 return super().__torch_function__(*args)
 
-        def devices(tensors):
-            return {tensor.as_subclass(torch.Tensor).device.type for tensor in tensors}
+        def describe(tensors):
+            plain = [tensor.as_subclass(torch.Tensor) for tensor in tensors]
+            return {(str(tensor.device), tensor.flatten().tolist()[-1]) for tensor in plain}
 
         x = torch.ones(4, 2, device="cuda")
         sent = [x, x[1], nn.Parameter(x), *([x.as_subclass(Opaque)] if tensors == "real" else [])]
-        return peer.run.call_one(devices, sent).get()
+        return peer.run.call_one(describe, sent).get()
 
     with Simulation(tensors=tensors):
-        sender, peer = (proc_mesh(gpus=1).spawn("probe", Probe) for _ in range(2))
-        assert sender.run.call_one(relay, peer).get() == {"cuda"}
+        probes = proc_mesh(gpus=2).spawn("probes", Probe)
+        sender, peer = probes.slice(gpus=0), probes.slice(gpus=1)
+        if arrival != "cpu":
+            peer.run.call_one(lambda: torch.cuda.set_device(1)).get()
+        assert sender.run.call_one(relay, peer).get() == {(arrival, 1)}
+
+
+def test_a_fake_cuda_tensor_with_no_values_does_not_become_zeros_on_the_cpu():
+    with Simulation(tensors="fake"):
+        probe = proc_mesh(gpus=1).spawn("probe", Probe)
+        huge = probe.run.call_one(lambda: torch.rand(2**40, device="cuda")).get()
+        assert huge.is_cuda and huge.shape == (2**40,)
 
 
 def test_compiled_functions_and_modules_arrive_compiled(backend):

@@ -70,7 +70,7 @@ def test_each_way_onto_the_gpu_works_as_a_procs_first(tensors, make):
 
     *facts, sent = in_actor(look)
     assert facts == [CUDA, CPU, [1, 1]]
-    assert (sent.device, sent.tolist()) == (CUDA, facts[-1])
+    assert (sent.device, sent.tolist()) == (CPU, facts[-1])  # the controller has used no GPU
 
 
 def test_moves_copy_and_mistakes_fail_as_on_a_gpu():

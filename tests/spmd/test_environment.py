@@ -10,7 +10,7 @@ import sys
 import pytest
 from lifecycle.actors import Worker
 
-from monarch.actor import ActorError, local_proc_mesh, proc_mesh, shutdown_context
+from monarch.actor import ActorError, local_proc_mesh, proc_mesh, shutdown_context, this_host
 from monarch.sim import Simulation
 from monarch.spmd import SPMDActor, setup_torch_elastic_env, setup_torch_elastic_env_async
 
@@ -65,6 +65,22 @@ def test_the_default_master_is_the_first_rank_of_a_slice():
         setup_torch_elastic_env(one := procs.slice(hosts=0, gpus=1), use_ipaddr=True)
         [variables] = environments(one)
         assert ipaddress.ip_address(variables["MASTER_ADDR"]) and variables["WORLD_SIZE"] == "1"
+
+
+def local_places(procs):
+    setup_torch_elastic_env(procs, "master.invalid", 1234)
+    names = ("GROUP_RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE")
+    return ["".join(variables[name] for name in names) for variables in environments(procs)]
+
+
+def test_local_ranks_count_the_procs_on_each_host_whatever_the_dimensions():
+    with Simulation():
+        one_host = this_host().spawn_procs({"dp": 2, "tp": 2})
+        assert local_places(one_host) == ["0041", "0141", "0241", "0341"]
+        assert local_places(one_host.slice(tp=1)) == ["0021", "0121"]
+        two_hosts = proc_mesh(hosts=2, gpus=2)
+        assert local_places(two_hosts.flatten("all")) == ["0022", "0122", "1022", "1122"]
+        assert local_places(two_hosts.slice(gpus=1)) == ["0012", "1012"]
 
 
 def test_the_early_name_is_awaited():

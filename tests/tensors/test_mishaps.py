@@ -2,17 +2,26 @@
 
 import os
 import signal
+import threading
 import time
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from runtime.test_interruptions import raise_once
 
 import monarch
-from monarch.actor import Actor, ActorError, SupervisionError, current_rank, endpoint
+from monarch.actor import Actor, ActorError, SupervisionError, current_rank, endpoint, proc_mesh
+from monarch.runtime.proc.calling import Calls
+from monarch.runtime.transport import Mailbox
+from monarch.tensor_engine import _actors
+from monarch.tensor_engine._calls import fetch
 from monarch.tensor_engine._rank import collectives
 from monarch.tensor_engine._sending import client
+from monarch.tensor_engine._sending.engine import Engine
+
+from .support import like_first
 
 
 class Reader(Actor):
@@ -95,6 +104,81 @@ def test_ctrl_c_while_a_batch_is_sent_loses_and_doubles_nothing(simulation, mesh
         while begun := begun + 1:
             x.add_(1)
     assert monarch.inspect(x).tolist() == [begun] * 100
+
+
+@pytest.mark.parametrize("after", [False, True])
+@pytest.mark.parametrize(
+    "place",
+    [(Calls, "invoke"), (Mailbox, "send"), (_actors, "issue"), (Engine, "flush")],
+    ids=lambda place: place[1],
+)
+@pytest.mark.parametrize("adverb", ["call", "broadcast"])
+def test_ctrl_c_while_tensors_go_to_actors_strands_nothing(
+    simulation, mesh, spawn, monkeypatch, place, after, adverb
+):
+    readers, x = spawn(Reader), torch.ones(1)
+    assert readers.read.call(x).get().values() == [[1.0]] * 4
+    monkeypatch.setattr(fetch, "input_guard", lambda *_: None)  # so that the call is sent first
+    raise_once(monkeypatch, *place, KeyboardInterrupt(), after)
+    with pytest.raises(KeyboardInterrupt):
+        getattr(readers.read, adverb)(x)
+    assert readers.read.call(x + 1).get().values() == [[2.0]] * 4
+
+
+def test_ctrl_c_while_tensors_go_to_a_spawn_leaves_no_actor(simulation, procs, mesh, monkeypatch):
+    class Holder(Actor):
+        def __init__(self, tensor):
+            raise AssertionError("it must not start")
+
+    x = torch.ones(1)
+    raise_once(monkeypatch, _actors, "issue", KeyboardInterrupt())
+    with pytest.raises(KeyboardInterrupt):
+        procs.spawn("holders", Holder, x)
+    simulation.sleep(1)
+    assert procs.spawn("readers", Reader).read.call(x).get().values() == [[1.0]] * 4
+
+
+def _total(x, group):
+    x = x.clone()
+    dist.all_reduce(x, group=group)
+    return x
+
+
+total = monarch.remote(_total, propagate=like_first)
+WAITS = {
+    "reduce": lambda x, group: monarch.inspect(x.reduce("gpus")),
+    "to_mesh": lambda x, group: monarch.inspect(x.slice_mesh(gpus=1).to_mesh(x.mesh)),
+    "fetch": lambda x, group: monarch.inspect(total(x, group)),
+    "call": lambda x, group: monarch.remote(_total).call(x, group).get(),
+    "stream": lambda x, group: next(iter(monarch.remote(_total).stream(x, group))).get(),
+}
+
+
+@pytest.mark.parametrize("wait", WAITS)
+def test_a_death_is_a_device_exception_even_if_a_peer_notices_it_first(
+    simulation, monkeypatch, wait
+):
+    def late_news(mailbox, id, cause, mark_gone=Mailbox.mark_gone):
+        mailbox.call_later(5, lambda: mark_gone(mailbox, id, cause))
+
+    with proc_mesh(gpus=2).activate() as mesh:
+        x, group = mesh.rank("gpus"), mesh.process_group("gpus")
+        WAITS[wait](x, group)
+        monkeypatch.setattr(Mailbox, "mark_gone", late_news)
+        monarch.remote(lambda x: x.item() and os._exit(7), propagate="inspect")(x)
+        with pytest.raises(monarch.DeviceException, match="code 7"):
+            WAITS[wait](x, group)
+
+
+def test_any_thread_of_a_remote_function_knows_its_rank(mesh):
+    def ask(group):
+        found = []
+        thread = threading.Thread(target=lambda: found.append(dist.get_rank(group)))
+        thread.start()  # as autograd's is, for a backward on the GPU
+        thread.join()
+        return found
+
+    assert monarch.remote(ask).call(mesh.process_group("gpus")).get().values() == [[0], [1]] * 2
 
 
 def test_a_rank_that_cannot_join_a_reduction_ends_the_engine(simulation, procs):

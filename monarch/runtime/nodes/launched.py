@@ -21,7 +21,7 @@ from monarch.runtime.proc import Instance, Proc, context, unhandled
 from monarch.runtime.proc.pickling import INLINE_BYTES_MAX, send_script_to_children
 from monarch.runtime.seam import Backend, LaunchSpec, ProcOptions
 from monarch.runtime.transport import LAST_WORDS_S
-from monarch.runtime.util import Payload, end_fork
+from monarch.runtime.util import Payload, chosen_gpu, end_fork
 from monarch.shape import Extent, Point
 
 
@@ -100,6 +100,7 @@ def run_bootstrap(proc: Proc, bootstrap: Payload) -> None:
             if inspect.iscoroutine(result):
                 with asyncio.Runner(loop_factory=proc.backend.new_event_loop) as runner:
                     runner.run(result)
+            proc.gpu = chosen_gpu()
     except ProcHalted:
         raise
     except BaseException as error:

@@ -55,6 +55,7 @@ os.register_at_fork(after_in_child=_disown_procs)
 
 class Proc:
     is_inherited = False  # this is a fork's copy of it
+    gpu: int | None = None  # the one that its bootstrap chose, on which its actors start
     log_level: int | None = None  # from `logging_option`
 
     def __init__(

@@ -1,12 +1,16 @@
 """The part of the seam that the tensor engine needs: accelerators and process groups."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
 
 class DeviceQueue(Protocol):
-    """One stream's use of its proc's device. All calls come from that stream's thread."""
+    """One stream's use of its proc's device.
+
+    Calls come from that stream's thread. An actor that has been given its tensors may also call
+    `adopt` and `record_event`, which then mean the CUDA stream that the actor is using.
+    """
 
     shapes_only: bool  # cuda tensors have no data here
     is_gpu: bool
@@ -48,8 +52,8 @@ class DeviceQueue(Protocol):
     def finish(self) -> None:
         """Waits for this stream's work on the device."""
 
-    def abort(self, group: Any) -> None:
-        """Ends that group's kernels, if it has any. It may be called from any thread."""
+    def is_ruined(self) -> bool:
+        """Whether a kernel has failed, after which this process can never use the device again."""
 
     def synchronize(self) -> None:
         """Waits for all work on the device."""
@@ -64,7 +68,15 @@ class DeviceQueue(Protocol):
 
 
 class Devices(Protocol):
+    has_gpus: bool  # real ones
+
     def queue(self, stream: str, local_rank: int) -> DeviceQueue: ...
+
+    def abort(self, groups: Sequence[Any]) -> None:
+        """Ends the kernels of all these groups at once. Work that they have queued is lost."""
+
+    def has_failed(self, group: Any) -> bool:
+        """Whether one of its collectives has failed since it was launched. It does not wait."""
 
     def open_store(self) -> tuple[str, object]:
         """The address of a place for groups to meet, and what keeps it open."""

@@ -25,6 +25,7 @@ from monarch.runtime.util.critical import (
 )
 from monarch.runtime.util.forks import end_fork
 from monarch.runtime.util.frames import MONARCH_FOLDER, PYTHON_FOLDER, Author, author_of
+from monarch.runtime.util.gpu import chosen_gpu, use_gpu
 from monarch.runtime.util.interpreter import python_command
 from monarch.runtime.util.proc_bind import parse_list
 from monarch.runtime.util.recent import Recent
@@ -45,6 +46,7 @@ __all__ = [
     "allocate",
     "allocate_bytes",
     "author_of",
+    "chosen_gpu",
     "colours_only",
     "end_fork",
     "guarding_locks",
@@ -66,6 +68,7 @@ __all__ = [
     "switch_loop",
     "uninterrupted",
     "unpack",
+    "use_gpu",
     "view_of",
     "warn",
     "without_loop",

@@ -83,13 +83,9 @@ def copy_to_mesh(tensor: Placed, source: DeviceMesh, mesh: Any, stream: Stream |
     given: Any = tensor._handle.layout
     made = dense(given.shape, given.dtype, given.cuda)
     copy = Handle(receiving, made, state.recording)
-    route = Route(source._shape, target._shape, f"{sending.name}>{receiving.name}")
-    inputs, engine = [tensor._handle], source._engine
-    if sending.stream is receiving.stream:
-        everyone = DeviceMesh(engine, engine.client.procs.shape)._site(sending.stream)
-        issue(everyone, Transfer, inputs, [copy], (), route, made, sends=True, receives=True)
-    else:
-        issue(sending, Transfer, inputs, [copy], (), route, made, sends=True, receives=False)
-        (state.recording or engine).cross(sending, receiving)
-        issue(receiving, Transfer, (), [copy], (), route, made, sends=False, receives=True)
+    route = Route(source._shape, target._shape, sending.name, receiving.name)
+    engine = source._engine
+    everyone = DeviceMesh(engine, engine.client.procs.shape)._site(sending.stream)
+    issue(everyone, Transfer, [tensor._handle], [copy], (), route, made)
+    (state.recording or engine).cross(sending, receiving)
     return wrap(copy)

@@ -175,7 +175,7 @@ class RemoteProcessGroup:
         return math.prod(self.device_mesh._shape.extent[dim] for dim in self.dims)
 
     def drop(self) -> None:
-        """Frees the group after the calls already issued. Using it again is a TypeError."""
+        """Gives the group up, for a later one of the same ranks. Using it again is a TypeError."""
         if not self.dropped:
             self.dropped = True
             if state.recording is None:

@@ -13,12 +13,13 @@ from monarch.runtime.proc.pickling import supplying
 from monarch.runtime.proc.serving import Gates
 from monarch.shape import Shape
 from monarch.tensor_engine._rank import groups as process_groups
-from monarch.tensor_engine._rank import tensors
+from monarch.tensor_engine._rank import tensors, turns
 from monarch.tensor_engine._rank.stream import StreamRunner
 from monarch.tensor_engine._wire.commands import (
     FETCH,
     KEEP,
     PROBE,
+    AbandonGate,
     CallFunction,
     GroupSlot,
     OpenGate,
@@ -72,6 +73,11 @@ def _present(stream: StreamRunner, task: Task, values: Sequence[Any]) -> list[An
 
 
 def call(stream: StreamRunner, command: CallFunction) -> None:
+    with stream.turn(turns.may_launch(command, stream.rank)):
+        _call(stream, command)
+
+
+def _call(stream: StreamRunner, command: CallFunction) -> None:
     seq, task, purpose, payload = command.seq, command.task, command.purpose, command.payload
     values = [stream.values.get(ref) for ref in command.inputs]
     if purpose != PROBE and any(value is None for value in values):
@@ -203,17 +209,28 @@ def gate(stream: StreamRunner, command: OpenGate) -> None:
     seq, task, rank = command.seq, command.task, stream.rank
     values = [stream.values.get(ref) for ref in command.inputs]
     healthy = all(value is not None for value in values)
-    with stream.device.meeting(task.name, seq):
+    device, events = stream.device, []
+
+    def after_call() -> None:
+        """The actor has a CUDA stream of its own, on which its kernels may still be running."""
+        with contextlib.suppress(RuntimeError):  # the GPU is ruined, as the stream will find
+            for value in values:
+                device.adopt(value)
+            events.append(device.record_event())
+
+    with device.meeting(task.name, seq), stream.turn(turns.may_launch(command, rank)):
+        groups = [stream.groups.for_user(spec, command.actor_key) for spec in task.groups]
         supplier: Any = _refuse
         if healthy:
-            groups = [stream.groups.for_user(spec) for spec in task.groups]
             supplier = partial(_supply, rank.number, _present(stream, task, values), groups)
-        # The actor has a CUDA stream of its own.
-        stream.device.synchronize()
-        gates = rank.proc.feature(Gates)
+        stream.finish()
         key = command.rekeyed.get(rank.number, command.actor_key)
-        result, error = gates.open(command.gate, key, supplier, command.keeps_outcome).get()
-        stream.device.synchronize()
+        gates = rank.proc.feature(Gates)
+        result, error = gates.open(
+            command.gate, key, supplier, command.keeps_outcome, after_call
+        ).get()
+        for event in events:
+            device.wait_event(event)
     try:
         if healthy and error is None:
             _keep(stream, task, values, command.outputs, result)
@@ -221,3 +238,8 @@ def gate(stream: StreamRunner, command: OpenGate) -> None:
             stream.fail(command, error if healthy else None, task.mutated)
     except Exception as mismatch:
         stream.fail(command, mismatch, task.mutated)
+
+
+def abandon(stream: StreamRunner, command: AbandonGate) -> None:
+    key = command.rekeyed.get(stream.rank.number, command.actor_key)
+    stream.rank.proc.feature(Gates).abandon(command.gate, key)

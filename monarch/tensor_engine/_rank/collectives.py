@@ -2,24 +2,22 @@
 
 Buffers are always flat and contiguous, as gloo reduces the wrong elements of a strided one. Data
 that is only moved goes as bytes, which every backend takes. A rank whose input has failed still
-takes part, with zeros.
+takes part, with zeros. One that cannot take part ends the engine.
 """
 
 import contextlib
 import functools
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterator
 from typing import Any, Final
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import AllreduceOptions, BroadcastOptions, ReduceScatterOptions
 
-from monarch.runtime.errors import headline
-from monarch.shape import Shape
-from monarch.tensor_engine._rank.groups import members_along
-from monarch.tensor_engine._rank.stream import PeersStranded, StreamRunner
+from monarch.tensor_engine._rank.groups import members_along, stranding
+from monarch.tensor_engine._rank.stream import StreamRunner
 from monarch.tensor_engine._rank.tensors import device_for
+from monarch.tensor_engine._rank.turns import fan_outs
 from monarch.tensor_engine._wire.commands import Reduce, Transfer, Work
 from monarch.tensor_engine._wire.layout import Layout
 
@@ -43,13 +41,28 @@ _COMBINE: Final = {
 
 
 @contextlib.contextmanager
-def _for_peers(members: tuple[int, ...], kind: type[Exception] = Exception) -> Iterator[None]:
+def _for_peers(members: tuple[int, ...]) -> Iterator[None]:
     try:
         yield
-    except kind as error:
+    except Exception as error:
         if len(members) == 1:
             raise
-        raise PeersStranded(f"it could not join a collective: {headline(error)}") from error
+        raise stranding(error) from error
+
+
+def _communicate(
+    stream: StreamRunner,
+    purpose: str,
+    members: tuple[int, ...],
+    cuda: bool,
+    launch: Callable[[Any], Any],
+) -> None:
+    """`launch` is given the group, and returns its work. On a GPU, only the device waits."""
+    with _for_peers(members):
+        with stream.turn(cuda):
+            groups = stream.groups
+            work = launch(groups.on_gpu(members) if cuda else groups.on_cpu(purpose, members))
+        work.wait()
 
 
 def reduce(stream: StreamRunner, command: Reduce) -> None:
@@ -63,12 +76,8 @@ def reduce(stream: StreamRunner, command: Reduce) -> None:
         with _for_peers(members):
             source = _flat_copy(stream, operands[0] if healthy else None, given)
         if len(members) > 1 and source.numel():
-            with (
-                stream.device.meeting(name, command.seq),
-                _for_peers(members, torch.OutOfMemoryError),
-            ):
-                group = stream.groups.of(f"stream {stream.name}", members, given.cuda)
-                source = _reduce(group, len(members), source, command.reduction, command.scatter)
+            with stream.device.meeting(name, command.seq):
+                source = _reduce(stream, command, members, source)
         result = source.view(command.made.shape)
         if healthy and outputs:
             stream.keep(name, outputs, [result])
@@ -78,26 +87,31 @@ def reduce(stream: StreamRunner, command: Reduce) -> None:
         stream.fail(command, error, mutated)
 
 
-def _reduce(group: Any, size: int, flat: Any, reduction: str, scatter: bool) -> Any:
-    dtype = flat.dtype
+def _reduce(stream: StreamRunner, command: Reduce, members: tuple[int, ...], flat: Any) -> Any:
+    size, dtype, reduction, scatter = len(members), flat.dtype, command.reduction, command.scatter
     is_exact = not (dtype.is_floating_point or dtype.is_complex)
-    if reduction == "avg" and (is_exact or dtype is torch.float16):
-        flat = flat.to(torch.int64 if is_exact else torch.float32)  # the sum may not fit
-    is_native = reduction in (("sum", "avg") if scatter and _SCATTER_ONLY_SUMS else _NATIVE_OPS)
-    if is_native and flat.dtype in _NATIVE_DTYPES:
+    with _for_peers(members):
+        if reduction == "avg" and (is_exact or dtype is torch.float16):
+            flat = flat.to(torch.int64 if is_exact else torch.float32)  # the sum may not fit
+        native_ops = ("sum", "avg") if scatter and _SCATTER_ONLY_SUMS else _NATIVE_OPS
+        if is_native := reduction in native_ops and flat.dtype in _NATIVE_DTYPES:
+            result = flat.new_empty(len(flat) // size) if scatter else flat
+        else:
+            result = flat.new_empty(len(flat) * (1 if scatter else size))
+
+    def launch(group: Any) -> Any:
+        if not is_native and scatter:
+            return group.alltoall_base(_bytes(result), _bytes(flat), [], [])
+        if not is_native:
+            return group._allgather_base(_bytes(result), _bytes(flat))
         options = ReduceScatterOptions() if scatter else AllreduceOptions()
         options.reduceOp = getattr(dist.ReduceOp, _NATIVE_OPS[reduction])
-        result = flat.new_empty(len(flat) // size) if scatter else flat
         if scatter:
-            group._reduce_scatter_base(result, flat, options).wait()
-        else:
-            group.allreduce([result], options).wait()
-    else:
-        result = flat.new_empty(len(flat) * (1 if scatter else size))
-        if scatter:
-            group.alltoall_base(_bytes(result), _bytes(flat), [], []).wait()
-        else:
-            group._allgather_base(_bytes(result), _bytes(flat)).wait()
+            return group._reduce_scatter_base(result, flat, options)
+        return group.allreduce([result], options)
+
+    _communicate(stream, f"stream {stream.name}", members, command.given.cuda, launch)
+    if not is_native:
         if reduction == "stack":
             return result
         rows = result.view(size, -1)
@@ -112,7 +126,7 @@ def transfer(stream: StreamRunner, command: Transfer) -> None:
     """All ranks take the senders in one order, so that no two wait for each other."""
     route, layout, sends, receives = command.route, command.layout, command.sends, command.receives
     rank, (ref,) = stream.rank.number, command.outputs
-    for source, targets in _fan_outs(route.source, route.target).get(rank, ()):
+    for source, targets in fan_outs(route.source, route.target).get(rank, ()):
         members = (source, *(target for target in targets if target != source))
         is_sender, is_receiver = sends and source == rank, receives and rank in targets
         flat = None
@@ -147,24 +161,21 @@ def _send(stream: StreamRunner, command: Transfer, members: tuple[int, ...]) -> 
 def _broadcast(
     stream: StreamRunner, command: Transfer, name: str, flat: Any, members: tuple[int, ...]
 ) -> None:
-    route, layout = command.route, command.layout
+    """The first of `members` sends."""
+    route, cuda, root = command.route, command.layout.cuda, members[0]
     if len(members) > 1 and flat.numel():
+        if cuda:  # so that all directions share a group
+            members = tuple(sorted(members))
+        options = BroadcastOptions()
+        options.rootRank = members.index(root)
         with stream.device.meeting(name, command.seq):
-            options = BroadcastOptions()
-            options.rootRank = 0
-            group = stream.groups.of(f"to_mesh {route.streams}", members, layout.cuda)
-            group.broadcast([_bytes(flat)], options).wait()
-
-
-@lru_cache(maxsize=256)
-def _fan_outs(source: Shape, target: Shape) -> dict[int, list[tuple[int, tuple[int, ...]]]]:
-    """By rank: each sender that concerns it, with that sender's receivers."""
-    by_rank: dict[int, list[tuple[int, tuple[int, ...]]]] = {}
-    for sender in source.ndslice:
-        receivers = tuple(target.index(**source.coordinates(sender)).ndslice)
-        for rank in dict.fromkeys((sender, *receivers)):
-            by_rank.setdefault(rank, []).append((sender, receivers))
-    return by_rank
+            _communicate(
+                stream,
+                f"to_mesh {route.sending}>{route.receiving}",
+                members,
+                cuda,
+                lambda group: group.broadcast([_bytes(flat)], options),
+            )
 
 
 def _begin(

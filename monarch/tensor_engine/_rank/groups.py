@@ -1,22 +1,33 @@
-"""The process groups of one stream. Each is formed at its first use, by its members alone."""
+"""The process groups of one stream. Each is formed at its first use, by its members alone.
+
+An NCCL group costs hundreds of megabytes, so the engine's own collectives share one for each set of
+members. Users' code gets others, because it can keep them, and launch when it is not its turn. No
+group ends before the engine does: one that a user drops serves the next with the same members.
+"""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any, Final, Protocol
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import FakeProcessGroup
 from torch.distributed import distributed_c10d
 
+from monarch.runtime import ids
+from monarch.runtime.errors import SupervisionError, headline, safe_str
+from monarch.runtime.proc import Proc, context
 from monarch.runtime.seam import DeviceQueue, process_group_of
+from monarch.runtime.util import OwnLock
 from monarch.shape import Shape
-from monarch.tensor_engine._rank.rank import Rank
+from monarch.tensor_engine._rank.rank import PeersStranded, Rank
 from monarch.tensor_engine._wire.commands import GroupSpec
 
-_rank_var: ContextVar[int] = ContextVar("monarch_default_group_rank", default=0)
+# A group's members, and the actors that have been given it and may still hold it.
+_Kind = tuple[tuple[int, ...], frozenset[str]]
+_default_lock: Final = OwnLock()  # not a mailbox's, as in-process procs share the default group
 
 
 @lru_cache(maxsize=4096)
@@ -25,13 +36,47 @@ def members_along(shape: Shape, dims: tuple[str, ...], rank: int) -> tuple[int, 
     return tuple(shape.index(**fixed).ndslice)
 
 
-class _DefaultGroup(dist.ProcessGroup):  # type: ignore[misc]
-    """It only knows ranks, which `dist.get_rank(group)` asks of it."""
+def stranding(error: BaseException) -> PeersStranded:
+    remedy = ""
+    if "Duplicate GPU" in safe_str(error):
+        remedy = (
+            "two ranks share a GPU, which NCCL refuses. Start no more procs on a machine than it"
+            " has GPUs, or give each its own with CUDA_VISIBLE_DEVICES. "
+        )
+    return PeersStranded(f"it could not join a collective: {remedy}{headline(error)}")
 
-    users = 0
+
+def may_be_a_peers_death(error: BaseException | None) -> bool:
+    """Whether it comes from a process group or a call. Gloo's errors are plain RuntimeErrors."""
+    seen: list[BaseException] = []
+    while error is not None and error not in seen:
+        if (
+            isinstance(error, dist.DistError | SupervisionError)
+            or "gloo" in safe_str(error).lower()
+        ):
+            return True
+        seen.append(error)
+        error = error.__cause__ or error.__context__
+    return False
+
+
+class _DefaultGroup(dist.ProcessGroup):  # type: ignore[misc]
+    """It only knows ranks, which `dist.get_rank(group)` asks of it from any thread."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        super().__init__(rank, size)
+        self.users: Counter[Proc] = Counter()  # several, where procs share an interpreter
 
     def rank(self) -> int:
-        return _rank_var.get()
+        running, users = context.running(), list(self.users)
+        if running is not None and running.proc in users:
+            return ids.rank_of(running.proc.id)
+        if len(users) != 1:
+            raise RuntimeError(
+                "this thread belongs to none of the ranks that share this process, so it has no"
+                " rank. Use group.rank(), or proc_mesh() in place of local_proc_mesh()"
+            )
+        return ids.rank_of(users[0].id)
 
 
 class _Owner(Protocol):
@@ -46,21 +91,41 @@ class Groups:
     def __init__(self, stream: _Owner) -> None:
         self._stream = stream
         self._rank = stream.rank
-        self._own: dict[tuple[str, tuple[int, ...], bool], Any] = {}
-        self._users: dict[int, Any] = {}
+        self._on_cpu: dict[tuple[str, tuple[int, ...]], Any] = {}
+        self._users: dict[int, tuple[Any, _Kind]] = {}  # by id
+        self._spares: dict[_Kind, list[Any]] = {}
 
-    def of(self, purpose: str, members: tuple[int, ...], cuda: bool) -> Any:
-        key = (purpose, members, cuda)
-        if key not in self._own:
-            self._own[key] = self._join(f"{purpose} on {'cuda' if cuda else 'cpu'}", members, cuda)
-        return self._own[key]
+    @property
+    def has_users(self) -> bool:
+        return bool(self._users or self._spares)
 
-    def for_user(self, spec: GroupSpec) -> Any:
-        if spec.id not in self._users:
-            members = members_along(spec.shape, spec.dims, self._rank.number)
-            group = self._join(f"{self._stream.name} group {spec.id}", members, None)
-            self._users[spec.id] = _register(group, members)
-        return self._users[spec.id]
+    def on_cpu(self, purpose: str, members: tuple[int, ...]) -> Any:
+        if (purpose, members) not in self._on_cpu:
+            self._on_cpu[purpose, members] = self._join(f"{purpose} on cpu", members, False)
+        return self._on_cpu[purpose, members]
+
+    def on_gpu(self, members: tuple[int, ...]) -> Any:
+        """The stream must have the turn."""
+        if members not in self._rank.communicators:
+            self._rank.communicators[members] = self._join("cuda", members, True)
+        return self._rank.communicators[members]
+
+    def for_user(self, spec: GroupSpec, actor_key: str | None = None) -> Any:
+        members = members_along(spec.shape, spec.dims, self._rank.number)
+        holders = frozenset(() if actor_key is None else (actor_key,))
+        if spec.id in self._users:
+            group, (_, earlier) = self._users[spec.id]
+            holders |= earlier
+        elif spares := self._spares.get((members, holders)):
+            group = spares.pop()
+        else:
+            try:
+                group = self._join(f"{self._stream.name} group {spec.id}", members, None)
+            except Exception as error:
+                raise stranding(error) from error
+            _register(group, members)
+        self._users[spec.id] = (group, (members, holders))
+        return group
 
     def inert(self, spec: GroupSpec) -> Any:
         """Of the true size. Its collectives do nothing."""
@@ -73,36 +138,36 @@ class Groups:
         return _register(group, (self._rank.number, *(-1 - n for n in range(1, len(members)))))
 
     def drop(self, id: int) -> None:
-        forget(self._users.pop(id, None))
-
-    def abort(self) -> None:
-        """From any thread."""
-        for group in (*self._own.values(), *self._users.values()):
-            self._stream.device.abort(group)
+        if id in self._users:
+            group, kind = self._users.pop(id)
+            self._spares.setdefault(kind, []).append(group)
 
     def close(self) -> None:
         for id in list(self._users):
             self.drop(id)
-        self._own.clear()
+        while self._spares:
+            for group in self._spares.popitem()[1]:
+                forget(group)
+        self._on_cpu.clear()
 
     @contextlib.contextmanager
     def with_default(self) -> Iterator[None]:
         """Lends torch a default group, unless the proc has one of its own."""
-        world, lock = distributed_c10d._world, self._rank.proc.mailbox.lock
-        _rank_var.set(self._rank.number)
-        with lock:
+        world, proc = distributed_c10d._world, self._rank.proc
+        with _default_lock:
             if world.default_pg is None:
                 shape = self._rank.cell.roster.shape
-                world.default_pg = _register(_DefaultGroup(0, len(shape)), shape.ranks())
+                default = _DefaultGroup(self._rank.number, len(shape))
+                world.default_pg = _register(default, shape.ranks())
             default = world.default_pg
             if is_ours := isinstance(default, _DefaultGroup):
-                default.users += 1
+                default.users[proc] += 1
         try:
             yield
         finally:
-            with lock:
+            with _default_lock:
                 if is_ours:
-                    default.users -= 1
+                    default.users -= Counter([proc])
                     if not default.users and world.default_pg is default:
                         world.default_pg = None
                         forget(default)
@@ -111,7 +176,9 @@ class Groups:
         rank = self._rank
         name = f"{rank.cell.key}: {purpose}, ranks {list(members)}"
         position = members.index(rank.number)
-        return self._stream.device.group(name, position, len(members), cuda, rank.store_address)
+        group = self._stream.device.group(name, position, len(members), cuda, rank.store_address)
+        rank.keep_group(group)
+        return group
 
 
 def _register(group: Any, members: Sequence[int]) -> Any:

@@ -2,28 +2,32 @@
 
 It holds values by ref. A command that raises is reported, and leaves no value for its outputs or
 for any alias of what it writes. A command that lacks an input does the same, without a report.
-Either way the stream goes on; only an error in the engine itself, or `PeersStranded`, ends it.
+Either way the stream goes on; only an error in the engine itself, `PeersStranded` or a ruined GPU
+ends it.
 
-A stream waits for another only at a `Take` or a `Fence`.
+A stream waits for another only at a `Take`, at a `Fence`, or for its turn to communicate.
 """
 
+import contextlib
 import traceback
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, Final, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from monarch.actor._debugging import relayed_var
-from monarch.runtime.errors import ProcHalted
-from monarch.runtime.proc import Promise, context
+from monarch.runtime.errors import DIED, Cause, ProcHalted, format_traceback
+from monarch.runtime.proc import Promise, context, on_done
 from monarch.runtime.proc.calling import Port
 from monarch.runtime.seam import DeviceQueue
 from monarch.runtime.util import author_of
+from monarch.tensor_engine._errors import describe_ruin
 from monarch.tensor_engine._rank import tensors
-from monarch.tensor_engine._rank.groups import Groups
-from monarch.tensor_engine._rank.rank import Countdown, Rank
+from monarch.tensor_engine._rank.groups import Groups, may_be_a_peers_death, stranding
+from monarch.tensor_engine._rank.rank import Countdown, PeersStranded, Rank
 from monarch.tensor_engine._wire.commands import (
     Alias,
     CallFunction,
@@ -45,6 +49,7 @@ from monarch.tensor_engine._wire.commands import (
 )
 
 _ERROR_BYTES_MAX: Final = 1 << 20
+_NEWS_OF_DEATH_S: Final = 0.1  # it nearly always comes sooner, which spares a roll call
 _without_modes: Final = torch._C.DisableTorchFunction  # such as one that a remote function left on
 
 
@@ -56,8 +61,8 @@ class _Stopped(BaseException):
     pass
 
 
-class PeersStranded(Exception):
-    """This rank cannot take part, so its peers would wait for ever. It ends the engine."""
+class _Ruined(Exception):
+    """The command with this seq found that a kernel had failed."""
 
 
 class AskedFence(NamedTuple):
@@ -111,14 +116,20 @@ class StreamRunner:
 
     def fail(self, command: Work, error: BaseException | None, mutated: Sequence[int]) -> None:
         """With no error, an input had failed. What it would have written is spoiled either way."""
-        if isinstance(error, ProcHalted | _Stopped | PeersStranded):
+        if isinstance(error, ProcHalted | _Stopped | PeersStranded | _Ruined):
             raise error
+        had_groups = isinstance(command, CallFunction | OpenGate) and bool(command.task.groups)
+        if error is not None and self.device.is_ruined():
+            raise _Ruined(command.seq) from error
+        if had_groups and self.device.is_gpu and isinstance(error, dist.DistBackendError):
+            raise stranding(error) from error
+        if may_be_a_peers_death(error) and not self._all_ranks_live():
+            raise PeersStranded("another rank has ended") from error
         for ref in command.outputs:
             self.values.pop(ref, None)
         for index in mutated:
             self._spoil(command.inputs[index])
         if error is not None:
-            had_groups = isinstance(command, CallFunction | OpenGate) and bool(command.task.groups)
             self._report(command.seq, error, had_groups)
 
     def give(self, queue: int, value: object) -> None:
@@ -137,6 +148,46 @@ class StreamRunner:
         self.device.wait_event(event)
         return value
 
+    @contextlib.contextmanager
+    def turn(self, is_needed: bool) -> Iterator[None]:
+        """Surrounds each launch that `turns.streams_in_turn` has counted."""
+        turns = self.rank.turns
+        if is_needed:
+            self._wait_until(lambda: turns[0] == self.name, "its turn to communicate")
+        yield  # an exception here ends the engine, so nobody else may launch
+        if is_needed:
+            turns.popleft()
+            self.rank.wake_streams()
+
+    def finish(self) -> None:
+        """Waits for its work on the device, and raises unless the results can be trusted."""
+        self.device.finish()
+        if self.rank.stopped:  # its collectives were cut short
+            raise _Stopped
+        self.rank.require_sound_groups()
+
+    def _all_ranks_live(self) -> bool:
+        """If one has died, the controller stops this one meanwhile, and blames the right rank."""
+        rank = self.rank
+        patience_s = rank.proc.settings.message_delivery_timeout
+        self._wait_at_most(_NEWS_OF_DEATH_S, lambda: False)
+        with rank.proc.mailbox.lock:
+            roll = rank.call_roll()
+            on_done(roll, self.bell.ring)
+        self._wait_at_most(patience_s, roll._ready)
+        if roll._ready() and roll.exception() is not None:
+            self._wait_at_most(patience_s, lambda: False)
+            return False
+        return True
+
+    def _wait_at_most(self, timeout_s: float, ready: Callable[[], bool]) -> None:
+        now = self.rank.proc.backend.now
+        deadline_s = now() + timeout_s
+        while not self.rank.stopped:
+            if ready() or not self.bell.wait(max(0.0, deadline_s - now()), "news of its peers"):
+                return
+        raise _Stopped
+
     def _main(self) -> None:
         rank = self.rank
         context.instance_var.set(rank.cell)
@@ -149,13 +200,30 @@ class StreamRunner:
                 self._wait_until(lambda: bool(self._work), None)
                 self._run(self._work.popleft())
         except _Stopped:
-            self.groups.abort()  # a kernel may be waiting for a dead peer
-            self.values.clear()
-            self.groups.close()
+            pass
         except Exception as error:
-            rank.cell.fail(error, f"stream {self.name}")
+            with contextlib.suppress(_Stopped):
+                self._end_engine(error)
+        self.values.clear()
+        self.groups.close()
         with rank.proc.mailbox.lock:
             self.ended.resolve()
+
+    def _end_engine(self, error: Exception) -> None:
+        rank, proc = self.rank, self.rank.proc
+        if rank.stopped:
+            return
+        if hasattr(self, "device") and self.device.is_ruined():
+            # The proc ends too, so that `replace_failed` gives a fresh one.
+            seq = error.args[0] if isinstance(error, _Ruined) else 0
+            first = error.__cause__ or error
+            cause = Cause(DIED, describe_ruin(first, seq), format_traceback(first))
+            proc.backend.has_stuck_threads = True
+            (rank.cell if proc.id == proc.controller else proc.root).end(cause)
+            return
+        if may_be_a_peers_death(error):
+            self._all_ranks_live()
+        rank.cell.fail(error, f"stream {self.name}")
 
     def _wait_until(self, ready: Callable[[], bool], reason: str | None) -> None:
         if reason is not None or not ready():
@@ -276,7 +344,7 @@ class StreamRunner:
         self._wait_until(
             lambda: all(rank.marks.get(it, 0) >= n for it, n in marks), "other streams"
         )
-        self.device.finish()
+        self.finish()
         is_holder = fence.holders is not None and rank.number in fence.holders.ndslice
         lacks_input = is_holder and any(it not in self.values for it in fence.inputs)
 
@@ -296,7 +364,9 @@ class StreamRunner:
 
     def _ack(self, command: Countdown) -> None:
         self.device.settle()
-        self.device.finish()
+        if command.is_last and self.groups.has_users:
+            self.device.synchronize()  # for collectives that a user's code has not waited for
+        self.finish()
         self.rank.acknowledge(command)
 
     def _begin_replay(self, command: Replaying) -> None:

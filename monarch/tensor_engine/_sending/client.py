@@ -18,7 +18,8 @@ from monarch.runtime.proc.owning import OwnedActors
 from monarch.runtime.roster import ProcRoster, Roster, Target
 from monarch.runtime.util import Payload, without_loop
 from monarch.shape import Shape
-from monarch.tensor_engine._errors import DeviceException
+from monarch.tensor_engine import _stacks
+from monarch.tensor_engine._errors import DeviceException, seq_of_ruin
 from monarch.tensor_engine._wire.commands import Batch, Reply
 
 # Lets what was issued run, and then calls its argument with the lock held.
@@ -82,6 +83,11 @@ class Replies(Call[dict[int, Reply]]):
 class _OwnedRankActors(OwnedActors):
     client: "RankClient"
 
+    def rank_ended(self, rank: int, cause: Cause) -> bool:
+        """After a loss, the other ranks' failures only follow from it, and are not printed."""
+        is_lost = hasattr(self, "client") and self.client.loss is not None
+        return super().rank_ended(rank, cause._replace(witnessed=True) if is_lost else cause)
+
     def _tell_owner(self, rank: int, failure: MeshFailure, escalate: bool, seen: bool) -> None:
         """DeviceException tells it instead."""
         if hasattr(self, "client"):
@@ -94,6 +100,8 @@ class _OwnedRankActors(OwnedActors):
 
 
 class RankClient:
+    stack_of: Callable[[int], _stacks.Stack]  # the engine sets it
+
     def __init__(self, owner: Instance, procs: ProcRoster, actor_class: type, drain: Drain) -> None:
         self.proc = proc = owner.proc
         self.lock: Any = proc.mailbox.lock
@@ -101,7 +109,7 @@ class RankClient:
         self.random = proc.backend.random
         self.procs = procs
         self.key = f"{_NAME}-{proc.backend.unique_name()}"
-        self.loss: tuple[BaseException, str] | None = None
+        self.loss: tuple[BaseException, str, str] | None = None
         self._owner = owner
         self.drain = drain
         self._roster = Roster(
@@ -149,13 +157,15 @@ class RankClient:
         if self.loss is None:
             failure = Roster.of_procs(self.procs).failure(target.ranks[position], cause)
             error = supervision_error("The tensor engine", failure, None)
-            self.loss = (error, f"{self.key}[{target.ranks[position]}]")
+            message = "A worker has ended, and all Tensors of its engine are lost."
+            if (seq := seq_of_ruin(cause.summary)) and (stack := self.stack_of(seq)):
+                message += f" It noticed its GPU's failure here:\n{_stacks.describe(stack)}"
+            self.loss = (error, f"{self.key}[{target.ranks[position]}]", message)
             self.call_later(0, self.stop)  # type: ignore[arg-type]
 
     def raise_loss(self) -> NoReturn:
         assert self.loss is not None
-        error, actor = self.loss
-        message = "A worker has ended, and all Tensors of its engine are lost."
+        error, actor, message = self.loss
         raise DeviceException(error, [], actor, message)
 
     def stop(self) -> Future[None]:

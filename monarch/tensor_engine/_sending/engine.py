@@ -76,6 +76,7 @@ class Engine:
         self._flush_due = False
         self._retiring = threading.Lock()
         self.client = connect(self._drain_before_stop)
+        self.client.stack_of = self.history.stack_of
         self.lock = self.client.lock
 
     def name_for(self, stream: object, name: str) -> str:
@@ -190,13 +191,13 @@ class Engine:
             block_on(self._acks[0])
             self.retire()
 
-    def close_window(self) -> Future[Any]:
+    def close_window(self, is_last: bool = False) -> Future[Any]:
         with self.lock:
             self._free_collected(None)
             for destination in list(self._collected):  # an ACK wakes every stream anyway
                 self._free_collected(destination)
             number = self._retired + len(self._acks) + 1
-            ack = self._send(self.client.ask, Run(None, None, [Acknowledge(number)]))
+            ack = self._send(self.client.ask, Run(None, None, [Acknowledge(number, is_last)]))
             self._acks.append(ack)
             self._window_ops = 0
             self.history.close_window()
@@ -226,7 +227,7 @@ class Engine:
         self.raise_unseen()
 
     def _drain(self) -> None:
-        ack = self.close_window()
+        ack = self.close_window(is_last=True)
         if self.has_user_groups:
             try:
                 block_on(ack, self.client.stop_timeout_s)
@@ -262,7 +263,7 @@ class Engine:
                 then()
 
         # On a thread, since the report unpickles a user's exception.
-        on_done(self.close_window(), partial(self.client.start_thread, report_unseen))
+        on_done(self.close_window(is_last=True), partial(self.client.start_thread, report_unseen))
 
     def raise_unseen(self) -> None:
         """Raises the first failure that nobody has fetched; the rest count as seen with it."""
@@ -283,6 +284,7 @@ class Engine:
         elif destination is self._destination:
             self._runs[-1].commands.append(command)
         else:
+            self._destination = None  # in case Ctrl-C lands between the next two lines
             self._runs.append(Run(destination.name, destination.ranks, [command]))
             self._destination = destination
 

@@ -88,6 +88,13 @@ class History:
         entries = (entry for window in self._windows for entry in window)
         return self._follow(entries).get(fate, fate.failure)
 
+    def stack_of(self, seq: int) -> _stacks.Stack:
+        """Where a command was issued, if some rank may not have passed it yet."""
+        for its_seq, stack, _, _ in (entry for window in self._windows for entry in window):
+            if found := stack.get(seq) if isinstance(stack, dict) else its_seq == seq and stack:
+                return list(found)
+        return []
+
     def _follow(self, entries: Iterable[Entry]) -> dict[Fate, OpFailure]:
         reached: dict[Fate, OpFailure] = {}
         for seq, stack, reads, writes in entries:

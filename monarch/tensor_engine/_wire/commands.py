@@ -60,7 +60,8 @@ class Task(NamedTuple):
 class Route(NamedTuple):
     source: Shape
     target: Shape
-    streams: str
+    sending: str  # the streams' names
+    receiving: str
 
 
 # Work for a stream. Each begins with the same three fields, and a recording can hold it.
@@ -143,15 +144,15 @@ class Reduce(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """Copies between meshes. Between two streams, one of these sends and another receives."""
+    """Copies between meshes. Between two streams, a rank splits it into a send and a receive."""
 
     seq: int
     inputs: Refs
     outputs: Refs
     route: Route
     layout: Layout
-    sends: bool
-    receives: bool
+    sends: bool = True
+    receives: bool = True
 
 
 class Give(NamedTuple):
@@ -178,6 +179,14 @@ class Take(NamedTuple):
 
 class Free(NamedTuple):
     refs: Refs
+
+
+class AbandonGate(NamedTuple):
+    """Drops the call that waits at a gate, or may yet come to it, unless that gate has opened."""
+
+    gate: str
+    actor_key: str
+    rekeyed: Mapping[int, str]
 
 
 class Mark(NamedTuple):
@@ -208,6 +217,7 @@ class Acknowledge(NamedTuple):
     """Every stream gets it, and the last to reach it replies."""
 
     number: int
+    is_last: bool  # the engine stops once all ranks have replied
 
 
 class DropGroup(NamedTuple):
@@ -244,7 +254,7 @@ Work = (
     | Take
 )
 ActorCommand = Acknowledge | DropGroup | StoreRecording | ForgetRecording | Replay
-Command = PlainOp | int | Work | Free | Mark | Fence | ActorCommand
+Command = PlainOp | int | Work | Free | AbandonGate | Mark | Fence | ActorCommand
 
 
 class Run(NamedTuple):

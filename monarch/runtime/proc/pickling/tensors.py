@@ -1,6 +1,7 @@
 """How tensors are pickled. This module imports torch only once it meets a tensor.
 
-A CPU tensor travels as a block of bytes, out of band, and as its place in that block.
+A tensor travels as a block of bytes, out of band, and as its place in that block. A CUDA tensor's
+block goes to the receiver's current GPU, or stays on the CPU in a process that has not used one.
 
 - A tensor that shares no element with another in the message has a block of its own, with only
   its elements. It arrives contiguous, or channels-last if it was so.
@@ -51,11 +52,21 @@ class _View(NamedTuple):
 class _Block:
     """An object, so that pickle sends it once however many tensors refer to it."""
 
-    def __init__(self, address: int, size_bytes: int, owner: object) -> None:
-        self._memory = view_of(address, size_bytes, owner) if size_bytes else bytearray()
+    def __init__(self, storage: Any, start: int, size_bytes: int, is_cuda: bool) -> None:
+        self.is_cuda = is_cuda
+        self._memory: Buffer = bytearray()
+        if size_bytes and is_cuda:
+            import torch
+
+            with _AsItIs():
+                stretch = _tensor_on(storage, _View(torch.uint8, start, (size_bytes,), (1,)))
+                storage, start = stretch.to("cpu", copy=True).untyped_storage(), 0
+        if size_bytes:
+            self._memory = view_of(storage.data_ptr() + start, size_bytes, storage)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild_storage, (pickle.PickleBuffer(self._memory),)
+        rebuild = _rebuild_cuda_storage if self.is_cuda else _rebuild_storage
+        return rebuild, (pickle.PickleBuffer(self._memory),)
 
 
 _Place = tuple[_Block, _View]
@@ -72,6 +83,7 @@ class TorchReducer:
         """For any instance of `torch.Tensor`. `NotImplemented` leaves it to its own class."""
         import torch
 
+        make: Any
         kind = type(tensor)
         if kind is not torch.Tensor and _pickles_itself(kind):
             return NotImplemented
@@ -79,15 +91,21 @@ class TorchReducer:
             device = tensor.device  # the simulator's mode answers "cuda" for some CPU tensors
         with _AsItIs():
             found = _locate(tensor)
-            if found is not None and device.type == "cpu" and not _is_relabelled(kind, found[0]):
-                block, view = self._place(tensor, *found)
+            is_cuda = device.type == "cuda"
+            if found is not None:
+                is_cuda = is_cuda or _is_relabelled(kind, found[0])
+                block, view = self._place(tensor, *found, is_cuda)
                 # A class or a dtype takes pickle far longer than None or a string.
                 subclass = None if kind is torch.Tensor else kind
                 dtype = str(view.dtype).removeprefix("torch.")
                 make, args = _rebuild, (subclass, block, dtype, view[1:], *_traits_of(tensor))
-            elif found is None and _is_wrapper(tensor) and tensor.storage_offset():
-                # Torch would take it for a tensor with memory, and fail to read that.
-                make = torch._utils._rebuild_wrapper_subclass
+            elif is_cuda and kind is torch.Tensor and tensor.is_meta and not tensor.is_sparse:
+                # In a simulation with fake tensors. Torch's pickle has its values, if it has any.
+                data = tensor._reduce_ex_internal(pickle.HIGHEST_PROTOCOL)[1][0]
+                make, args = _rebuild_fake, (data, tensor.requires_grad)
+            elif _is_wrapper(tensor) and (is_cuda or tensor.storage_offset()):
+                # Torch would keep the sender's GPU, and take a view for a tensor with memory.
+                make = _rebuild_wrapper
                 view_args = (tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
                 args = (kind, tensor.dtype, *view_args, tensor.layout, device, tensor.requires_grad)
             else:
@@ -104,16 +122,16 @@ class TorchReducer:
         is_needed = False
         for storage, places in self._met.values():
             for group in _ties(list(places)):
-                places.update(_span(storage, group))
+                places.update(_span(storage, group, places[group[0]][0].is_cuda))
                 is_needed = True
         return is_needed
 
-    def _place(self, tensor: Any, storage: Any, view: _View) -> _Place:
+    def _place(self, tensor: Any, storage: Any, view: _View, is_cuda: bool) -> _Place:
         if 0 in view.shape:
-            return _own_elements(tensor, storage, view)
+            return _own_elements(tensor, storage, view, is_cuda)
         _, places = self._met.setdefault(storage._cdata, (storage, {}))
         if view not in places:
-            places[view] = _own_elements(tensor, storage, view)
+            places[view] = _own_elements(tensor, storage, view, is_cuda)
         return places[view]
 
 
@@ -242,7 +260,7 @@ def _quantizer_of(tensor: Any) -> dict[str, Any] | None:
     }
 
 
-def _own_elements(tensor: Any, storage: Any, view: _View) -> _Place:
+def _own_elements(tensor: Any, storage: Any, view: _View, is_cuda: bool) -> _Place:
     """Copies them only if they do not already lie together, in the order of their arrival."""
     import torch
 
@@ -251,17 +269,16 @@ def _own_elements(tensor: Any, storage: Any, view: _View) -> _Place:
     is_last = last is not None and tensor.is_contiguous(memory_format=last)
     arrival = _View(view.dtype, 0, view.shape, view.strides if is_last else _row_major(view.shape))
     if not size_bytes:
-        return _Block(0, 0, None), arrival
+        return _Block(storage, 0, 0, is_cuda), arrival
     is_lazy = view.is_conj or view.is_neg
     if not is_lazy and (is_last or tensor.is_contiguous()):
-        address = storage.data_ptr() + view.offset * view.dtype.itemsize
-        return _Block(address, size_bytes, storage), arrival
+        return _Block(storage, view.offset * view.dtype.itemsize, size_bytes, is_cuda), arrival
     if not is_lazy:
         view = view._replace(dtype=getattr(torch, _DTYPE_OF_SIZE[view.dtype.itemsize]))
     copy = _tensor_on(storage, view).clone(
         memory_format=last if is_last else torch.contiguous_format
     )
-    return _Block(copy.data_ptr(), size_bytes, copy), arrival
+    return _Block(copy.untyped_storage(), 0, size_bytes, is_cuda), arrival
 
 
 def _row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -272,12 +289,12 @@ def _row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
-def _span(storage: Any, views: list[_View]) -> Iterator[tuple[_View, _Place]]:
+def _span(storage: Any, views: list[_View], is_cuda: bool) -> Iterator[tuple[_View, _Place]]:
     """The place of each view in one block that holds them all."""
     spans = [view.bytes_spanned() for view in views]
     start = min(span.start for span in spans)
     start -= start % max(view.dtype.itemsize for view in views)  # offsets count whole elements
-    block = _Block(storage.data_ptr() + start, max(span.stop for span in spans) - start, storage)
+    block = _Block(storage, start, max(span.stop for span in spans) - start, is_cuda)
     for view in views:
         yield view, (block, view._replace(offset=view.offset - start // view.dtype.itemsize))
 
@@ -327,13 +344,14 @@ def _split(views: Iterable[_View], period_bytes: int) -> list[list[_View]]:
 def _tensor_on(storage: Any, view: _View, quantizer: dict[str, Any] | None = None) -> Any:
     import torch
 
+    device = storage.device
     if quantizer is None:
-        tensor = torch.empty(0, dtype=view.dtype, device="cpu")
+        tensor = torch.empty(0, dtype=view.dtype, device=device)
     elif "axis" in quantizer:
         empty = torch._empty_per_channel_affine_quantized
-        tensor = empty([0], dtype=view.dtype, device="cpu", **quantizer)
+        tensor = empty([0], dtype=view.dtype, device=device, **quantizer)
     else:
-        tensor = torch._empty_affine_quantized([0], dtype=view.dtype, device="cpu", **quantizer)
+        tensor = torch._empty_affine_quantized([0], dtype=view.dtype, device=device, **quantizer)
     tensor.set_(storage, view.offset, view.shape, view.strides)
     if view.is_conj or view.is_neg:
         torch._C._set_conj(tensor, view.is_conj)
@@ -352,6 +370,42 @@ def _rebuild_storage(memory: Buffer) -> Any:
     if len(memory):
         view_of(storage.data_ptr(), len(memory), storage)[:] = memory
     return storage
+
+
+def _gpu_in_use() -> str | None:
+    """Starting CUDA here would take seconds, and memory on what may be another rank's GPU."""
+    import torch
+
+    return f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_initialized() else None
+
+
+def _rebuild_cuda_storage(memory: Buffer) -> Any:
+    import torch
+
+    storage = _rebuild_storage(memory)
+    if (gpu := _gpu_in_use()) is None:
+        return storage
+    with _AsItIs():
+        return torch.serialization.default_restore_location(storage, gpu)
+
+
+def _rebuild_fake(data: Any, requires_grad: bool) -> Any:
+    """One with no values stays a cuda tensor, as on the CPU it would be a mass of zeros."""
+    import torch
+
+    if (gpu := _gpu_in_use()) is None and not data.is_meta:
+        return data.requires_grad_(requires_grad)
+    rebuild = torch._utils._rebuild_device_tensor_from_cpu_tensor
+    return rebuild(data, data.dtype, gpu or "cuda", requires_grad)
+
+
+def _rebuild_wrapper(*args: Any) -> Any:
+    import torch
+
+    *traits, device, requires_grad = args
+    if device.type == "cuda":
+        device = torch.device(_gpu_in_use() or "cpu")
+    return torch._utils._rebuild_wrapper_subclass(*traits, device, requires_grad)
 
 
 def _rebuild(

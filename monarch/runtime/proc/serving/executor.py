@@ -6,9 +6,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from monarch.runtime.errors import ProcHalted
+from monarch.runtime.errors import STOPPED, Cause, ProcHalted
 from monarch.runtime.proc import context
 from monarch.runtime.proc.serving import log_prefix
+from monarch.runtime.proc.serving.gates import Abandoned
 from monarch.runtime.proc.serving.loop_runner import LoopRunner
 from monarch.runtime.proc.serving.runner import (
     EndpointFunction,
@@ -16,7 +17,7 @@ from monarch.runtime.proc.serving.runner import (
     is_async,
     load_payload,
 )
-from monarch.runtime.util import Payload
+from monarch.runtime.util import Payload, use_gpu
 
 if TYPE_CHECKING:
     from monarch.runtime.proc.serving.cell import Cell
@@ -57,6 +58,8 @@ class Executor:
         cell = self._cell
         context.instance_var.set(cell)
         try:
+            if cell.proc.gpu is not None:
+                use_gpu(cell.proc.gpu)
             cls, args, kwargs = load_payload(cell, self._spawn.pop(), self._gate)
             runner = LoopRunner(cell) if _needs_loop(cls) else PlainRunner(cell)
             cell.has_supervisor = hasattr(cls, "__supervise__")
@@ -67,6 +70,8 @@ class Executor:
             runner.run()
         except ProcHalted:
             raise
+        except Abandoned:
+            cell.end(Cause(STOPPED, "its spawn was interrupted"))
         except BaseException as error:
             cell.fail(error, "loading or running the actor")
         cell.finish()

@@ -4,6 +4,7 @@ The call travels like any other, so it keeps its place among its sender's. It wa
 until whoever holds the values opens it, and that holder then waits until the call is over.
 """
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Final, NamedTuple, NoReturn
 
 from monarch.runtime.errors import REFUSED, Cause, SupervisionError
@@ -23,11 +24,17 @@ class Outcome(NamedTuple):
     error: BaseException | None
 
 
+class Abandoned(Exception):
+    """The sender was interrupted as it sent this call or spawn, so that must not run."""
+
+
 class Gate:
     def __init__(self, proc: "Proc", key: str) -> None:
         self.key = key
         self.supplier: Supplier | None = None
         self.keeps_outcome = False  # the holder takes the result or the error, in place of a caller
+        self.is_abandoned = False
+        self.after_call: Callable[[], None] | None = None  # the holder's, for the actor's thread
         self.opened: Promise[None] = Promise(proc.backend, "its Tensor arguments")
         self.closed: Promise[Outcome] = Promise(proc.backend, f"a call of {key}")
 
@@ -57,10 +64,17 @@ class Gates:
                     self._expect(_holder_of(id))
             return self._gates[id]
 
-    def open(self, id: str, key: str, supplier: Supplier, keeps_outcome: bool) -> Promise[Outcome]:
+    def open(
+        self,
+        id: str,
+        key: str,
+        supplier: Supplier,
+        keeps_outcome: bool,
+        after_call: Callable[[], None],
+    ) -> Promise[Outcome]:
         with self._proc.mailbox.lock:
             gate = self.gate(id, key)
-            gate.supplier, gate.keeps_outcome = supplier, keeps_outcome
+            gate.supplier, gate.keeps_outcome, gate.after_call = supplier, keeps_outcome, after_call
             if cause := self._proc.cells.fate(key):
                 self.actor_ended(key, cause)
             else:
@@ -68,23 +82,35 @@ class Gates:
             gate.opened.resolve()
             return gate.closed
 
+    def abandon(self, id: str, key: str) -> None:
+        """If the call comes it is dropped, and nobody waits to see whether it does."""
+        with self._proc.mailbox.lock:
+            gate = self.gate(id, key)
+            gate.is_abandoned = gate.keeps_outcome = True
+            gate.opened.resolve()
+
     def keeps_outcome(self, id: str) -> bool:
         return (gate := self._gates.get(id)) is not None and gate.keeps_outcome
 
     def close(self, id: str, value: object, error: BaseException | None) -> bool:
-        """True if the holder has taken the outcome."""
+        """On the actor's thread, as the call ends. True if the holder has taken the outcome."""
+        if (gate := self._gates.get(id)) is not None and gate.after_call is not None:
+            gate.after_call()
+        return self._close(id, value, error)
+
+    def _close(self, id: str, value: object, error: BaseException | None) -> bool:
         with self._proc.mailbox.lock:
             gate = self._gates.pop(id, None)
             if gate is None:
                 return False
-            gate.supplier = None
+            gate.supplier = gate.after_call = None
             gate.closed.resolve(lambda: Outcome(value, error))
             return gate.keeps_outcome
 
     def actor_ended(self, key: str, cause: Cause) -> None:
         for id, gate in list(self._gates.items()):
             if gate.key == key:
-                self.close(id, None, SupervisionError(f"actor {key} has ended: {cause}"))
+                self._close(id, None, SupervisionError(f"actor {key} has ended: {cause}"))
                 gate.opened.resolve()
             elif _holder_of(id) == key:
                 gate.refuse(cause)

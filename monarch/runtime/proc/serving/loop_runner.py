@@ -10,6 +10,7 @@ import asyncio
 import contextvars
 import inspect
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
@@ -18,7 +19,7 @@ from monarch.runtime.errors import MeshFailure
 from monarch.runtime.messages import DETAIL, METHOD, Envelope
 from monarch.runtime.proc import context
 from monarch.runtime.proc.serving.runner import Runner, is_async
-from monarch.runtime.util import switch_loop
+from monarch.runtime.util import switch_loop, use_gpu
 
 if TYPE_CHECKING:
     from monarch.runtime.proc.serving.cell import Cell
@@ -28,6 +29,9 @@ class LoopRunner(Runner):
     def __init__(self, cell: "Cell") -> None:
         super().__init__(cell)
         self._loop = self._backend.new_event_loop()
+        if cell.proc.gpu is not None:  # for `asyncio.to_thread`
+            pool = ThreadPoolExecutor(None, "asyncio", use_gpu, (cell.proc.gpu,))
+            self._loop.set_default_executor(pool)
         self._scope = contextvars.copy_context()
         self._step_due = True
         self._tasks: dict[asyncio.Task[None], None] = {}  # of endpoints and `__supervise__`

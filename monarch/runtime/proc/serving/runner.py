@@ -36,7 +36,7 @@ from monarch.runtime.proc import context
 from monarch.runtime.proc.calling import Port
 from monarch.runtime.proc.instance import unhandled
 from monarch.runtime.proc.pickling import NONE, supplying
-from monarch.runtime.proc.serving.gates import Gates
+from monarch.runtime.proc.serving.gates import Abandoned, Gates
 from monarch.runtime.util import Payload, end_fork, report
 
 if TYPE_CHECKING:
@@ -65,6 +65,8 @@ def load_payload(cell: "Cell", payload: Payload, gate_id: str | None) -> Any:
     gate = cell.proc.feature(Gates).gate(gate_id, cell.key)
     if not cell.ended:
         gate.opened.get()
+    if gate.is_abandoned:
+        raise Abandoned
     with supplying(gate.supplier):
         return cell.proc.serializer.loads(payload)
 
