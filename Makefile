@@ -9,7 +9,7 @@ BY_FILE := --dist=loadfile --no-loadscope-reorder
 # Tests start hundreds of interpreters, and without a cache each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-long test-stacks test-cluster test-wheel lint demo bench soak clean
+.PHONY: test test-long test-stacks test-gpu test-cluster test-wheel lint demo bench soak clean
 
 # Three workers for two cores, since some tests wait for real timeouts.
 test: $(INSTALLED)
@@ -25,6 +25,13 @@ test-long: $(INSTALLED)
 test-stacks: $(STACKS)/installed
 	PYTHONPATH="$(CURDIR)/$(STACKS)" $(BIN)/python -m pytest tests/stacks --numprocesses=2 \
 		$(BY_FILE) $(ARGS)
+
+# With the Python and torch that are installed, and not .venv. It needs only pytest besides.
+test-gpu:
+	@$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU')"
+	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m pytest -m gpu \
+		-o faulthandler_timeout=180 -o faulthandler_exit_on_timeout=true \
+		-W "ignore:Unknown config option" tests/*/test_gpu.py $(ARGS)
 
 # Needs root, and the Debian packages that .ci/run installs. The machine's own network is untouched.
 test-cluster: $(INSTALLED)

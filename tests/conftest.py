@@ -6,7 +6,6 @@ import os
 import signal
 
 import pytest
-from hypothesis import HealthCheck, settings
 from lifecycle.actors import Worker
 from lifecycle.support import children
 
@@ -14,11 +13,14 @@ from monarch import config
 from monarch.actor import local_proc_mesh, proc_mesh, shutdown_context
 from monarch.sim import Simulation
 
-settings.register_profile(
-    "ci", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
-)
-settings.register_profile("thorough", parent=settings.get_profile("ci"), max_examples=2000)
-settings.load_profile("ci")
+with contextlib.suppress(ModuleNotFoundError):  # `make test-gpu` does without it
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "ci", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+    )
+    settings.register_profile("thorough", parent=settings.get_profile("ci"), max_examples=2000)
+    settings.load_profile("ci")
 
 
 # Before torch loads. On tensors this small more threads only spin, most of all on a busy machine.

@@ -14,7 +14,7 @@ from typing import Any
 import click
 
 from monarch import config
-from monarch.cli import _debug, _jobs, _status, _worker
+from monarch.cli import _debug, _doctor, _jobs, _status, _worker
 from monarch.cli._output import Commands, echo
 from monarch.cli._scratch import Scratch
 from monarch.cli._script import Script
@@ -32,7 +32,7 @@ def main() -> None:
     """
 
 
-for _module in (_debug, _jobs, _status, _worker):
+for _module in (_debug, _doctor, _jobs, _status, _worker):
     for _command in _module.COMMANDS:
         main.add_command(_command)
 

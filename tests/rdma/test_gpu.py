@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+from gpus import ON_GPUS
 
 from monarch.rdma import (
     RDMABuffer,
@@ -11,12 +12,11 @@ from monarch.rdma import (
     RDMAWriteTransferWarning,
     TensorBuffer,
 )
-from rdma.support import MIB
+from rdma.support import MIB, REAL_ROUTES
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
-]
+pytestmark = pytest.mark.parametrize(
+    "route", ["sim", *(pytest.param(it, marks=ON_GPUS) for it in REAL_ROUTES)], indirect=True
+)
 
 
 @pytest.mark.parametrize("size", [8, MIB])
@@ -47,14 +47,14 @@ def test_a_local_cuda_view_is_staged_with_a_warning(owner, device):
     assert local.tolist() == [-1, 0, 1, 2, 3, -1, -1]
 
 
-def test_pinned_memory_stays_pinned_and_needs_no_warning(owner):
+def test_pinned_memory_stays_pinned_and_needs_no_warning(route, owner):
     buffer = owner.lend(lambda: torch.ones(4).pin_memory())
     local = torch.zeros(4).pin_memory()
     with warnings.catch_warnings():
         warnings.simplefilter("error", RDMAReadTransferWarning)
         buffer.read_into(local).get()
     assert local.all()
-    assert owner.run(lambda holder: holder.data.is_pinned())
+    assert owner.run(lambda holder: holder.data.is_pinned()) or route == "sim"  # which pins nothing
 
 
 def test_a_tree_of_strided_cuda_tensors(owner):

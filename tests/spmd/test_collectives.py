@@ -147,7 +147,12 @@ COLLECTIVES = [reductions, movements, transfers, objects, subgroups]
 
 def check_all(ranks, device, checks=(*COLLECTIVES, ddp, fsdp2)):
     if device == "cuda":
-        each(ranks, lambda: torch.cuda.set_device(int(os.environ["LOCAL_RANK"])))
+        each(
+            ranks,
+            lambda: torch.cuda.set_device(
+                int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
+            ),
+        )
     for check in checks:
         each(ranks, check, device)
 
@@ -174,12 +179,6 @@ def test_simulated_nccl_works_and_replays():
             check_all(start("nccl", gpus=RANKS), "cuda")
         digests.append(sim.trace.digest())
     assert digests[0] == digests[1] != digests[2]
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
-def test_real_nccl_works(real_backend):
-    check_all(start("nccl", gpus=2), "cuda")
 
 
 def test_ranks_on_greenlets_keep_their_groups_apart():

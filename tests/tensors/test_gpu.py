@@ -3,34 +3,21 @@
 import pytest
 import torch
 import torch.distributed as dist
+from gpus import kept_procs, world  # noqa: F401
 
 import monarch
-from monarch.actor import Actor, endpoint, proc_mesh, shutdown_context
-from monarch.sim import Simulation
+from monarch.actor import Actor, endpoint
 
 from .models import MODELS, OPTIMIZERS, check_training
 from .support import fail_on, failure_of, like_first, value, values
 from .test_failures import die_while_peers_reduce
 
-GPUS = min(torch.cuda.device_count(), 2)
-ON_GPUS = [pytest.mark.gpu, pytest.mark.skipif(not GPUS, reason="needs a CUDA device")]
 side = monarch.Stream("side")
 
 
-@pytest.fixture(params=["sim", pytest.param("real", marks=ON_GPUS)])
-def gpus(request):
-    if request.param == "sim":
-        with Simulation(max_time=3600):
-            yield proc_mesh(gpus=2)
-    else:
-        try:
-            yield proc_mesh(gpus=GPUS, bootstrap=_use_full_precision)
-        finally:
-            shutdown_context().get()
-
-
-def _use_full_precision():
-    torch.backends.cudnn.allow_tf32 = False
+@pytest.fixture
+def gpus(world):
+    return world.shared(with_hosts=True)
 
 
 @pytest.fixture
@@ -38,11 +25,6 @@ def devices(gpus):
     with gpus.activate() as mesh:
         yield mesh
     mesh.exit()
-
-
-def two(procs):
-    if len(procs) < 2:
-        pytest.skip("needs two CUDA devices")
 
 
 def _add_one_slowly(x):
@@ -87,19 +69,29 @@ def test_an_actor_sees_finished_kernels(gpus, devices):
     assert set(gpus.spawn("readers", Reader).read.call(x).get().values()) == {(True, 1)}
 
 
+def test_a_stream_waits_for_an_actors_kernels(gpus, devices):
+    class Adder(Actor):
+        @endpoint(propagate=torch.empty_like)
+        def add(self, x):
+            with torch.cuda.device(x.device):
+                _add_one_slowly(x := x.clone())
+            return x
+
+    added = gpus.spawn("adders", Adder).add.rref(torch.zeros(9, device="cuda"))
+    assert values(added.sum()) == [9, 9]
+
+
 def test_training_matches_the_cpu(devices):
     for model in MODELS.values():
         check_training(model, OPTIMIZERS["sgd"], "cuda")
 
 
-def test_each_rank_has_its_own_device(devices):
-    two(devices)
+def test_each_rank_has_its_own_device(world, devices):
     index = monarch.remote(lambda x: torch.cuda.current_device())
-    assert index.call(torch.ones(1, device="cuda")).get().values() == [0, 1]
+    assert index.call(torch.ones(1, device="cuda")).get().values() == [0, world.gpus - 1]
 
 
 def test_collectives(devices):
-    two(devices)
     for dtype in (torch.float32, torch.bfloat16, torch.int16, torch.complex64):
         x = (torch.arange(4).view(2, 2) + 4 * devices.rank("gpus")).to("cuda", dtype).t()
         assert values(x.reduce("gpus", "avg")) == [[[2, 4], [3, 5]]] * 2
@@ -110,7 +102,6 @@ def test_collectives(devices):
 
 
 def test_a_transfer_to_another_stream_waits_for_kernels(devices):
-    two(devices)
     x = torch.zeros((), device="cuda")
     add_one_slowly(x)
     moved = x.slice_mesh(gpus=0).to_mesh(devices, side)
@@ -124,7 +115,6 @@ def test_one_process_group_serves_both_devices(devices):
         dist.all_reduce(x, group=group)
         return x
 
-    two(devices)
     group = devices.process_group("gpus")
     for device in ("cuda", "cpu"):
         x = torch.ones((), device=device)
@@ -132,14 +122,75 @@ def test_one_process_group_serves_both_devices(devices):
 
 
 def test_a_failed_rank_joins_with_zeros(devices):
-    two(devices)
     x = devices.rank("gpus").cuda()
     assert failure_of(fail_on(x, 1).reduce("gpus")).rank == 1
     assert values(x.reduce("gpus")) == [1, 1]
 
 
-def test_a_dead_worker_is_reported_while_its_peer_is_in_a_collective(gpus, monkeypatch):
-    two(gpus)
-    monkeypatch.setattr("monarch.actor.unhandled_fault_hook", lambda failure: None)
-    with gpus.activate() as mesh:
+class _Gathered(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, group):
+        ctx.group = group
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * dist.get_rank(ctx.group), None
+
+
+def test_a_backward_knows_its_rank(devices):
+    def gradient(x, group):
+        return torch.autograd.grad(_Gathered.apply(x.requires_grad_(), group), x)[0].item()
+
+    x, group = torch.ones((), device="cuda"), devices.process_group("gpus")
+    assert monarch.remote(gradient).call(x, group).get().values() == [0, 1]
+
+
+def test_a_group_that_is_collected_at_once_still_gives_its_sum(devices):
+    def total(x, group):
+        _add_one_slowly(x := x.clone())
+        dist.all_reduce(x, group=group)
+        return x
+
+    x = torch.zeros(9, device="cuda")
+    for _ in range(2):
+        x = monarch.remote(total, propagate=like_first)(x, devices.process_group("gpus"))
+    assert values(x[0]) == [6, 6]
+
+
+def test_two_streams_communicate_at_once(devices):
+    x = torch.ones(1 << 16, device="cuda")
+    with side.activate():
+        y = torch.ones(9, device="cuda")
+    for rank in (0, 1, 0):
+        with devices.slice(gpus=rank).activate():
+            add_one_slowly(torch.zeros(1, device="cuda"))
+        x = x.reduce("gpus")
+        with side.activate():
+            y = y.slice_mesh(gpus=rank).to_mesh(devices).reduce("gpus")
+    assert values(x[-1]) == [8, 8]
+    with side.activate():
+        assert values(y[-1]) == [8, 8]
+
+
+def test_a_dead_worker_is_reported_while_its_peer_is_in_a_collective_and_is_replaced(world):
+    procs = world.start(with_hosts=True)
+    with procs.activate() as mesh:
         die_while_peers_reduce(mesh, "cuda")
+    with procs.replace_failed().get().activate() as mesh:
+        assert values(mesh.rank("gpus").cuda().reduce("gpus")) == [1, 1]
+    mesh.exit()
+
+
+def test_an_index_out_of_range_ends_a_real_gpus_proc(world):
+    procs = world.start()
+    with procs.activate() as mesh:
+        picked = torch.zeros(2, device="cuda")[(mesh.rank("gpus") * 2).view(1).cuda()]
+        error = monarch.fetch_shard(picked, gpus=1).exception(120)
+    if world.is_real:
+        assert isinstance(error, monarch.DeviceException)
+        assert "CUDA_LAUNCH_BLOCKING=1" in str(error)
+    else:
+        assert "out of bounds" in str(error)
+    with procs.replace_failed().get().activate() as mesh:
+        assert values(torch.ones((), device="cuda") + 1) == [2, 2]

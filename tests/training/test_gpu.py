@@ -4,22 +4,20 @@ import json
 
 import pytest
 import torch
+from gpus import kept_procs, world  # noqa: F401
 
 from monarch import profiler
+from monarch.timer import ExecutionTimer
 
 from .test_examples import check_averages
 from .test_opaque import check_training
 from .test_pipeline import KINDS, batch, build, check_step
-from .test_real_processes import procs  # noqa: F401
 from .test_utilities import check_cuda_seeds, check_snapshots, check_states
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
-]
-two_gpus = pytest.mark.skipif(
-    torch.cuda.device_count() < 2, reason="NCCL needs a GPU for each rank"
-)
+
+@pytest.fixture
+def procs(world):
+    return world.shared()
 
 
 def test_snapshots_come_from_cudas_allocator(mesh, tmp_path):
@@ -36,18 +34,27 @@ def test_states_and_seeds_cover_cudas_generator(mesh):
     check_cuda_seeds()
 
 
-def test_a_profile_has_kernels(mesh, tmp_path):
+def test_a_profile_has_kernels(world, mesh, tmp_path):
     with profiler.profile(on_trace_ready=tmp_path):
         torch.ones(4, device="cuda").sin()
     events = json.loads((tmp_path / "trace_0.json").read_text())["traceEvents"]
-    assert any(event.get("cat") == "kernel" for event in events)
+    kernels = [it for it in events if it.get("cat") == "kernel" or not world.is_real]
+    assert any("sin" in event["name"] for event in kernels)
 
 
-@two_gpus
 def test_a_pipeline_matches_the_unsplit_model(idle_mesh):
     check_step(*build(idle_mesh, KINDS * 2, device="cuda"), *batch(), device="cuda")
 
 
-@two_gpus
 def test_overlapped_reductions(mesh):
     check_averages(mesh, "cuda")
+
+
+def test_the_kernels_are_timed_and_not_their_launch(world):
+    before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    with ExecutionTimer.time("kernel"):
+        before.record()
+        torch.cuda._sleep(100_000_000)
+        after.record()
+    assert ExecutionTimer.get_latest_measurement("kernel") >= before.elapsed_time(after)
+    ExecutionTimer.reset()

@@ -68,14 +68,3 @@ def test_bad_input_is_named():
         timer.get_execution_timer_average_ms("step")
     with pytest.raises(TypeError, match="must be a string, not bool"):
         ExecutionTimer.start(True)
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_on_a_gpu_the_kernels_are_timed_and_not_their_launch():
-    before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    with ExecutionTimer.time("kernel"):
-        before.record()
-        torch.cuda._sleep(100_000_000)
-        after.record()
-    assert ExecutionTimer.get_latest_measurement("kernel") >= before.elapsed_time(after)
