@@ -213,12 +213,6 @@ def test_activation_checkpointing(mesh, reentrant):
     assert values(x.grad) == [0, 2, 4, 6]
 
 
-def test_checkpointing_a_random_op_warns(mesh):
-    y = checkpoint(F.dropout, torch.ones(9, requires_grad=True), use_reentrant=True)
-    with pytest.warns(UserWarning, match="gradients are wrong"):
-        y.sum().backward()
-
-
 def test_backward_needs_no_active_mesh(idle_mesh):
     with idle_mesh.activate():
         x = torch.ones(3, requires_grad=True)

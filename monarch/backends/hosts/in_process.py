@@ -24,6 +24,7 @@ class InProcessBackend(Backend):
     """The backend of a node that can end while its process lives on."""
 
     address: str
+    shares_process = True
 
     @abstractmethod
     def close(self) -> None: ...

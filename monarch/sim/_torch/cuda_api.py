@@ -130,7 +130,7 @@ def _free_and_total(gpus: Gpus, device: Any = None) -> tuple[int, int]:
 
 def _get_rng_state(gpus: Gpus, device: Any = None) -> torch.Tensor:
     state = _RNG_STATE.pack(gpus.generator.seed, gpus.generator.offset)
-    return torch.tensor(list(state), dtype=torch.uint8, device="cpu")
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8)  # no op, for a mesh to take
 
 
 def _set_rng_state(gpus: Gpus, new_state: torch.Tensor, device: Any = None) -> None:

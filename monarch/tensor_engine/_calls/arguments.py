@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from monarch.runtime.util import Payload
 from monarch.tensor_engine._objects.mesh import RemoteProcessGroup
+from monarch.tensor_engine._ops import generators
 from monarch.tensor_engine._values import misuse
 from monarch.tensor_engine._values.handles import Handle
 from monarch.tensor_engine._values.sites import EngineMesh, Site
@@ -52,6 +53,7 @@ class Arguments:
                 raise TypeError(f"{self.name} runs on {ranks}, the WRONG_MESH for {group}")
             if state.recording is not None:
                 state.recording.groups[group] = None
+        generators.before_draw(site)
 
     def may_be_written(self) -> None:
         """By code that has no propagator to say so."""

@@ -13,13 +13,14 @@ import itertools
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Final
+from typing import Any, Final, cast
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from monarch.tensor_engine import _stacks
 from monarch.tensor_engine._calls.propagation import wrap_any
+from monarch.tensor_engine._ops import autocast, generators
 from monarch.tensor_engine._values import misuse
 from monarch.tensor_engine._values.handles import Handle, Storage
 from monarch.tensor_engine._values.issuing import entry, in_force, make_handles
@@ -84,6 +85,7 @@ class _Replayable(Recording):
         self.empty_bin()
         self.disown()
         entries = [step.entry for step in self.steps if step.entry is not None]
+        self._sites = dict.fromkeys(cast(Site, step.destination) for step in self.steps)
         self._stacks = {seq: stack for seq, stack, _, _ in entries}
 
     def fits(self, given: list[Handle]) -> bool:
@@ -111,6 +113,8 @@ class _Replayable(Recording):
             group._require_undropped(self._name)
         if engine is None:
             return self._rebuild([wrap_any(self.captured[ref]) for _, ref in self._results])
+        for site in self._sites:
+            generators.before_draw(site)
         fresh: dict[int, Storage] = {}
         outputs = [
             make_handles(site, [predicted], inputs, fresh)[0]
@@ -231,7 +235,8 @@ def compile(fn: Callable[..., Any] | None = None, verify: bool = True) -> Any:
             (it._handle.layout, it._handle.storage.site) if _is_placed(it) else _identity(it)
             for it in leaves
         ]
-        key = _Variant(structure, (state.mesh, state.stream, torch.is_grad_enabled(), *forms))
+        modes = (state.mesh, state.stream, torch.is_grad_enabled(), *autocast.dtypes())
+        key = _Variant(structure, (*modes, *forms))
 
         def call(formals: list[Any]) -> Any:
             stand_ins = iter(formals)

@@ -7,6 +7,8 @@ import torch
 
 from monarch._public import public
 from monarch.runtime.proc.pickling import supplied
+from monarch.tensor_engine._objects import placing
+from monarch.tensor_engine._ops import settings
 from monarch.tensor_engine._values.handles import Handle
 from monarch.tensor_engine._values.issuing import issue
 from monarch.tensor_engine._values.sites import Dims, EngineMesh
@@ -36,6 +38,7 @@ class DeviceMesh(EngineMesh):
         Returns:
             A context manager that gives the mesh, and deactivates it at its end.
         """
+        settings.catch_up(self)
         return Activation("mesh", self)
 
     def deactivate(self) -> None:
@@ -73,6 +76,45 @@ class DeviceMesh(EngineMesh):
     def ranks(self) -> dict[str, Any]:
         """A dict with `rank(name)` for the name of each dimension."""
         return {dim: self.rank(dim) for dim in self.names}
+
+    def replicate(self, value: Any, device: Any = None) -> Any:
+        """Puts a module, or a tree of ordinary tensors, on every rank of the mesh.
+
+        A module changes in place, as it does by `Module.to`. Its parameters stay the same objects,
+        so tied weights stay tied. Tensors that share memory still do.
+
+        Args:
+            value: An `nn.Module`, a tensor, or a tree of lists, tuples and dicts with tensors.
+            device: "cpu" or "cuda". By default, each tensor keeps its kind of device.
+
+        Returns:
+            The module; or the tree, with a Tensor in place of each tensor.
+
+        Raises:
+            TypeError: There is no tensor, or one is on a mesh already.
+            ValueError: A tensor is on the meta device, or `device` is of another kind.
+        """
+        return placing.replicate(self, value, device)
+
+    def shard(self, batch: Any, dims: Dims = (), device: Any = None, axis: int = 0) -> Any:
+        """Gives each rank its share of a batch, as equal runs of rows in the order of `rank(dims)`.
+
+        Args:
+            batch: A tensor, or a tree of lists, tuples and dicts with tensors. Ordinary ones are
+                sent. Of a Tensor on this mesh, each rank keeps its share of its own copy.
+            dims: The dimensions of the mesh along which shares differ. The default is all.
+            device: "cpu" or "cuda". By default, each tensor keeps its kind of device.
+            axis: The dimension of the tensors to divide.
+
+        Returns:
+            The tree, with a Tensor in place of each tensor.
+
+        Raises:
+            KeyError: The mesh has no such dimension.
+            TypeError: There is no tensor, or one is on another mesh.
+            ValueError: The rows do not divide equally, or a device is not "cpu" or "cuda".
+        """
+        return placing.shard(self, batch, self._dims(dims) or self.names, device, axis)
 
     def process_group(self, dims: Dims) -> "RemoteProcessGroup":
         """Makes a process group to give to remote functions.

@@ -7,7 +7,6 @@ the active one. It never waits for data, and misuse raises before anything is se
 Every op takes this path, so it makes as few Python calls as it can.
 """
 
-import warnings
 from collections.abc import Sequence
 from typing import Any, Final
 
@@ -16,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from monarch.runtime.proc import context
 from monarch.runtime.util import view_of
-from monarch.tensor_engine._ops import constants
+from monarch.tensor_engine._ops import constants, generators
 from monarch.tensor_engine._ops.predictions import OpPrediction, Traits, aten, traits_of
 from monarch.tensor_engine._values import misuse, wrapping
 from monarch.tensor_engine._values.handles import Handle
@@ -32,11 +31,6 @@ _PREDICTIONS_MAX: Final = 16384
 _PLAIN: Final = frozenset({int, bool, str, type(None), torch.dtype, torch.device, torch.layout})
 _DETACH: Final = aten.detach.default
 _FROM_DATA: Final = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
-_RANDOM_IN_BACKWARD: Final = (
-    "a random op ran during backward(). If that is a checkpoint's recomputation, its gradients are"
-    " wrong: torch restores the controller's generator, and not the workers'. Save and restore"
-    " theirs with monarch.random.get_state and set_state."
-)
 _in_inference_mode = torch.is_inference_mode_enabled
 _default_dtype = torch.get_default_dtype
 
@@ -191,8 +185,8 @@ def _issue(
             is_doubtful = True
     if is_doubtful:
         misuse.check(op, tensors, site, kernel.mutated)
-    if kernel.is_random and torch._C._current_graph_task_id() != -1:
-        warnings.warn(_RANDOM_IN_BACKWARD, stacklevel=2)
+    if kernel.is_random:
+        generators.before_draw(site)
     if prediction.only_output is not None:
         layout, source, _ = prediction.only_output
         output = Handle(

@@ -60,7 +60,8 @@ def intercept(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     if handler := _handlers.get(function):
         return handler(function, args, kwargs)
     if _C._is_any_autocast_enabled():
-        args, kwargs = autocast.cast(function, args, kwargs)
+        with autocast.applied(function):
+            return call(function, args, kwargs)
     return call(function, args, kwargs)
 
 

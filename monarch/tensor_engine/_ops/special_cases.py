@@ -8,7 +8,7 @@ from typing import Any, Final
 import torch
 
 from monarch.tensor_engine import _stacks
-from monarch.tensor_engine._ops import dispatch
+from monarch.tensor_engine._ops import autocast, dispatch
 from monarch.tensor_engine._ops.functions import (
     CUDA,
     MODE,
@@ -209,7 +209,7 @@ def _backward(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     again = contextlib.nullcontext() if state.mesh is None else MODE
     outer_stack, state.stack = state.stack, _stacks.capture(3)
     try:
-        with again, Activation("mesh", first._handle.storage.site.mesh):
+        with again, Activation("mesh", first._handle.storage.site.mesh), autocast.applied(function):
             return _without_overrides(function)(*args, **kwargs)
     finally:
         state.stack = outer_stack

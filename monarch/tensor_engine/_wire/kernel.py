@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from monarch.tensor_engine._wire import attention  # noqa: F401  (defines ops that a kernel may name)
 from monarch.tensor_engine._wire.layout import CUDA_STAND_IN, Layout, Predicted
 
 # Takes the tensors, the numbers, and a function that gives the device for cuda tensors.
