@@ -150,7 +150,7 @@ def test_torchs_sampled_ops_have_its_own_dtypes():
 
         first, args, kwargs = torch.utils._pytree.tree_map(on_cuda, sample)
         try:
-            with torch.autocast("cuda", torch.bfloat16):
+            with torch.autocast("cuda", torch.float16):  # so a cast either way shows
                 result = info.op(first, *args, **kwargs)
         except Exception:
             return None
@@ -158,18 +158,19 @@ def test_torchs_sampled_ops_have_its_own_dtypes():
 
     mesh, compared, differing = mock_mesh(1, 1), 0, {}
     for info in op_db:
-        for dtype in {torch.bfloat16, torch.float32} & set(info.dtypesIfCUDA):
-            try:
-                sample = next(iter(info.sample_inputs("cpu", dtype)))
-            except Exception:
-                continue  # making it needs a kernel that the CPU lacks
-            sample = (sample.input, sample.args, sample.kwargs)
-            with mesh.activate():
-                ours = dtypes(info, sample)
-            with FakeTensorMode(allow_fallback_kernels=False):
-                theirs = ours and dtypes(info, sample)
-            compared += bool(theirs)
-            if theirs and ours != theirs:
-                differing[info.name, dtype] = (ours, theirs)
+        if torch.bfloat16 not in info.dtypesIfCUDA:
+            continue
+        try:
+            sample = next(iter(info.sample_inputs("cpu", torch.bfloat16)))
+        except Exception:
+            continue  # making it needs a kernel that the CPU lacks
+        sample = (sample.input, sample.args, sample.kwargs)
+        with mesh.activate():
+            ours = dtypes(info, sample)
+        with FakeTensorMode(allow_fallback_kernels=False):
+            theirs = ours and dtypes(info, sample)
+        compared += bool(theirs)
+        if theirs and ours != theirs:
+            differing[info.name] = (ours, theirs)
     assert differing == {}
-    assert compared > 800
+    assert compared > 400

@@ -7,6 +7,7 @@ group ends before the engine does: one that a user drops serves the next with th
 
 import contextlib
 from collections import Counter
+import itertools
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any, Final, Protocol
@@ -185,9 +186,24 @@ def _register(group: Any, members: Sequence[int]) -> Any:
     # Torch looks a group's backend up to report any error in it.
     distributed_c10d._world.pg_map[group] = ("nccl" if torch.cuda.is_available() else "gloo", None)
     distributed_c10d._world.pg_group_ranks[group] = {rank: n for n, rank in enumerate(members)}
+    return group if isinstance(group, _DefaultGroup) else _name(group)
+
+
+_numbers = itertools.count()
+
+
+def _name(group: Any) -> Any:
+    """DTensor finds groups by name, in a table that all the ranks in this process share."""
+    name, world = f"monarch-{next(_numbers)}", distributed_c10d._world
+    group._set_group_name(name)
+    world.pg_names[group], world.pg_to_tag[group] = name, f"ptd:{name}"
+    distributed_c10d._register_process_group(name, group)
     return group
 
 
 def forget(group: Any) -> None:
     distributed_c10d._world.pg_group_ranks.pop(group, None)
     distributed_c10d._world.pg_map.pop(group, None)
+    distributed_c10d._world.pg_to_tag.pop(group, None)
+    if name := distributed_c10d._world.pg_names.pop(group, None):
+        distributed_c10d._unregister_process_group(name)

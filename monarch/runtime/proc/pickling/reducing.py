@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import importlib
 import marshal
 import pickle
 import re
@@ -39,6 +40,13 @@ class Reducer(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_function(obj)
         if issubclass(kind, type):
             return self._reduce_class(obj)
+        if issubclass(kind, ModuleType) and kind is not ModuleType:
+            # Such as `torch.backends.cudnn`. cloudpickle knows only plain modules.
+            is_plain = (
+                kind.__reduce__ is object.__reduce__ and kind.__reduce_ex__ is object.__reduce_ex__
+            )
+            if is_plain and sys.modules.get(obj.__name__) is obj:
+                return importlib.import_module, (obj.__name__,)
         if kind is CodeType:
             return _reduce_code(obj)
         if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
