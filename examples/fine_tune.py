@@ -1,6 +1,6 @@
 """Fine-tunes a pretrained language model on a mesh, data-parallel, then saves, reloads and runs it.
 
-    pip install transformers
+    pip install "transformers>=5.27"
     python examples/fine_tune.py
     python examples/fine_tune.py --no-dropout --compare
 
@@ -31,7 +31,8 @@ IGNORED = -100  # the label of padding
 
 
 def load(name: str, dropout: bool = True) -> PreTrainedModel:
-    model = AutoModelForCausalLM.from_pretrained(name)
+    # Kernels from the hub would run in this process, which has no data.
+    model = AutoModelForCausalLM.from_pretrained(name, use_kernels=False)
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout) and not dropout:
             module.p = 0.0
@@ -44,7 +45,10 @@ def make_batch(name: str) -> dict[str, Tensor]:
     texts = [text + tokenizer.eos_token for text in TEXTS]
     encoded = tokenizer(texts, padding=True, return_tensors="pt")
     ids, mask = encoded["input_ids"], encoded["attention_mask"]
-    return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, IGNORED)}
+    # Given the tokenizer's own mask, the model would read it to see if it can be left out, and the
+    # ranks may disagree about that. One that says what each token sees is used as it is.
+    sees = mask.bool()[:, None, None, :].expand(-1, 1, ids.shape[1], -1).tril()
+    return {"input_ids": ids, "attention_mask": sees, "labels": ids.masked_fill(mask == 0, IGNORED)}
 
 
 def train(
@@ -56,7 +60,7 @@ def train(
 ) -> Tensor:
     """The same code serves a mesh and one process. It returns the loss at each step."""
     model.train()
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     optimizer = torch.optim.AdamW(model.parameters(), rate)
     # Shares have unequal padding, so each rank divides by the whole batch's count of tokens.
     tokens = (batch["labels"][:, 1:] != IGNORED).sum()

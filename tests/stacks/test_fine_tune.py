@@ -30,10 +30,10 @@ def tiny(example, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny")
     tokenizer = GPT2Tokenizer().train_new_from_iterator(example.TEXTS, vocab_size=400)
     tokenizer.save_pretrained(folder)
-    end = tokenizer.eos_token_id
-    sizes = dict(n_positions=64, n_embd=32, n_layer=2, n_head=2, vocab_size=len(tokenizer))
+    config = GPT2Config(n_positions=64, n_embd=32, n_layer=2, n_head=2, vocab_size=len(tokenizer))
+    config.bos_token_id = config.eos_token_id = tokenizer.eos_token_id
     torch.manual_seed(0)
-    GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=end, eos_token_id=end)).save_pretrained(folder)
+    GPT2LMHeadModel(config).save_pretrained(folder)
     return ["--model", str(folder), "--rate", "0.01"]
 
 
@@ -72,7 +72,17 @@ def test_with_dropout_checkpointing_changes_no_loss(example, tiny, tmp_path, dev
         mesh = monarch.spawn_tensor_engine(proc_mesh(gpus=2))
         checkpointed = losses()
         monkeypatch.setattr(
-            example.PreTrainedModel, "gradient_checkpointing_enable", lambda _: None
+            example.PreTrainedModel, "activation_checkpointing_enable", lambda _: None
         )
         assert checkpointed == losses() != losses("--no-dropout")
         mesh.exit()
+
+
+def test_the_tokenizers_own_mask_works_where_reads_wait_and_gives_the_same_loss(example, tiny):
+    name = example.parse(tiny).model
+    model, batch = example.load(name), example.make_batch(name)
+    expected = model(**batch).loss.item()
+    batch["attention_mask"] = (batch["labels"] != example.IGNORED).long()
+    with Simulation(), proc_mesh(gpus=2).activate() as mesh, monarch.waiting_for_values():
+        loss = mesh.replicate(model, "cuda")(**mesh.replicate(batch, "cuda")).loss
+        assert loss.item() == pytest.approx(expected)
