@@ -226,9 +226,9 @@ def gate(stream: StreamRunner, command: OpenGate) -> None:
         stream.finish()
         key = command.rekeyed.get(rank.number, command.actor_key)
         gates = rank.proc.feature(Gates)
-        result, error = gates.open(
-            command.gate, key, supplier, command.keeps_outcome, after_call
-        ).get()
+        with stream.groups.with_default() if groups else contextlib.nullcontext():
+            opened = gates.open(command.gate, key, supplier, command.keeps_outcome, after_call)
+            result, error = opened.get()
         for event in events:
             device.wait_event(event)
     try:

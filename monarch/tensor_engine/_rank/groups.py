@@ -6,11 +6,11 @@ group ends before the engine does: one that a user drops serves the next with th
 """
 
 import contextlib
-from collections import Counter
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import Any, Final, Protocol
+from typing import Any, Final, NoReturn, Protocol
 
 import torch
 import torch.distributed as dist
@@ -28,6 +28,7 @@ from monarch.tensor_engine._wire.commands import GroupSpec
 
 # A group's members, and the actors that have been given it and may still hold it.
 _Kind = tuple[tuple[int, ...], frozenset[str]]
+_numbers: Final = itertools.count()
 _default_lock: Final = OwnLock()  # not a mailbox's, as in-process procs share the default group
 
 
@@ -78,6 +79,14 @@ class _DefaultGroup(dist.ProcessGroup):  # type: ignore[misc]
                 " rank. Use group.rank(), or proc_mesh() in place of local_proc_mesh()"
             )
         return ids.rank_of(users[0].id)
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise RuntimeError(
+            "the default process group on a mesh cannot communicate. Pass the one from"
+            " mesh.process_group() as group= or process_group="
+        )
+
+    allgather = allreduce = barrier = broadcast = gather = reduce = scatter = _refuse
 
 
 class _Owner(Protocol):
@@ -187,9 +196,6 @@ def _register(group: Any, members: Sequence[int]) -> Any:
     distributed_c10d._world.pg_map[group] = ("nccl" if torch.cuda.is_available() else "gloo", None)
     distributed_c10d._world.pg_group_ranks[group] = {rank: n for n, rank in enumerate(members)}
     return group if isinstance(group, _DefaultGroup) else _name(group)
-
-
-_numbers = itertools.count()
 
 
 def _name(group: Any) -> Any:

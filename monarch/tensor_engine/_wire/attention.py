@@ -23,7 +23,7 @@ _library: Final = torch.library.Library("monarch", "FRAGMENT")
 def _attend(*args: Any) -> tuple[Any, list[Any]]:
     """Both ops want the same gradients, as that bears on the kernel, and so on dropout's mask."""
     *tensors, dropout_p, is_causal, scale, enable_gqa, wanted, backends = args
-    inputs = [
+    inputs: list[Any] = [
         None if it is None else it.detach().requires_grad_(wants)
         for it, wants in zip(tensors, wanted, strict=True)
     ]

@@ -45,8 +45,9 @@ class Reducer(cloudpickle.Pickler):  # type: ignore[misc]
             is_plain = (
                 kind.__reduce__ is object.__reduce__ and kind.__reduce_ex__ is object.__reduce_ex__
             )
-            if is_plain and sys.modules.get(obj.__name__) is obj:
-                return importlib.import_module, (obj.__name__,)
+            name = obj.__name__
+            if is_plain and sys.modules.get(name) is obj:
+                return importlib.import_module, (name,)
         if kind is CodeType:
             return _reduce_code(obj)
         if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
