@@ -13,6 +13,7 @@ import monarch
 from monarch.actor import local_proc_mesh
 from monarch.builtins import random as seeds
 from monarch.random import get_state, make_deterministic, set_state
+from monarch.runtime.proc import context
 
 from .support import ALL, like_first, local, value, values
 
@@ -129,6 +130,10 @@ def test_a_seed_repeats_draws_and_ranks_still_differ(unseeded):
     first, other = draw(0), draw(1)
     assert draw(0) == first
     assert len({*first, *other}) == 8
+
+
+def test_ranks_with_generators_of_their_own_do_not_warn(mesh):
+    assert on_ranks(lambda: context.running().proc.backend.shares_process) == {False}
 
 
 def test_a_seed_reaches_only_the_active_ranks(mesh):

@@ -24,7 +24,6 @@ class InProcessBackend(Backend):
     """The backend of a node that can end while its process lives on."""
 
     address: str
-    shares_process = True
 
     @abstractmethod
     def close(self) -> None: ...
@@ -59,6 +58,7 @@ class InProcessHost(Launcher):
             on_exit(exit_cause(code, ids.host_name(proc), backend.pid))
 
         backend = self._new_backend(lambda code: self._exit_soon(proc, code))
+        backend.shares_process = True
         self._exits[proc] = exited
         share_main_between_procs()
         runtime = launched.boot(backend, proc, spec)
