@@ -3,7 +3,9 @@
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from gpus import kept_procs, world  # noqa: F401
+from torch.utils.checkpoint import checkpoint
 
 import monarch
 from monarch.actor import Actor, endpoint
@@ -194,3 +196,17 @@ def test_an_index_out_of_range_ends_a_real_gpus_proc(world):
         assert "out of bounds" in str(error)
     with procs.replace_failed().get().activate() as mesh:
         assert values(torch.ones((), device="cuda") + 1) == [2, 2]
+
+
+@pytest.mark.parametrize("width", [64, 3])  # no fused kernel takes the second in float32
+@pytest.mark.parametrize("low", [False, True])
+def test_checkpointed_attention_repeats_its_dropout(devices, width, low):
+    def attend(v):
+        with torch.autocast("cuda", torch.float16, enabled=low):
+            return F.scaled_dot_product_attention(q, q, F.dropout(v), dropout_p=0.5).float()
+
+    q = torch.randn(1, 2, 16, width, device="cuda")
+    v = torch.rand_like(q, requires_grad=True)
+    total = checkpoint(attend, v, use_reentrant=False).sum()
+    total.backward()
+    assert value((v * v.grad).sum()) == pytest.approx(value(total), rel=2e-3)  # it is linear in v

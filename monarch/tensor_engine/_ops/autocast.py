@@ -22,6 +22,8 @@ _C: Final = torch._C
 _KEY: Final = _C.DispatchKey.AutocastIPU
 _KEYS: Final = _C.DispatchKeySet(_KEY)
 _CPU_KEYS: Final = _C.DispatchKeySet(_C.DispatchKey.AutocastCPU)
+_OPS: Final = (OpOverload, OpOverloadPacket)
+_AS_IT_IS: Final = contextlib.nullcontext()
 _is_wrapped: Final = _C._functorch.is_functorch_wrapped_tensor
 
 
@@ -74,7 +76,7 @@ class _Kernels:
 
     def update(self, function: Any) -> None:
         """Another library's op may have a rule of its own, and be newer than our kernels."""
-        op = function if isinstance(function, OpOverload | OpOverloadPacket) else None
+        op = function if isinstance(function, _OPS) else None
         if op in self._met:
             return
         self._met.add(op)
@@ -98,15 +100,16 @@ _kernels: Final = _Kernels()
 _rules: dict[tuple[Any, ...], _Rule] = {}
 
 
-@contextlib.contextmanager
-def applied(function: Any) -> Iterator[None]:
-    """Surrounds a torch function, whose ops are then cast if autocast is on for "cuda"."""
+def applied(function: Any) -> Any:
+    """Surrounds a call of a torch function, whose ops are then cast if autocast is on for "cuda".
+
+    It is torch's guard, as every op under autocast comes this way. Enter it at once.
+    """
     if not torch.is_autocast_enabled("cuda"):
-        yield
-        return
+        return _AS_IT_IS
     _kernels.update(function)
-    with _C._IncludeDispatchKeyGuard(_KEY), _C._SetExcludeDispatchKeyGuard(_KEY, False):
-        yield
+    included, excluded = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+    return _C._ForceDispatchKeyGuard(included | _KEYS, excluded - _KEYS)
 
 
 def dtypes() -> list[Any]:
