@@ -13,7 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from monarch.actor import ActorError
 from monarch.sim import Simulation
+from monarch.sim._torch.cuda_streams import CudaStream
 from monarch.sim._torch.regions import Region
 
 from .support import each, in_actor, rank, start
@@ -298,3 +300,27 @@ def whole(parameter):
 def test_torchs_own_streams_raise_no_alarm(wrap):
     with Simulation():
         each(start("nccl", gpus=2), trains_like_one_process, wrap, whole, "cuda")
+
+
+def test_a_reply_is_a_read(tensors):
+    with pytest.raises(ActorError, match="the read: pickle on the default stream"):
+        in_actor(lambda: written_aside()[0])
+
+
+def test_an_update_from_before_the_second_stream_was_made_counts(tensors):
+    whole, halved = ones(4), ones(4)
+    torch.cuda.synchronize()
+    whole.mul_(2)
+    halved[:2].mul_(2)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        halved[2:].sum()
+        for tensor in (whole, halved):
+            with races("the write: mul_ on the default stream"):
+                tensor.sum()
+
+
+def test_fsdp2_without_its_events_would_be_reported(monkeypatch):
+    """So it passes above because its waits are understood, and not because it goes unseen."""
+    monkeypatch.setattr(CudaStream, "wait_event", lambda stream, event: None)
+    with Simulation(isolation="none"), pytest.raises(ActorError, match="races with"):
+        each(start("nccl", gpus=2), trains_like_one_process, fsdp2_with_prefetching, whole, "cuda")

@@ -69,7 +69,7 @@ class Gpus:
         self.fake = proc.world.tensors == "fake"
         self.backing = torch.device("meta" if self.fake else "cpu")
         self.in_use = False
-        self.starting_device = 0  # of the threads that the runtime starts, such as actors'
+        self.starting_device = 0  # of actors' threads, which is the tensor engine's once that runs
         self.has_chosen = False
         self.ledger = labels.Ledger()
         self.generator = CudaGenerator(proc.world.choices.number(f"cuda {proc.name}"))

@@ -13,7 +13,6 @@ import torch.cuda.nccl
 from torch.nn.parallel import _functions
 
 from monarch.sim._backend import SimProc
-from monarch.sim._carriers import here
 from monarch.sim._stand_ins.registry import is_importing_library
 from monarch.sim._torch import cuda_streams
 from monarch.sim._torch.cuda import Gpus, gpus_of
@@ -75,12 +74,6 @@ _index: Final = Gpus.index_of_device
 def _set_device(gpus: Gpus, device: Any) -> None:
     if (index := _index(gpus.use(), device)) >= 0:
         gpus.thread().device, gpus.has_chosen = gpus.require(index), True
-
-
-def _choose_device(gpus: Gpus, device: Any) -> None:
-    _set_device(gpus, device)
-    if here.carrier is not None and here.carrier.name == "bootstrap":
-        gpus.starting_device = gpus.current
 
 
 @contextlib.contextmanager
@@ -155,7 +148,7 @@ _QUERIES: Final[dict[str, Callable[..., Any]]] = {
 _ACTIONS: Final[dict[str, Callable[..., Any]]] = {
     "init": lambda gpus: _set_device(gpus, None),
     "current_device": _index,
-    "set_device": _choose_device,
+    "set_device": _set_device,
     "get_device_name": lambda gpus, device=None: _NAME,
     "get_device_capability": lambda gpus, device=None: _CAPABILITY,
     "get_device_properties": _properties,

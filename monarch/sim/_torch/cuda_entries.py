@@ -12,6 +12,7 @@ from torch.jit import _builtins
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils import _device, checkpoint
 
+from monarch.runtime.proc.pickling import TorchReducer
 from monarch.sim._backend import SimProc
 from monarch.sim._carriers import here
 from monarch.sim._stand_ins.registry import register
@@ -165,9 +166,9 @@ def _location_tag(proc: SimProc, original: Any, storage: Any) -> Any:
 def _reduce(proc: SimProc, original: Any, tensor: Tensor, protocol: int) -> Any:
     """A fake tensor pickles as its values or its metadata, in a form that `torch.load` accepts."""
     index = labels.index_of(labels.memory_of(tensor))
+    if index is not None:
+        cuda_ops.note_host_read(gpus_of(proc), "pickle", tensor)
     with torch._C.DisableTorchFunction():
-        if index is not None:
-            cuda_ops.note(gpus_of(proc), original, "__reduce_ex__", (tensor,), {}, index, [])
         if proc.world.tensors == "fake" and (blank := blanks.reduce(tensor, protocol)):
             return blank
         if index is None or not tensor.is_meta or type(tensor) is not Tensor:
@@ -181,6 +182,13 @@ def _reduce(proc: SimProc, original: Any, tensor: Tensor, protocol: int) -> Any:
             )
         args = (data, tensor.dtype, f"cuda:{index}", tensor.requires_grad)
     return torch._utils._rebuild_device_tensor_from_cpu_tensor, args
+
+
+def _send(proc: SimProc, original: Any, reducer: TorchReducer, tensor: Tensor) -> Any:
+    """A message's tensors are copied to the host out of the mode's sight."""
+    if proc.gpus is not None and type(tensor) in labels.PLAIN:
+        cuda_ops.note_host_read(proc.gpus, "pickle", tensor)
+    return original(reducer, tensor)
 
 
 def _copy_storage(proc: SimProc, original: Any, storage: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -226,12 +234,14 @@ def _restore_storage(original: Any, storage: Any, location: str) -> Any:
         return original(storage, location)
     if here.proc is not None:
         gpus = gpus_of(here.proc).use()
+        gpus.require_for_tensor(index := gpus.index_for(location) or 0)
+        gpus.order.host_waits_for(gpus.queue(index).seen)  # the copy blocks
         if gpus.fake:
             loaded, storage = storage, torch.UntypedStorage(storage.nbytes(), device="meta")
             if loaded.device.type == "cpu" and loaded.nbytes() <= known.KEPT_BYTES_MAX:
                 with known.unseen():
                     known.keep(known.as_bytes(storage), known.as_bytes(loaded))
-        labels.attach(storage, gpus.index_for(location) or 0, gpus.ledger)
+        labels.attach(storage, index, gpus.ledger)
     return storage
 
 
@@ -252,6 +262,7 @@ def install() -> None:
     replace(Tensor, "record_stream", _record_stream)
     replace(torch.UntypedStorage, "resize_", _resize_storage)
     replace(Tensor, "_reduce_ex_internal", _reduce)
+    replace(TorchReducer, "reduce", _send)
     replace(torch.UntypedStorage, "copy_", _copy_storage)
     replace(torch._C, "_group_tensors_by_device_and_dtype", _group_by_device)
     replace(_device.DeviceContext, "__enter__", _enter_default_device)

@@ -255,13 +255,12 @@ def _refuse_two_gpus(func: Any, name: str, indices: list[int | None]) -> None:
 
 def _made(result: Any, inputs: list[Any]) -> list[tuple[Tensor, Any]]:
     """The tensors in it that are no views of the inputs, with their memory."""
-    return [
-        (tensor, memory)
-        for tensor in labels.tensors_in((result,))
-        if not _is_foreign(type(tensor))
-        for memory in (labels.memory_of(tensor),)
-        if not any(memory is other for other in inputs)
-    ]
+    made = []
+    for tensor in (result,) if type(result) is Tensor else labels.tensors_in((result,)):
+        memory = labels.memory_of(tensor)
+        if memory not in inputs and not _is_foreign(type(tensor)):  # storages compare by identity
+            made.append((tensor, memory))
+    return made
 
 
 def _is_borrowed(memory: Any, inputs: list[Any], name: str) -> bool:
@@ -291,7 +290,7 @@ def _refuse_numpy(gpus: "Gpus", func: Any, index: int, tensor: Tensor, *_: Any, 
 
 
 def _repr(gpus: "Gpus", func: Any, index: int, tensor: Tensor, **options: Any) -> str:
-    cuda_ops.note(gpus, func, "__repr__", (tensor,), {}, index, [])
+    cuda_ops.note_host_read(gpus, "repr", tensor)
     if gpus.fake:
         with known.unseen():
             if known.is_known(tensor) and not tensor.requires_grad:

@@ -27,6 +27,7 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+_OPERATORS: Final = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 _OPERATORS_IN_PLACE: Final = _names(
     """__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __imod__ __ipow__
     __iand__ __ior__ __ixor__ __ilshift__ __irshift__"""
@@ -37,7 +38,7 @@ _CHANGE_NO_DATA: Final = _names(
 )
 _READ_BY_HOST: Final = _names(
     """item tolist numpy equal allclose is_nonzero __bool__ __int__ __float__ __complex__ __index__
-    __contains__ __array__ __repr__ __reduce_ex__ _local_scalar_dense"""
+    __contains__ __array__ repr pickle _local_scalar_dense"""
 )
 # The host needs the size of the result, or has data to send, or checks for an error.
 _BLOCK_HOST: Final = _READ_BY_HOST | _names(
@@ -59,6 +60,7 @@ class _Kind(NamedTuple):
     name: str
     is_in_place: bool
     reads: bool
+    is_ordinary: bool  # it writes all of its results or of its first argument, and does no more
     written: tuple[tuple[int, str], ...]  # the places and names of the arguments, if declared
 
 
@@ -72,10 +74,12 @@ def _kind(name: str, operator: Any) -> _Kind:
         if argument.alias_info is not None and argument.alias_info.is_write
     )
     if name in _CHANGE_NO_DATA:
-        return _Kind(name, False, False, ())
+        return _Kind(name, False, False, True, ())
     is_in_place = name in _OPERATORS_IN_PLACE or (name.endswith("_") and not name.endswith("__"))
     wants_only_a_shape = name.endswith("_like") or name.startswith("new") or name == "grad"
-    return _Kind(name, is_in_place and not written, not wants_only_a_shape, written)
+    is_special = any(name in it for it in (_BLOCK_HOST, _COPY, _TOUCH_A_SAMPLE, _LEAVE_UNWRITTEN))
+    is_ordinary = not (is_special or written)
+    return _Kind(name, is_in_place and not written, not wants_only_a_shape, is_ordinary, written)
 
 
 def note(
@@ -92,8 +96,18 @@ def note(
     Raises:
         RuntimeError: It races with an earlier op.
     """
-    is_operator = isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
-    kind, order = _kind(name, func if is_operator else None), gpus.order
+    kind, order = _kind(name, func if isinstance(func, _OPERATORS) else None), gpus.order
+    if (
+        kind.is_ordinary
+        and index is not None
+        and not (order.is_watching or order.copies_to_host)
+        and not (kwargs and ("out" in kwargs or kwargs.get("inplace")))
+    ):
+        memories = _whole_storages(args) if kind.is_in_place else [memory for _, memory in made]
+        if memories is not None:
+            if memories:
+                order.overwrite(memories, gpus.queue_numbered(index, 0), kind.name)
+            return
     name, written = kind.name, _written(kind, args, kwargs)
     if not (made or written or name in _BLOCK_HOST):
         return  # it made a view, or asked about one
@@ -122,6 +136,25 @@ def note(
             gpus.forward_queues[its_op.queue] = None
     if blocks and index is not None:
         order.host_waits_for(queue.seen)
+
+
+def _whole_storages(args: Args) -> list[Any] | None:
+    """Those of the first argument, unless it is only a part of them or is not on a GPU."""
+    memories = []
+    for tensor in labels.tensors_in(args[:1]):
+        memory = labels.memory_of(tensor)
+        is_plain = type(tensor) in labels.PLAIN and tensor.layout is torch.strided
+        if not is_plain or tensor.nbytes != memory.nbytes() or labels.index_of(memory) is None:
+            return None
+        memories.append(memory)
+    return memories or None
+
+
+def note_host_read(gpus: "Gpus", name: str, tensor: Tensor) -> None:
+    """For a way of reading it that the mode does not see."""
+    with torch._C.DisableTorchFunction():
+        if (index := labels.index_of(labels.memory_of(tensor))) is not None:
+            note(gpus, None, name, (tensor,), {}, index, [])
 
 
 def _written(kind: _Kind, args: Args, kwargs: Kwargs) -> list[Tensor]:

@@ -12,7 +12,7 @@ Where we cannot tell what CUDA promises, we assume the order, so that a report c
 import linecache
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, Final, NamedTuple, TypeAlias
 
@@ -126,6 +126,13 @@ class StreamOrder:
         if self._freed:
             history.accesses = self._freed.pop((home, _blocks(history.size_bytes)), [])
 
+    def overwrite(self, memories: Sequence[Any], queue: Queue, name: str) -> None:
+        """The quick way, while nothing is watched. `knows` unpacks it if that is ever needed."""
+        queue.seen[queue] = number = queue.seen[queue] + 1
+        entry = self, queue, number, name, users_line()
+        for memory in memories:
+            memory.__dict__[_HISTORY] = entry
+
     def free(self, history: _History) -> None:
         if (home := history.home) is None or not history.size_bytes:
             return
@@ -152,7 +159,12 @@ class StreamOrder:
 
     def knows(self, memory: Any) -> bool:
         # Procs can share a tensor in a module's globals, where real ones would each have their own.
-        return (history := memory.__dict__.get(_HISTORY)) is not None and history.order is self
+        history = memory.__dict__.get(_HISTORY)
+        if type(history) is tuple and history[0] is self:
+            op = Op(*history[1:])
+            history = memory.__dict__[_HISTORY] = _History(self, op.queue, memory.nbytes())
+            history.accesses.append(Access(op, True, Region.WHOLE))
+        return type(history) is _History and history.order is self
 
     def check(self, memory: Any, access: Access) -> None:
         if not self.knows(memory):

@@ -16,6 +16,7 @@ from monarch.runtime.proc.pickling.reducing import displaced
 from monarch.runtime.proc.pickling.script import MainModule, share_main_between_procs
 from monarch.runtime.proc.pickling.serialization import INLINE_BYTES_MAX, NONE, Serializer
 from monarch.runtime.proc.pickling.supplied_values import NeedsGate, Supplier, supplied, supplying
+from monarch.runtime.proc.pickling.tensors import TorchReducer
 
 __all__ = [
     "INLINE_BYTES_MAX",
@@ -24,6 +25,7 @@ __all__ = [
     "NeedsGate",
     "Serializer",
     "Supplier",
+    "TorchReducer",
     "displaced",
     "send_script_to_children",
     "share_main_between_procs",
