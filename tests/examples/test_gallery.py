@@ -23,6 +23,7 @@ BUGS = {
     "two_leaders": (Partition, "two leaders at once"),
     "call_cycle": (Crash, "waits for coordinator.vocabulary()"),
     "stale_weights": (Crash, "used weights of versions"),
+    "missing_stream_wait": (Crash, "a read races with another stream's write"),
 }
 each_bug = pytest.mark.parametrize("name", BUGS)
 
@@ -93,7 +94,8 @@ def test_the_saved_plan_breaks_only_the_bug_in_simulation(name):
     assert len(sim.fired) == 1
 
 
-@each_bug
+# On real processes a missing wait needs a GPU, and even there it gives no error.
+@pytest.mark.parametrize("name", [name for name in BUGS if name != "missing_stream_wait"])
 def test_the_saved_plan_breaks_only_the_bug_on_real_processes(name, tmp_path):
     with real_run(name, tmp_path) as buggy, real_run(name, tmp_path, "--fixed") as twin:
         output, errors = twin.communicate(timeout=60)

@@ -154,7 +154,7 @@ class CudaMode(TorchFunctionMode):  # type: ignore[misc]
         if target is not None:
             made = [it for it in made if labels.attach(it[1], target, self._gpus.ledger)]
         cuda_ops.note(
-            self._gpus, func, name, args, kwargs, target if index is None else index, made
+            self._gpus, func, name, args, kwargs, index if target is None else target, made
         )
         return result
 

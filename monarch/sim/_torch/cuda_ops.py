@@ -123,17 +123,14 @@ def note(
     if order.is_watching or order.copies_to_host or written:
         _note_arguments(gpus, op, kind, args, kwargs, written)
     for tensor, memory in made:
-        if index is None or (its_index := labels.index_of(memory)) is None:
+        if labels.index_of(memory) is None:
             continue
-        its_op = op if its_index == index else gpus.queue(its_index).add(name, op.line)
-        order.allocate(memory, its_op.queue)
+        order.allocate(memory, queue)
         if name not in _LEAVE_UNWRITTEN:
-            access = Access(its_op, True, Region.WHOLE)
-            if order.is_watching:
-                order.check(memory, access)
+            order.check(memory, access := Access(op, True, Region.WHOLE))
             order.record(memory, access)
-        if order.has_side_streams and tensor.requires_grad and tensor.grad_fn is not None:
-            gpus.forward_queues[its_op.queue] = None
+        if order.has_side_streams and tensor.grad_fn is not None:
+            gpus.forward_queues[queue] = None
     if blocks and index is not None:
         order.host_waits_for(queue.seen)
 
