@@ -324,3 +324,18 @@ def test_fsdp2_without_its_events_would_be_reported(monkeypatch):
     monkeypatch.setattr(CudaStream, "wait_event", lambda stream, event: None)
     with Simulation(isolation="none"), pytest.raises(ActorError, match="races with"):
         each(start("nccl", gpus=2), trains_like_one_process, fsdp2_with_prefetching, whole, "cuda")
+
+
+def test_the_first_fsdp_frees_and_gathers_its_parameters_with_no_alarm(tensors):
+    def train():
+        from torch.distributed.fsdp import FullyShardedDataParallel
+
+        layers = [FullyShardedDataParallel(nn.Linear(4, 4).cuda()) for _ in range(2)]
+        model = FullyShardedDataParallel(nn.Sequential(*layers))
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(2):
+            model(ones(2, 4)).sum().backward()
+            optimizer.step()
+        return [parameter.grad.numel() for parameter in model.parameters()]
+
+    assert each(start("nccl", gpus=2), train) == [[10, 10]] * 2

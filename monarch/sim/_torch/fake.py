@@ -70,7 +70,7 @@ class _ReadingZeros(TorchDispatchMode):  # type: ignore[misc]
         self._world = world
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(kind not in (Tensor, FakeTensor) for kind in types):
+        if any(kind not in (Tensor, torch.nn.Parameter, FakeTensor) for kind in types):
             return NotImplemented  # the subclass goes first, and its plain ops come back here
         # In `backward()` the op would otherwise reach `CudaMode`, and so come here a second time.
         with _C.DisableTorchFunction():
