@@ -153,6 +153,7 @@ def test_views_shapes_other_parts_and_two_reads_are_no_races(tensors):
     written_aside(lambda it: it.index_fill_(0, first, 2))[0][second]
 
 
+@pytest.mark.long
 @settings(max_examples=100, deadline=None)
 @given(st.data())
 def test_regions_overlap_when_their_elements_do(data):
