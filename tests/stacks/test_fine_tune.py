@@ -86,3 +86,15 @@ def test_the_tokenizers_own_mask_works_where_reads_wait_and_gives_the_same_loss(
     with Simulation(), proc_mesh(gpus=2).activate() as mesh, monarch.waiting_for_values():
         loss = mesh.replicate(model, "cuda")(**mesh.replicate(batch, "cuda")).loss
         assert loss.item() == pytest.approx(expected)
+
+
+def test_a_script_with_no_gpu_can_estimate_its_step(example, tiny):
+    name = example.parse(tiny).model
+    estimator = monarch.Simulator(1, 2, device="H100", simulate_mode="simulate_with_report_only")
+    with estimator:
+        model = estimator.mesh.replicate(example.load(name), "cuda")
+        batch = estimator.mesh.shard(example.make_batch(name), device="cuda")
+        with estimator.mesh.activate():
+            example.train(model, batch, 1, 0.01, lambda it: monarch.reduce_(it, ()))
+            peak = estimator.step()[1]
+    assert peak > 0

@@ -161,7 +161,7 @@ def test_torchs_sampled_ops_have_its_own_dtypes():
         if torch.bfloat16 not in info.dtypesIfCUDA:
             continue
         try:
-            sample = next(iter(info.sample_inputs("cpu", torch.bfloat16)))
+            sample = next(iter(info.sample_inputs_func(info, "cpu", torch.bfloat16, False)))
         except Exception:
             continue  # making it needs a kernel that the CPU lacks
         sample = (sample.input, sample.args, sample.kwargs)

@@ -3,11 +3,13 @@
 import contextlib
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
+from monarch._testing import mock_mesh
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import monarch
 from monarch.actor import local_proc_mesh
@@ -59,6 +61,24 @@ def test_a_checkpoint_of_cuda_tensors_does_too(simulation, mesh, reentrant):
     )
     assert [*map(values, saving)] == [*map(values, plain)]
     assert distinct(saving[0]) == 4
+
+
+@pytest.mark.parametrize("form", ["reentrant", "not", "selective"])
+def test_a_checkpoint_of_cuda_tensors_needs_no_gpu_in_the_script(form):
+    """A simulated script would have simulated GPUs, so this one is not."""
+    selective = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    options = {"context_fn": selective} if form == "selective" else {}
+
+    def attend(x):
+        return block(F.scaled_dot_product_attention(x, x, x @ weight, dropout_p=0.5))
+
+    with mock_mesh(1, 1).activate():
+        x = torch.ones(1, 1, 4, 4, device="cuda", requires_grad=True)
+        weight = torch.ones(4, 4, device="cuda", requires_grad=True)
+        with torch.autocast("cuda", torch.bfloat16):
+            y = checkpoint(attend, x, use_reentrant=form == "reentrant", **options)
+        y.sum().backward()
+    assert (y.dtype, x.grad.dtype, weight.grad.is_cuda) == (torch.bfloat16, torch.float32, True)
 
 
 @BOTH_FORMS

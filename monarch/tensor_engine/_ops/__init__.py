@@ -6,12 +6,12 @@
 values, and `constants` keeps those of tiny tensors. Every op comes this way, so each Python call
 here counts.
 
-`attention` keeps that op whole. `generators` and `settings` pass seeds and torch's process-wide
-settings on to the ranks, through the wrappers of `hooks`.
+`attention` keeps that op whole, and `checkpoints` lets torch's accept cuda Tensors. `generators`
+and `settings` pass seeds and process-wide settings on to the ranks, by the wrappers of `hooks`.
 
 Threads: those of a user's code, including its backward passes. Torch's modes belong to a thread.
 
 Lock: none. All threads share the predictions, and a race only makes one twice.
 """
 
-from monarch.tensor_engine._ops import attention, reading, special_cases  # noqa: F401  (registers them)
+from monarch.tensor_engine._ops import attention, checkpoints, reading, special_cases  # noqa: F401  (registers them)
