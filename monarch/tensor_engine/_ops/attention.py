@@ -9,6 +9,7 @@ from typing import Any, Final
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils.flop_counter import register_flop_formula
 
 from monarch.tensor_engine._ops.generators import Mark
 from monarch.tensor_engine._values.wrapping import RemoteValue
@@ -93,5 +94,16 @@ def _may_fuse(*tensors: Any) -> bool:
     )
 
 
+def _forward_flops(query: Any, key: Any, value: Any, *_: Any, out_shape: Any) -> int:
+    return int(2 * out_shape[:-1].numel() * key[-2] * (query[-1] + value[-1]))
+
+
+def _backward_flops(grad: Any, query: Any, key: Any, value: Any, *_: Any, out_shape: Any) -> int:
+    own = 2 * grad[:-1].numel() * key[-2] * (3 * query[-1] + 2 * value[-1])
+    return int(own) + _forward_flops(query, key, value, out_shape=grad)
+
+
+register_flop_formula(FORWARD.overloadpacket)(_forward_flops)
+register_flop_formula(BACKWARD.overloadpacket)(_backward_flops)
 _library: Final = torch.library.Library("aten", "IMPL")
 _library.impl(_OP, _kernel, "AutogradMeta")

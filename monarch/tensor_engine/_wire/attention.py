@@ -11,7 +11,6 @@ from typing import Any, Final
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
-from torch.utils import flop_counter
 
 _ARGUMENTS: Final = (
     "Tensor query, Tensor key, Tensor value, Tensor? mask, float dropout_p, bool is_causal,"
@@ -61,31 +60,15 @@ def _predict_backward(grad: Any, *args: Any) -> list[Any]:
     return [torch.empty_like(it) for it, wants in zip(args, args[-2], strict=False) if wants]
 
 
-def _forward_flops(query: Any, key: Any, value: Any, *_: Any, out_shape: Any) -> int:
-    return int(2 * out_shape[:-1].numel() * key[-2] * (query[-1] + value[-1]))
-
-
-def _backward_flops(grad: Any, query: Any, key: Any, value: Any, *_: Any, out_shape: Any) -> int:
-    own = 2 * grad[:-1].numel() * key[-2] * (3 * query[-1] + 2 * value[-1])
-    return int(own) + _forward_flops(query, key, value, out_shape=grad)
-
-
-def _define(schema: str, run: Any, predict: Any, flops: Any) -> Any:
+def _define(schema: str, run: Any, predict: Any) -> Any:
     name = _library.define(schema, tags=(torch.Tag.nondeterministic_seeded,))
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     _library.impl(name, run, "CompositeExplicitAutograd")
     _library.impl(name, predict, "Meta")
-    packet = getattr(torch.ops.monarch, name)
-    flop_counter.register_flop_formula(packet)(flops)
-    return packet.default
+    return getattr(torch.ops.monarch, name).default
 
 
-FORWARD: Final = _define(
-    f"attention({_ARGUMENTS}) -> Tensor", _forward, _predict_forward, _forward_flops
-)
+FORWARD: Final = _define(f"attention({_ARGUMENTS}) -> Tensor", _forward, _predict_forward)
 BACKWARD: Final = _define(
-    f"attention_backward(Tensor grad, {_ARGUMENTS}) -> Tensor[]",
-    _backward,
-    _predict_backward,
-    _backward_flops,
+    f"attention_backward(Tensor grad, {_ARGUMENTS}) -> Tensor[]", _backward, _predict_backward
 )
