@@ -50,7 +50,7 @@ lint: $(INSTALLED)
 demo: $(INSTALLED)
 	$(BIN)/python examples/train_lm.py $(if $(TEXT),"$(TEXT)")
 
-bench: $(INSTALLED)
+bench: $(STACKS)/installed
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 # make soak ARGS="--only-chaos --seed 7 --kills 500"

@@ -176,4 +176,13 @@ TABLES = (
             Row("sim_16384_memory", "Peak memory at 16,384 procs", MEGABYTES, 2e9),
         ),
     ),
+    Table(
+        "Searching a two-rank transformers job, with a process for each proc",
+        baseline=None,
+        scripts={OURS: "stacks.py"},
+        rows=(
+            Row("search_run", "One run", SECONDS, None),
+            Row("search_run_share", "That time over one run's under torchrun", RATIO, 1 / 3),
+        ),
+    ),
 )

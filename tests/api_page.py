@@ -23,8 +23,8 @@ PAGE = DOCS / "api.md"
 MODULES = {
     "monarch.actor": "actors failures clusters observing breakpoints simulation",
     "monarch.config": "configuration",
-    "monarch.sim": "simulation fault-plans",
-    "monarch.sim.strategies": "simulation",
+    "monarch.sim": "simulation search fault-plans",
+    "monarch.sim.strategies": "search",
     "monarch.rdma": "rdma",
     "monarch.spmd": "spmd",
     "monarch.job": "jobs",

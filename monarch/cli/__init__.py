@@ -78,7 +78,7 @@ def _script_command(function: Callable[..., None]) -> click.Command:
         sizes = {name: options.pop(name) for name in ("nproc_per_node", "nnodes", "max_restarts")}
         ranks = {name: size for name, size in sizes.items() if size is not None}
         given = {**ranks, "scratch": scratch, "same": same}
-        given |= {name: options.get(name) for name in ("step_time", "isolation")}
+        given |= {name: options.get(name) for name in ("step_time", "isolation", "durability")}
         flags = [
             word
             for name, value in given.items()
@@ -151,6 +151,11 @@ _trace_option = click.option(
 _step_time_option = click.option(
     "--step-time", metavar="TIME", callback=_parse_step_time, help="What an optimizer step takes."
 )
+_durability_option = click.option(
+    "--durability",
+    type=click.Choice(["flush", "fsync"]),
+    help="With fsync, a lost host also loses what it had not synced.",
+)
 _isolation_option = click.option(
     "--isolation",
     type=click.Choice(["none", "process"]),
@@ -179,10 +184,14 @@ def _in_scratch(program: Script, undisturbed: Callable[[], None], keep: bool) ->
 
 
 def _simulation_options(
-    program: Script, step_time: float | None, isolation: str | None
+    program: Script, step_time: float | None, isolation: str | None, durability: str | None
 ) -> dict[str, Any]:
     isolation = isolation or ("none" if program.ranks is None else "process")
-    return {"step_time": step_time or 0.0, "isolation": isolation}
+    return {
+        "step_time": step_time or 0.0,
+        "isolation": isolation,
+        "durability": durability or "flush",
+    }
 
 
 def _simulate_quietly(program: Script, options: dict[str, Any]) -> None:
@@ -232,10 +241,12 @@ def _plain_warnings() -> Iterator[None]:
 @click.option("--max-time", type=click.FloatRange(0, 1e15), help="Give up after so many seconds.")
 @_step_time_option
 @_isolation_option
+@_durability_option
 def sim(
     program: Script,
     step_time: float | None,
     isolation: str | None,
+    durability: str | None,
     seed: int | None,
     plan: FaultPlan,
     trace: str | None,
@@ -250,7 +261,7 @@ def sim(
     options: dict[str, Any] = {
         "max_time": max_time,
         "tensors": "fake" if fake_tensors else "real",
-        **_simulation_options(program, step_time, isolation),
+        **_simulation_options(program, step_time, isolation, durability),
     }
     simulation = Simulation(seed or 0, faults=plan, **options)
     trace = trace and str(Path(trace).absolute())  # the script may change directory
@@ -283,10 +294,12 @@ def sim(
 )
 @_step_time_option
 @_isolation_option
+@_durability_option
 def explore(
     program: Script,
     step_time: float | None,
     isolation: str | None,
+    durability: str | None,
     runs: int,
     jobs: int,
     seed: int,
@@ -296,7 +309,7 @@ def explore(
 ) -> None:
     """Searches for faults that make SCRIPT fail. On a find, saves the plan and exits with 1."""
     from monarch.cli._progress import progress_bar
-    from monarch.sim import Counterexample, Nondeterminism
+    from monarch.sim import Counterexample, Inconclusive, Nondeterminism
     from monarch.sim._search.explore import search
     from monarch.sim._search.trial import Trials
 
@@ -311,7 +324,7 @@ def explore(
     if program.scratch and jobs > 1:
         _say("warning: runs cannot share the scratch folder, so they take turns in one process")
         jobs = 1
-    options = _simulation_options(program, step_time, isolation)
+    options = _simulation_options(program, step_time, isolation, durability)
     stem = program.path if program.is_module else Path(program.path).stem
     path = Path(output) if output else _unused_path(stem)
     destination = path.absolute()
@@ -336,7 +349,7 @@ def explore(
                 progress,
                 replay,
             )
-    except Nondeterminism as error:
+    except (Inconclusive, Nondeterminism) as error:
         raise click.ClickException(str(error)) from None
     except Counterexample as found:
         program.print_error(found.error)

@@ -16,8 +16,13 @@ _OUT_OF_MEMORY = "CUDA out of memory (an injected fault)"
 class Traps:
     """Springs faults as the call that set them pauses, and at its end if any are left."""
 
-    def __init__(self, traps: list[tuple[int, int]], spring: Callable[[int], None]) -> None:
+    def __init__(
+        self, traps: list[tuple[int, int]], spring: Callable[[int], None], open: "list[Traps]"
+    ) -> None:
+        """`open` holds those of the proc's running calls."""
         self.pauses = 0
+        self._open = open
+        open.append(self)
         self._traps = sorted(traps)
         self._spring = spring
         self._call = context.call_var.get()
@@ -43,6 +48,7 @@ class Traps:
 
     def _finish(self) -> None:
         self._finished = True
+        self._open.remove(self)
         while self._traps:
             self._spring(self._traps.pop(0)[1])
 
@@ -56,6 +62,14 @@ def pause() -> None:
     traps = _traps_var.get()
     if traps is not None and traps._call is context.call_var.get():
         traps._pause()
+
+
+def pause_for_disk(open: list[Traps]) -> None:
+    """A write on a thread of the proc's counts as a pause of the latest call that is running."""
+    if context.call_var.get() is not None:
+        pause()
+    elif open:
+        open[-1]._pause()
 
 
 def finish() -> Traps | None:

@@ -1,35 +1,46 @@
 """Decides when a plan's faults strike, and whom. A backend's `Effects` carry them out."""
 
 import dataclasses
+import math
 import random
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import PurePath
 from typing import Final, NamedTuple, Protocol
 
 from monarch.faults.kinds import (
+    WHOLE_HOST,
     AnyFault,
     AtMessage,
     AtWrite,
+    BadGradient,
     Crash,
     Disconnect,
+    DiskError,
     Fault,
     Hang,
     HostLoss,
     InCall,
     Moment,
     Partition,
+    Preempt,
     Raise,
     RandomFailures,
     Slow,
     make_fault,
 )
+from monarch.faults.slowdowns import stretch
 from monarch.runtime import ids, messages
 from monarch.runtime.roster import ProcRoster
 from monarch.shape import Point
 
 Undo = Callable[[], None]
 
+WAIT_FOR: Final[dict[type[Fault], str]] = {
+    DiskError: "write in the temporary or scratch folder",
+    BadGradient: "backward pass",
+}
 _RANDOM_DURATION_S: Final = (1.0, 60.0)  # of the hangs, partitions and slowdowns that it makes up
 
 
@@ -41,6 +52,8 @@ class Effects(Protocol):
     def is_running(self, proc: str) -> bool: ...
     def is_controllers_host(self, host: str) -> bool: ...
     def crash(self, proc: str) -> None: ...
+    def terminate(self, proc: str) -> None: ...
+    def end_grace(self, proc: str) -> None: ...
     def freeze(self, proc: str) -> Undo: ...
     def disconnect(self, proc: str) -> None: ...
     def lose_host(self, host: str) -> Undo: ...
@@ -91,6 +104,14 @@ class _Armed:
     passed_over: KnownMesh | None = None  # an older mesh that had those calls
 
 
+@dataclasses.dataclass
+class _Waiting:
+    """A fault that has chosen its procs, and strikes at their next write or backward pass."""
+
+    fault: Fault
+    has_fired: bool = False
+
+
 class Injector:
     def __init__(self, effects: Effects, chance: Callable[[], random.Random]) -> None:
         self.fired: list[Fired] = []
@@ -108,7 +129,9 @@ class Injector:
         self._by_message: dict[int, list[int]] = {}
         self.deliveries = 0
         self._errors: dict[str, list[Raise]] = {}
-        self._slowdowns: dict[str, list[float]] = {}
+        self._waiting: list[_Waiting] = []
+        self._waiting_at: dict[tuple[str, str], list[_Waiting]] = {}  # by proc and kind
+        self._slowdowns: dict[str, list[tuple[float, float]]] = {}  # each a factor and its end
         self._idle_arrivals: list[Callable[[], None]] = []
         self._stopped = False
 
@@ -174,7 +197,10 @@ class Injector:
             fault, trigger = armed.fault, armed.fault.at
             assert isinstance(trigger, InCall)
             if self._count(armed, proc) == trigger.n:
-                if isinstance(fault, Raise | Slow):  # these act on the whole call
+                # These act on the whole call.
+                if isinstance(fault, Raise | Slow) or (
+                    type(fault) in WAIT_FOR and not trigger.after
+                ):
                     self.spring(number)
                 else:
                     traps.append((trigger.after, number))
@@ -184,8 +210,7 @@ class Injector:
 
     def reached(self, proc: str, moment: str, path: str) -> Verdict:
         """That proc is at a step, a collective or a write. `moment` names the trigger's class."""
-        if self.census is not None and not self._stopped and (mesh := self.mesh_of(proc)):
-            self.census[mesh.index, ids.rank_of(proc), moment, path] += 1
+        self._note(proc, moment, path)
         raises, traps = None, []
         for number in self._by_moment.get(moment, ()):
             armed = self._armed[number]
@@ -203,6 +228,22 @@ class Injector:
                 traps.append((0, number))
         return Verdict(raises, traps)
 
+    def take(self, proc: str, kind: str) -> Fault | None:
+        """That proc is at what faults of this class wait for. Returns one that strikes now."""
+        self._note(proc, kind, "")
+        if self._stopped or not (queue := self._waiting_at.get((proc, kind))):
+            return None
+        waiting = queue.pop(0)
+        if not waiting.has_fired:
+            waiting.has_fired = True
+            self.fired.append(Fired(self._effects.now(), waiting.fault))
+        self._effects.record(waiting.fault, [proc])
+        return waiting.fault
+
+    def _note(self, proc: str, what: str, path: str) -> None:
+        if self.census is not None and not self._stopped and (mesh := self.mesh_of(proc)):
+            self.census[mesh.index, ids.rank_of(proc), what, path] += 1
+
     def step_time(self) -> float:
         return self.step_time_s
 
@@ -215,9 +256,13 @@ class Injector:
         armed.calls[ids.rank_of(proc)] += 1
         return armed.calls[ids.rank_of(proc)]
 
-    def slowdown(self, proc: str) -> float:
-        factors = self._slowdowns.get(proc)
-        return max(factors) if factors else 1.0
+    def slowdowns(self, proc: str) -> list[tuple[float, float]]:
+        """Each factor that is in force there, with the seconds that it has left."""
+        now_s = self._effects.now()
+        return [(factor, end_s - now_s) for factor, end_s in self._slowdowns.get(proc, ())]
+
+    def stretch(self, proc: str, seconds: float) -> float:
+        return stretch(seconds, self.slowdowns(proc)) if proc in self._slowdowns else seconds
 
     def spring(self, number: int) -> None:
         armed = self._armed[number]
@@ -236,6 +281,10 @@ class Injector:
             (armed.fault, self._why_missed(armed), self._fits_no_mesh(armed.fault))
             for armed in self._armed
             if not armed.struck
+        ] + [
+            (waiting.fault, f"its target made no {WAIT_FOR[type(waiting.fault)]} after that", False)
+            for waiting in self._waiting
+            if not waiting.has_fired
         ]
 
     def blind_spots(self) -> list[str]:
@@ -284,10 +333,15 @@ class Injector:
         hosts = list(dict.fromkeys(map(ids.host_of, procs)))
         if not procs:
             return f"at {effects.now():g} s, its procs had already ended"
-        if isinstance(fault, HostLoss | Partition) and any(map(effects.is_controllers_host, hosts)):
+        if isinstance(fault, WHOLE_HOST) and any(map(effects.is_controllers_host, hosts)):
             return (
                 "its procs share the controller's host; proc_mesh() gives procs hosts of their own"
             )
+        if type(fault) in WAIT_FOR:
+            self._waiting.append(waiting := _Waiting(fault))
+            for proc in procs:
+                self._waiting_at.setdefault((proc, type(fault).__name__), []).append(waiting)
+            return None
         self.fired.append(Fired(effects.now(), fault))
         effects.record(fault, procs)
         undos: list[Undo] = []
@@ -299,11 +353,15 @@ class Injector:
             case Hang():
                 undos += map(effects.freeze, procs)
             case Slow():
-                undos += [self._slow_down(proc, fault.factor) for proc in procs]
+                undos += [self._slow_down(proc, fault) for proc in procs]
             case Raise():
                 self.watches_calls = True
                 for proc in procs:
                     self._errors.setdefault(proc, []).append(fault)
+            case Preempt():
+                for proc in procs:
+                    effects.terminate(proc)
+                    effects.after(fault.grace, partial(effects.end_grace, proc))
             case Crash() | Disconnect():
                 for proc in procs:
                     (effects.crash if isinstance(fault, Crash) else effects.disconnect)(proc)
@@ -312,10 +370,11 @@ class Injector:
                 effects.after(duration_s, undo)
         return None
 
-    def _slow_down(self, proc: str, factor: float) -> Undo:
-        factors = self._slowdowns.setdefault(proc, [])
-        factors.append(factor)
-        return lambda: factors.remove(factor)
+    def _slow_down(self, proc: str, fault: Slow) -> Undo:
+        end_s = math.inf if fault.duration is None else self._effects.now() + fault.duration
+        slowdowns = self._slowdowns.setdefault(proc, [])
+        slowdowns.append((fault.factor, end_s))
+        return lambda: slowdowns.remove((fault.factor, end_s))
 
     def _await_arrival(self, source: RandomFailures, chance: random.Random) -> None:
         def arrive() -> None:

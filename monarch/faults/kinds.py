@@ -329,21 +329,8 @@ class Slow(Fault):
         self._require("factor", valid and self.factor is not True, "a number of at least 1")
 
 
-@public("monarch.sim")
 @dataclass(frozen=True, repr=False)
-class Raise(Fault):
-    """A fault that makes the next call on each of some procs raise an exception.
-
-    Args:
-        on: The coordinates of the procs to strike, such as `{"gpus": 1}`. A dimension that is left
-            out means all of it.
-        at: When to strike: seconds from the start (or text such as "2m"), or a trigger such as
-            `InCall` or `AtStep`. None is at once.
-        error: The exception, or its class. By default it is an error for running out of GPU memory.
-        mesh: The proc mesh's name, or its index in order of creation. By default it is the newest
-            running one that has those coordinates.
-    """
-
+class FaultWithError(Fault):
     error: Exception | None = field(default=None, compare=False)
     _error_key: object = field(default=None, init=False)  # exceptions compare by identity
 
@@ -356,7 +343,83 @@ class Raise(Fault):
         object.__setattr__(self, "_error_key", error and (type(error), str(error)))
 
 
-KINDS: tuple[type[Fault], ...] = (Crash, HostLoss, Hang, Partition, Disconnect, Slow, Raise)
+@public("monarch.sim")
+@dataclass(frozen=True, repr=False)
+class Raise(FaultWithError):
+    """A fault that makes the next call on each of some procs raise an exception.
+
+    Args:
+        on: The coordinates of the procs to strike, such as `{"gpus": 1}`. A dimension that is left
+            out means all of it.
+        at: When to strike: seconds from the start (or text such as "2m"), or a trigger such as
+            `InCall` or `AtStep`. None is at once.
+        error: The exception, or its class. By default it is an error for running out of GPU memory.
+        mesh: The proc mesh's name, or its index in order of creation. By default it is the newest
+            running one that has those coordinates.
+    """
+
+
+@public("monarch.sim")
+@dataclass(frozen=True, repr=False)
+class Preempt(Fault):
+    """A fault that gives procs notice, as a scheduler does: SIGTERM, and SIGKILL after a while.
+
+    Args:
+        on: The coordinates of the procs to strike, such as `{"gpus": 1}`. A dimension that is left
+            out means all of it.
+        at: When to strike: seconds from the start (or text such as "2m"), or a trigger such as
+            `InCall` or `AtStep`. None is at once.
+        grace: The seconds between the two signals.
+        mesh: The proc mesh's name, or its index in order of creation. By default it is the newest
+            running one that has those coordinates.
+    """
+
+    grace: float = 30.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require("grace", self.grace is not None, 'seconds, such as 1.5 or "2m"')
+        self._to_seconds("grace")
+
+
+@public("monarch.sim")
+@dataclass(frozen=True, repr=False)
+class DiskError(FaultWithError):
+    """A fault that fails the next write by each of some procs, in the temporary or scratch folder.
+
+    Args:
+        on: The coordinates of the procs to strike, such as `{"gpus": 1}`. A dimension that is left
+            out means all of it.
+        at: When to strike: seconds from the start (or text such as "2m"), or a trigger such as
+            `InCall` or `AtStep`. None is at once.
+        error: The exception, or its class. By default it is the `OSError` of a full disk.
+        mesh: The proc mesh's name, or its index in order of creation. By default it is the newest
+            running one that has those coordinates.
+    """
+
+
+@public("monarch.sim")
+@dataclass(frozen=True, repr=False)
+class BadGradient(Fault):
+    """A fault that leaves a NaN in a gradient of the next backward pass on each of some procs.
+
+    It appears as the gradient is computed, so DDP and FSDP pass it on to the other ranks.
+
+    Args:
+        on: The coordinates of the procs to strike, such as `{"gpus": 1}`. A dimension that is left
+            out means all of it.
+        at: When to strike: seconds from the start (or text such as "2m"), or a trigger such as
+            `InCall` or `AtStep`. None is at once.
+        mesh: The proc mesh's name, or its index in order of creation. By default it is the newest
+            running one that has those coordinates.
+    """
+
+
+KINDS: tuple[type[Fault], ...] = (
+    *(Crash, HostLoss, Hang, Partition, Disconnect, Slow, Raise),
+    *(Preempt, DiskError, BadGradient),
+)
+WHOLE_HOST = (HostLoss, Partition)
 
 
 def checked_kinds(kinds: Iterable[type[Fault]]) -> tuple[type[Fault], ...]:
@@ -411,4 +474,5 @@ def make_fault(
         {"duration"} if kind is HostLoss else set()
     )
     options: dict[str, Any] = {"duration": duration, "factor": factor, "one_way": one_way}
+    options["grace"] = duration
     return kind(on, at, mesh=mesh, **{name: options[name] for name in options if name in takes})

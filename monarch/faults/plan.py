@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, overload
 
 from monarch._public import public
-from monarch.faults.kinds import AnyFault, Fault, RandomFailures
+from monarch.faults.kinds import AnyFault, Fault, FaultWithError, RandomFailures
 from monarch.runtime.settings import parse_seconds
 
 
@@ -50,7 +50,10 @@ class FaultPlan(Sequence[AnyFault]):
             raise TypeError(f"faults must be a sequence of faults, not {faults!r}{hint}")
         object.__setattr__(self, "faults", tuple(faults))
         for index, fault in enumerate(self.faults):
-            if not isinstance(fault, Fault | RandomFailures) or type(fault) is Fault:
+            if not isinstance(fault, Fault | RandomFailures) or type(fault) in (
+                Fault,
+                FaultWithError,
+            ):
                 raise TypeError(f"faults[{index}] is {fault!r}, not a fault such as Crash(...)")
         if seed is not None and (not isinstance(seed, int) or isinstance(seed, bool)):
             raise ValueError(f"seed must be a whole number, not {seed!r}")
@@ -71,7 +74,7 @@ class FaultPlan(Sequence[AnyFault]):
             path: The file, which is replaced atomically.
 
         Raises:
-            ValueError: A `Raise` holds an error that would not load again as the same.
+            ValueError: A fault holds an error that would not load again as the same.
             OSError: The file cannot be written.
         """
         from monarch.faults import plan_file

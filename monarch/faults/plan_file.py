@@ -24,9 +24,11 @@ from monarch.faults.kinds import (
     AtMessage,
     AtStep,
     AtWrite,
+    BadGradient,
+    DiskError,
     FieldError,
     InCall,
-    Moment,
+    Preempt,
     RandomFailures,
 )
 from monarch.faults.plan import FaultPlan
@@ -35,6 +37,7 @@ VERSION: Final = 2
 
 _FAULTS: Final = (*KINDS, RandomFailures)
 _TRIGGERS: Final = (InCall, AtMessage, AtStep, AtCollective, AtWrite)
+_SINCE_VERSION_2: Final = (AtStep, AtCollective, AtWrite, Preempt, DiskError, BadGradient)
 _SHOWN_CHARACTERS_MAX: Final = 60
 
 
@@ -75,7 +78,12 @@ def _fields(kind: Any) -> list[dataclasses.Field[Any]]:
 
 def _version_needed(fault: object) -> int:
     """A plan is saved in the oldest version that holds it, so that older releases open it."""
-    return 2 if isinstance(getattr(fault, "at", None), Moment) else 1
+    return 2 if _new_in_version_2(fault) else 1
+
+
+def _new_in_version_2(fault: object) -> str | None:
+    used = (type(fault), type(getattr(fault, "at", None)), *getattr(fault, "kinds", ()))
+    return next((kind.__name__ for kind in used if kind in _SINCE_VERSION_2), None)
 
 
 # Writing
@@ -174,7 +182,7 @@ def _parse(data: bytes) -> FaultPlan:
         with _within(f"faults[{index}]"):
             faults.append(_decode(entry, _FAULTS, '{"kind": "Crash", "on": {"gpus": 1}}'))
             if (needed := _version_needed(faults[-1])) > top["version"]:
-                raise ValueError(f'{type(faults[-1].at).__name__} needs "version": {needed}')
+                raise ValueError(f'{_new_in_version_2(faults[-1])} needs "version": {needed}')
     return FaultPlan(faults, top.get("seed"), _list(top, "schedule"))
 
 

@@ -12,12 +12,15 @@ from monarch.faults.kinds import (
     AtMessage,
     AtStep,
     AtWrite,
+    BadGradient,
     Crash,
     Disconnect,
+    DiskError,
     Hang,
     HostLoss,
     InCall,
     Partition,
+    Preempt,
     Raise,
     RandomFailures,
     Slow,
@@ -27,7 +30,9 @@ from monarch.sim._errors import Deadlock, Nondeterminism, UnhandledFailure
 from monarch.sim._network import Network
 from monarch.sim._search.determinism import check_determinism
 from monarch.sim._search.explore import Counterexample, explore
+from monarch.sim._search.report import Inconclusive
 from monarch.sim._simulation import Simulation, current
+from monarch.sim._sometimes import sometimes
 
 if TYPE_CHECKING:
     from monarch.sim._hypothesis import SimulationMachine as SimulationMachine
@@ -39,17 +44,21 @@ __all__ = [
     "AtMessage",
     "AtStep",
     "AtWrite",
+    "BadGradient",
     "Counterexample",
     "Crash",
     "Deadlock",
     "Disconnect",
+    "DiskError",
     "FaultPlan",
     "Hang",
     "HostLoss",
     "InCall",
+    "Inconclusive",
     "Network",
     "Nondeterminism",
     "Partition",
+    "Preempt",
     "Raise",
     "RandomFailures",
     "Simulation",
@@ -58,6 +67,7 @@ __all__ = [
     "check_determinism",
     "current",
     "explore",
+    "sometimes",
 ]
 
 if not TYPE_CHECKING:

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable
 from functools import cached_property, partial
 from random import Random
-from typing import TYPE_CHECKING, Any, Final, TypeVar
+from typing import TYPE_CHECKING, Final, TypeVar
 
 from monarch.faults import calls
 from monarch.runtime import ids
@@ -36,6 +36,7 @@ from monarch.sim._network import SilenceWatch, SimConnection
 from monarch.sim._outside import OutsideThreads
 from monarch.sim._process_state import REAL, ProcessState, Script
 from monarch.sim._scheduler import NS_PER_S, Node, Timer, nanoseconds
+from monarch.sim._signals import Signals
 
 if TYPE_CHECKING:
     from monarch.sim._devices import SimDevices
@@ -121,7 +122,8 @@ class SimProc(Node, Backend, Stays):
         self.gpus: Gpus | None = None  # until it asks about them
         self.runtime: Proc | None = None
         self.connections: dict[SimConnection, None] = {}
-        self.signal_handlers: dict[int, Any] = {}
+        self.open_traps: list[calls.Traps] = []
+        self.main_carrier: Carrier | None = None
         self.on_exit: Callable[[int], None] = lambda returncode: None
         self.on_death: dict[Callable[[], None], None] = {}
         self.threads: dict[threading.Thread, None] = {}  # the carriers that its own code started
@@ -138,6 +140,10 @@ class SimProc(Node, Backend, Stays):
     @cached_property
     def inspector(self) -> SimInspector:  # type: ignore[override]
         return SimInspector(self)
+
+    @cached_property
+    def signals(self) -> Signals:
+        return Signals(self)
 
     @cached_property
     def outside(self) -> OutsideThreads:
@@ -273,7 +279,7 @@ class SimProc(Node, Backend, Stays):
             self.world.interrupt(UnhandledFailure(failure))
 
     def sleep(self, seconds: float, reason: object = "a sleep to end") -> None:
-        self.world.sleep(nanoseconds(seconds * self.world.injector.slowdown(self.id)), reason)
+        self.world.sleep(nanoseconds(self.world.injector.stretch(self.id, seconds)), reason)
 
     def read_clock(self, epoch_ns: int = 0) -> int:
         """Code that spins on the clock would wait for ever, so that makes time pass."""
@@ -303,22 +309,15 @@ class SimProc(Node, Backend, Stays):
             self._paused = False
             self.thaw()
 
-    def run_signal_handler(self, handler: Callable[[], object]) -> None:
-        def run() -> None:
-            try:
-                handler()
-            except SystemExit as exit:
-                self.die(exit.code if isinstance(exit.code, int) else int(exit.code is not None))
-
-        if here.proc is self and here.carrier is not None:
-            handler()
-        else:
-            self.start_thread("signal handler", run)
-
     def halt_if_dead(self) -> None:
-        """For its own code, which must go no further once the proc is dead or frozen."""
+        """For its own code, which must go no further once the proc is dead or frozen.
+
+        A signal that it has just been sent is handled here.
+        """
         if self.dead or self.freezes:
             self.world.sleep(0, "its proc to run again")
+        if "signals" in vars(self):
+            self.signals.heed()
 
     def die(self, returncode: int = -signal.SIGKILL) -> None:
         """Nothing of it runs again; its carriers stay parked until the simulation closes."""
@@ -342,6 +341,8 @@ def _as_main(body: Callable[[], None]) -> Callable[[], None]:
     """A real proc runs it on its main thread, so the threads that it starts are no daemons."""
 
     def run() -> None:
+        assert here.proc is not None
+        here.proc.main_carrier = here.carrier
         if isinstance(here.carrier, ThreadCarrier):
             threading.current_thread()._daemonic = False  # type: ignore[attr-defined]
         body()

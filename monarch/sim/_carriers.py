@@ -46,6 +46,12 @@ _HALTS_MAX = 100
 
 
 class Carrier(ABC):
+    is_due = False  # an event will resume it
+    is_held = False  # by a signal's handler
+    was_due = False  # while it was held
+    is_in_cpp = False  # where a real thread would be, and so would run no handler
+    interruption: BaseException | None = None  # for it to raise as it resumes
+
     def __init__(self, proc: "SimProc", name: str, body: Callable[[], None]) -> None:
         self.proc = proc
         self.name = name
@@ -68,6 +74,9 @@ class Carrier(ABC):
         if self._halts:
             raise ProcHalted
         self._show_gpus()
+        if self.interruption is not None:
+            error, self.interruption = self.interruption, None
+            raise error
 
     def unwind(self) -> None:
         self._halts = 1

@@ -13,6 +13,7 @@ class Choices(Stays):
         self._seed = seed
         self.jitter = self.stream("latency").random
         self.tie_break = self.stream("ties").random
+        self.collectives = self.stream("collectives")
         self.messages = 0
         self.delays_ns = {n: nanoseconds(seconds) for n, seconds in schedule}  # by message
 

@@ -1,5 +1,6 @@
 """What each fault does to a simulated world."""
 
+import signal
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,7 @@ from monarch.runtime import ids
 from monarch.sim._backend import SimHost, SimProc
 from monarch.sim._network import Cut
 from monarch.sim._scheduler import NS_PER_S, nanoseconds
+from monarch.sim._signals import deliver
 
 if TYPE_CHECKING:
     from monarch.sim._world import World
@@ -35,6 +37,17 @@ class SimEffects:
     def crash(self, proc: str) -> None:
         self.on_node(proc, SimProc.die)
 
+    def terminate(self, proc: str) -> None:
+        self.on_node(proc, lambda node: node.in_its_process(deliver, signal.SIGTERM))
+
+    def end_grace(self, proc: str) -> None:
+        """Ranks that wait in different collectives are a bug, which the kill would hide."""
+        world, node = self._world, self._host(proc).procs.get(proc)
+        if node is not None and any(holds_up(node) for holds_up in world.disputes):
+            why = "only the SIGKILL of a preemption ends the wait of ranks in different collectives"
+            world.interrupt(world.deadlock(world.awaited_reason, why))
+        self.crash(proc)
+
     def freeze(self, proc: str) -> Undo:
         def thaw() -> None:
             self.on_node(proc, SimProc.thaw)
@@ -54,6 +67,8 @@ class SimEffects:
         silence = Cut(frozenset([self._host(host)]))
         self._world.fabric.cut(silence)
         self._host(host).die()
+        if self._world.unsynced is not None:
+            self._world.unsynced.lose(self._host(host))
         return lambda: self._world.fabric.mend(silence)
 
     def cut_off(

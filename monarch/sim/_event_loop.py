@@ -81,7 +81,7 @@ class SimLoop(asyncio.BaseEventLoop):
 
     def call_later(self, delay: float, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
         if callback is _ENDS_A_SLEEP:
-            delay *= self._proc.world.injector.slowdown(self._proc.id)
+            delay = self._proc.world.injector.stretch(self._proc.id, delay)
         return super().call_later(delay, callback, *args, context=context)
 
     async def shutdown_default_executor(self, timeout: float | None = None) -> None:

@@ -5,14 +5,13 @@ This happens at every switch between procs. The public `getstate` and `get_state
 """
 
 import ctypes
-import importlib.abc
 import random
 import struct
-import sys
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NamedTuple
+
+from monarch.faults.imports import ImportWatcher
 
 
 class Generator(NamedTuple):
@@ -84,39 +83,11 @@ _LIBRARIES: dict[str, Callable[[Any], Generator]] = {"numpy.random": _numpy, "to
 loaded: dict[str, Generator] = {"random": _python()}
 
 
-def notice_libraries(on_new: Callable[[str], None]) -> None:
-    for name, describe in _LIBRARIES.items():
-        module = sys.modules.get(name)
-        if name not in loaded and module is not None and _is_complete(name, module):
-            loaded[name] = describe(module)
-            on_new(name)
-
-
-def _is_complete(name: str, module: ModuleType) -> bool:
-    return name in ImportWatcher.executed or not getattr(module.__spec__, "_initializing", False)
-
-
-class ImportWatcher(importlib.abc.MetaPathFinder):
+def watcher(on_new: Callable[[str], None]) -> ImportWatcher:
     """Code may import a library and draw from it at once, before any switch could seed it."""
 
-    executed: set[str] = set()  # noqa: RUF012
+    def notice(module: ModuleType) -> None:
+        loaded[module.__name__] = _LIBRARIES[module.__name__](module)
+        on_new(module.__name__)
 
-    def __init__(self, on_new: Callable[[str], None]) -> None:
-        self._on_new = on_new
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name not in _LIBRARIES:
-            return None
-        others = (finder for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec is not None and spec.loader is not None:
-            loader = spec.loader
-
-            def exec_module(module: ModuleType) -> None:
-                del loader.exec_module
-                loader.exec_module(module)
-                self.executed.add(name)
-                notice_libraries(self._on_new)
-
-            loader.exec_module = exec_module  # type: ignore[method-assign]
-        return spec
+    return ImportWatcher(_LIBRARIES, notice)

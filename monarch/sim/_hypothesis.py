@@ -12,9 +12,9 @@ from hypothesis import stateful
 from hypothesis import strategies as st
 
 from monarch._public import public
-from monarch.faults.kinds import Fault, checked_kinds, make_fault
+from monarch.faults.kinds import WHOLE_HOST, Fault, checked_kinds, make_fault
 from monarch.sim._errors import raise_as_exception
-from monarch.sim._search.space import DEFAULT_KINDS, DURATIONS_S, FACTORS, WHOLE_HOST
+from monarch.sim._search.space import DEFAULT_KINDS, DURATIONS_S, FACTORS
 from monarch.sim._simulation import Simulation
 
 
@@ -43,8 +43,8 @@ class SimulationMachine(stateful.RuleBasedStateMachine):
 
     Attributes:
         sim: This example's Simulation, which has been entered.
-        fault_kinds: The classes of fault to inject; by default, all but `Raise`. Set it on the
-            class.
+        fault_kinds: The classes of fault to inject; by default, those that `explore` tries. Set it
+            on the class.
         max_faults: The number of fired faults after which it injects no more. Set it on the class.
     """
 

@@ -51,7 +51,8 @@ class LocalWorld:
         self.wake(carrier)
 
     def wake(self, carrier: Carrier) -> None:
-        if not self.closed:
+        if not (self.closed or carrier.is_due):
+            carrier.is_due = True
             self.scheduler.after(0, carrier.proc, self.carriers[carrier], self.choices.tie_break())
 
     def sleep(self, duration_ns: int, reason: object) -> None:
@@ -74,7 +75,18 @@ class LocalWorld:
             self.on_close.append(state.drop_overlays)
         return state.overlay(kind)
 
+    def release(self, carrier: Carrier, interruption: BaseException | None) -> None:
+        """Lets a held carrier go on. With an interruption, its wait ends now and raises that."""
+        carrier.is_held, carrier.interruption = False, interruption or carrier.interruption
+        if carrier.was_due or (interruption is not None and not carrier.is_due):
+            carrier.was_due = False
+            self.wake(carrier)
+
     def resume(self, carrier: Carrier) -> None:
+        carrier.is_due = False
+        if carrier.is_held:
+            carrier.was_due = True
+            return
         _process_state.activate(carrier.proc.state)
         carrier.resume()
         if carrier.finished:

@@ -9,6 +9,7 @@ from monarch.faults import calls
 from monarch.runtime import ids
 from monarch.runtime.errors import Cause
 from monarch.runtime.observe import BATCH_EVENTS, Record, Trace
+from monarch.runtime.proc import context
 from monarch.runtime.roster import ProcRoster
 from monarch.runtime.seam import Observer
 from monarch.sim._carriers import here
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 CallTime = float | Mapping[str, float]
 DEFAULT_CALL_TIME_S: Final = 1e-4
+_OURS: Final = "monarch."  # the endpoints of our own actors may change, so no plan names one
 
 
 @dataclasses.dataclass
@@ -91,14 +93,16 @@ class SimObserver(Observer, Stays):
             proc.sleep(cost_s, "its call_time to pass")
         if self.is_counting or (verdict and verdict.traps):
             self._sets_traps = True
-            calls.Traps(verdict.traps if verdict else [], self._spring)
+            calls.Traps(verdict.traps if verdict else [], self._spring, proc.open_traps)
         if verdict and verdict.raises:
             raise calls.injected_error(verdict.raises.error)
 
     def call_finished(self, actor: str, endpoint: str, tag: int, raised: bool) -> None:
         if self._sets_traps and (traps := calls.finish()):
             assert here.proc is not None
-            self.count_call(here.proc.id, endpoint, traps.pauses)
+            instance = context.instance_var.get()
+            if not (instance and instance.class_name.startswith(_OURS)):
+                self.count_call(here.proc.id, endpoint, traps.pauses)
         kind = "raise" if raised else "return"
         self._add((self._scheduler.now_ns, kind, actor, endpoint, tag))
 

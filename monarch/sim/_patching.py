@@ -1,14 +1,14 @@
 """Puts the stand-ins in place while any simulation is open, and the originals back after."""
 
 import contextlib
-import ctypes
-import gc
 import sys
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Final
 
-from monarch.runtime.util import Author, author_of
+from monarch.faults import writers
+from monarch.faults.imports import ImportWatcher
+from monarch.runtime.util import Author, author_of, set_attribute
 from monarch.sim import _generators, _process_state, _torch
 from monarch.sim._stand_ins import disk, training
 from monarch.sim._stand_ins.registry import METHODS, STAND_INS, StandIn, open_worlds
@@ -30,24 +30,35 @@ def _on_new_library(name: str) -> None:
             _install()
 
 
-_finders: list[Any] = [_generators.ImportWatcher(_on_new_library)]
+def _on_new_writer(module: Any) -> None:
+    disk.register_writer(module)
+    if _in_place:
+        _install()
+
+
+_WATCHERS: Final = (
+    _generators.watcher(_on_new_library),
+    ImportWatcher(writers.STAND_INS.keys() - {"torch"}, _on_new_writer),
+)
+_finders: list[Any] = list(_WATCHERS)
 
 
 def _register_torch() -> None:
     from monarch.sim._torch.stand_ins import PlainImports
 
-    disk.register_torch(sys.modules["torch"])
+    disk.register_writer(sys.modules["torch"])
     _finders.append(PlainImports(partial(_without_stand_ins, len(STAND_INS))))
-    training.register_torch(sys.modules["torch"])
     try:
         _torch.register_stand_ins()
     except RuntimeError as error:
         _unsupported_torch.append(str(error))
         raise
+    training.register_torch(sys.modules["torch"])
 
 
 def open_world(world: "World") -> None:
-    _generators.notice_libraries(_on_new_library)
+    for watcher in _WATCHERS:
+        watcher.catch_up()
     if _unsupported_torch:
         raise RuntimeError(*_unsupported_torch)
     open_worlds.append(world)
@@ -73,7 +84,7 @@ def _install() -> None:
     sys.meta_path[:0] = [finder for finder in _finders if finder not in sys.meta_path]
     for stand_in in STAND_INS[len(_in_place) :]:
         _in_place.append((stand_in, vars(stand_in.owner).get(stand_in.name, _INHERITED)))
-        setattr(stand_in.owner, stand_in.name, stand_in.replacement)
+        set_attribute(stand_in.owner, stand_in.name, stand_in.replacement)
 
 
 def _uninstall(kept: int) -> None:
@@ -82,7 +93,7 @@ def _uninstall(kept: int) -> None:
         if displaced is _INHERITED:
             delattr(stand_in.owner, stand_in.name)
         else:
-            setattr(stand_in.owner, stand_in.name, displaced)
+            set_attribute(stand_in.owner, stand_in.name, displaced)
 
 
 @contextlib.contextmanager
@@ -97,19 +108,18 @@ def _without_stand_ins(kept: int) -> Iterator[None]:
 
 def _set_methods(cls: type, methods: dict[str, Any]) -> None:
     # The class is changed in place, so that `from datetime import datetime` sees it too.
-    (namespace,) = gc.get_referents(cls.__dict__)
-    namespace.update(methods)
-    ctypes.pythonapi.PyType_Modified(ctypes.py_object(cls))
+    for name, method in methods.items():
+        set_attribute(cls, name, method)
 
 
 def _rebind_in_user_modules(replacements: dict[int, Any]) -> None:
     """For `from time import sleep`."""
-    for namespace in _user_namespaces():
+    for namespace in user_namespaces():
         if not replacements.keys().isdisjoint(map(id, list(namespace.values()))):
             namespace.update({k: replacements.get(id(v), v) for k, v in list(namespace.items())})
 
 
-def _user_namespaces() -> Iterator[dict[str, Any]]:
+def user_namespaces() -> Iterator[dict[str, Any]]:
     for name in sys.modules.keys() - _library_modules:
         namespace = getattr(sys.modules.get(name), "__dict__", None)
         path = namespace.get("__file__") if isinstance(namespace, dict) else None

@@ -16,7 +16,7 @@ from typing import Any, Literal, Self, TypeVar, overload
 
 from monarch._public import public
 from monarch.faults.injector import Fired
-from monarch.faults.kinds import AnyFault
+from monarch.faults.kinds import AnyFault, Fault
 from monarch.faults.plan import FaultPlan
 from monarch.runtime.errors import STOPPED, Cause, headline
 from monarch.runtime.nodes import Controller, start_controller
@@ -66,6 +66,8 @@ class Simulation(ByHand):
             of over 256 procs.
         isolation: With "none", all procs share this process, and so the globals of imported
             modules. With "process", each has a real process of its own, which is slower.
+        durability: What makes a write outlast a `HostLoss`: leaving Python's buffer ("flush"), or
+            an `os.fsync` ("fsync").
     """
 
     def __init__(
@@ -80,6 +82,7 @@ class Simulation(ByHand):
         max_time: float | None = None,
         carrier: Literal["auto", "thread", "greenlet"] = "auto",
         isolation: Literal["none", "process"] = "none",
+        durability: Literal["flush", "fsync"] = "flush",
     ) -> None:
         if not isinstance(seed, int):
             raise TypeError(f"seed must be an int, not {seed!r}")
@@ -91,6 +94,8 @@ class Simulation(ByHand):
             raise ValueError(f'carrier must be "auto", "thread" or "greenlet", not {carrier!r}')
         if isolation not in ("none", "process"):
             raise ValueError(f'isolation must be "none" or "process", not {isolation!r}')
+        if durability not in ("flush", "fsync"):
+            raise ValueError(f'durability must be "flush" or "fsync", not {durability!r}')
         for seconds in call_time.values() if isinstance(call_time, Mapping) else (call_time,):
             _require_seconds("call_time", seconds)
         limit_ns = None if max_time is None else nanoseconds(_require_seconds("max_time", max_time))
@@ -104,6 +109,7 @@ class Simulation(ByHand):
             carrier,
             tensors,
             isolation == "process",
+            durability == "fsync",
         )
         world.injector.step_time_s = _require_seconds("step_time", step_time)
         self._controller: Controller = start_controller(world.controller, world.controller.host.id)
@@ -114,6 +120,7 @@ class Simulation(ByHand):
         self._is_ambient = False
         self._failed_with: BaseException | None = None  # where `__exit__` is not told
         self._ended_ns: int | None = None
+        self._misses: list[tuple[Fault, str, bool]] = []
         self._undo = contextlib.ExitStack()
         for fault in plan:
             world.injector.add(fault)
@@ -260,7 +267,7 @@ class Simulation(ByHand):
             text = re.sub(r"0x[0-9a-f]{6,}", "0x...", world.folder.conceal(headline(error)))
             world.observer.note("failure", "root", text)
         self._ended_ns = world.scheduler.now_ns
-        misses = world.injector.misses()
+        misses = self._misses = world.injector.misses()
         world.wind_down()
         try:
             if error is None:

@@ -20,14 +20,17 @@ from monarch.sim._carriers import (
 )
 from monarch.sim._channel import Stays
 from monarch.sim._choices import Choices
+from monarch.sim._durability import Unsynced
 from monarch.sim._effects import SimEffects
 from monarch.sim._errors import Abandoned, Deadlock
 from monarch.sim._folder import Folder
 from monarch.sim._foreign_loops import ForeignLoops
+from monarch.sim._lines import Lines
 from monarch.sim._local_world import LocalWorld
 from monarch.sim._network import Fabric, Network
 from monarch.sim._observer import CallTime, SimObserver
 from monarch.sim._scheduler import NS_PER_S, Scheduler
+from monarch.sim._shared_globals import SharedGlobals, first_change
 
 if TYPE_CHECKING:
     from monarch.sim._torch.meeting import Meeting
@@ -62,9 +65,11 @@ class World(LocalWorld, Stays):
         carrier: str,
         tensors: str = "real",
         isolates: bool = False,
+        needs_fsync: bool = False,
     ) -> None:
         super().__init__()
         self.isolates = isolates
+        self.shared_globals = None if isolates else SharedGlobals()
         self.job = f"simulation {next(_simulations_made)}"
         self.choices = choices
         self.scheduler = Scheduler()
@@ -73,9 +78,12 @@ class World(LocalWorld, Stays):
         # Seconds for a collective: so many bytes through each link, in so many steps.
         self.link_time: Callable[[float, int, bool], float] = self.fabric.link_time
         self.forming_groups: dict[str, Meeting] = {}
+        # For each collective that ranks called differently: whether it still holds up a proc.
+        self.disputes: list[Callable[[SimProc], bool]] = []
         self.stores: Servers | None = None
         self._warnings: set[str] = set()
         self.folder = Folder()
+        self.unsynced = Unsynced(self.folder, choices.stream("disks")) if needs_fsync else None
         self.effects = SimEffects(self)
         self.serials = itertools.count()
         self.injector = Injector(
@@ -83,6 +91,8 @@ class World(LocalWorld, Stays):
         )
         self.observer = SimObserver(self, call_time)
         self.foreign_loops = ForeignLoops(self)
+        self.marks: dict[str, bool] = {}  # whether each `sometimes` has been reached
+        self.lines: Lines | None = None  # in a search
         self.names = itertools.count(1)
         self.hosts: dict[str, SimHost] = {}
         self.procs: list[SimProc] = []
@@ -96,6 +106,7 @@ class World(LocalWorld, Stays):
         self._carrier = carrier
         self._horizon_ns: float = math.inf  # when the controller's own wait runs out
         self._awaited: SimDoorbell | None = None
+        self.awaited_reason: object = None
         self._driving = OwnLock()
         self.controller = SimProc(SimHost(self), "", "the controller")
         self.controller.is_controller = True
@@ -148,11 +159,22 @@ class World(LocalWorld, Stays):
         """The controller's wait: runs the world until `bell` rings or the time is up."""
         if self.closed:
             raise RuntimeError(f"cannot wait for {reason}: its simulation has ended")
-        if aside := _torch_state_aside():
-            with aside:
+        before = self.shared_globals and self.shared_globals.snapshot(self.scheduler.events_run)
+        try:
+            if aside := _torch_state_aside():
+                with aside:
+                    self._drive(bell, timeout_ns, reason)
+            else:
                 self._drive(bell, timeout_ns, reason)
-        else:
-            self._drive(bell, timeout_ns, reason)
+        finally:
+            if before and self.injector.meshes and (name := first_change(before)):
+                self.shared_globals = None
+                self.warn(
+                    f"a proc assigned to {name}. Simulated procs share that global and it outlives"
+                    " their crashes, unlike real ones. Give each a process with"
+                    ' Simulation(isolation="process"), or --isolation process',
+                    *_waits.users_line(),
+                )
 
     def _drive(self, bell: SimDoorbell, timeout_ns: int | None, reason: object) -> None:
         scheduler = self.scheduler
@@ -162,7 +184,7 @@ class World(LocalWorld, Stays):
                 deadline_ns = scheduler.now_ns + timeout_ns
                 horizon_ns = min(deadline_ns, horizon_ns)
             self._horizon_ns = horizon_ns
-            self._awaited = bell
+            self._awaited, self.awaited_reason = bell, reason
             state = _process_state.active()
             try:
                 while not bell.rung and not self.interrupts:
@@ -184,7 +206,7 @@ class World(LocalWorld, Stays):
                         self._run_out(scheduler.next_time_ns(), deadline_ns, reason)
                         break
             finally:
-                self._awaited = None
+                self._awaited = self.awaited_reason = None
                 _process_state.activate(state)
             if self.interrupts:
                 raise self.interrupts.pop(0)
@@ -209,6 +231,13 @@ class World(LocalWorld, Stays):
                 _process_state.activate(state)
             raise self.interrupts.pop(0)
 
+    def mark(self, name: str, is_reached: bool) -> None:
+        self.marks[name] = is_reached or self.marks.get(name, False)
+
+    @property
+    def watches_lines(self) -> bool:
+        return self.lines is not None
+
     def warn(self, text: str, path: str, line: int) -> None:
         """Once in a run, and in the controller's process, where a test can catch it."""
         if text not in self._warnings:
@@ -219,10 +248,10 @@ class World(LocalWorld, Stays):
         """Whether the controller's last resort, before a wait fails, set something going."""
         return bool((ask := self.controller.last_resort) and ask())
 
-    def deadlock(self, reason: object) -> Deadlock:
+    def deadlock(self, reason: object, why: str = "nothing can ever happen again") -> Deadlock:
         now_s = self.scheduler.now_ns / NS_PER_S
         waits = _waits.describe(self, reason)
-        return Deadlock(f"at {now_s:.6f} s, nothing can ever happen again:\n{waits}")
+        return Deadlock(f"at {now_s:.6f} s, {why}:\n{waits}")
 
     def wind_down(self) -> None:
         """What follows is no part of the run: no faults, no limits and no trace."""

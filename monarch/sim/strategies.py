@@ -1,14 +1,26 @@
 """Hypothesis strategies that draw fault plans. They need the `test` extra."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from hypothesis import strategies as st
 
-from monarch.faults.kinds import AtMessage, Crash, Fault, InCall, Trigger, checked_kinds, make_fault
+from monarch.faults.kinds import (
+    WHOLE_HOST,
+    AtMessage,
+    Crash,
+    Fault,
+    InCall,
+    Trigger,
+    checked_kinds,
+    make_fault,
+)
 from monarch.faults.plan import FaultPlan
 from monarch.shape import Shape
-from monarch.sim._search.space import DEFAULT_KINDS, DELAYS_S, DURATIONS_S, FACTORS, WHOLE_HOST
+from monarch.sim._search.learned import learned_plans
+from monarch.sim._search.space import DEFAULT_KINDS, DELAYS_S, DURATIONS_S, FACTORS
+from monarch.sim._search.trial import Trials
 
 __all__ = ["fault_plans"]
 
@@ -44,6 +56,7 @@ def _targets(
 
 
 def fault_plans(
+    program: Callable[[], object] | None = None,
     *,
     hosts: int = 1,
     gpus: int = 1,
@@ -52,24 +65,30 @@ def fault_plans(
     max_faults: int = 5,
     endpoints: Sequence[str] = (),
     meshes: Mapping[str | int, Mapping[str, int]] | None = None,
+    **options: Any,
 ) -> st.SearchStrategy[FaultPlan]:
     """Returns a Hypothesis strategy of `FaultPlan`s, which shrink to the fewest and mildest faults.
 
-    Faults strike at set times, as calls are delivered, and inside calls of `endpoints`. Hangs,
-    partitions and slowdowns always end. Unlike `explore`, it knows only what it is told here.
+    Given a `program`, it learns where to aim from one run with no faults, as `explore` does.
+    Otherwise it knows only what it is told here. Faults strike at set times, as calls are
+    delivered, and inside calls. Hangs, partitions and slowdowns always end.
 
     Args:
+        program: A function of no arguments, sync or async, in place of `hosts`, `gpus`, `within`,
+            `endpoints` and `meshes`. It is simulated when the first plan is needed.
         hosts: The size of the "hosts" dimension of the newest proc mesh, which is the target.
         gpus: The size of its "gpus" dimension.
         within: The latest time at which a timed fault strikes, in virtual seconds.
-        kinds: The classes of fault to draw; by default, all but `Raise`.
+        kinds: The classes of fault to draw; by default, those that `explore` tries.
         max_faults: The most faults in one plan.
         endpoints: The names of the endpoints inside whose calls faults may strike.
         meshes: For several proc meshes or other dimensions, in place of `hosts` and `gpus`: the
             sizes of each, by its name or creation index, such as `{"workers": {"replicas": 4}}`.
+        **options: Arguments for the `Simulation` in which `program` is learned.
 
     Raises:
-        ValueError: An argument is malformed, or `meshes` is given with `hosts` or `gpus`.
+        ValueError: An argument is malformed, `meshes` is given with `hosts` or `gpus`, or no fault
+            of those kinds can strike the program.
     """
     targets = _targets(hosts, gpus, meshes)
     if not isinstance(within, int | float) or not 0 < within < math.inf:
@@ -80,6 +99,15 @@ def fault_plans(
         raise ValueError(f"endpoints must be a sequence of names, such as [{endpoints!r}]")
     chosen = DEFAULT_KINDS if kinds is None else checked_kinds(kinds)
     mildest_first = sorted(chosen, key=(*DEFAULT_KINDS, *chosen).index)
+    if program is not None:
+        if not callable(program):
+            raise ValueError(f"program must be a function of no arguments, not {program!r}")
+        if (hosts, gpus, within, tuple(endpoints), meshes) != (1, 1, 60.0, (), None):
+            raise ValueError("give a program, or describe its meshes and endpoints, but not both")
+        trials = Trials(program, options)
+        return st.deferred(lambda: learned_plans(trials, mildest_first, max_faults))
+    if options:
+        raise TypeError(f"fault_plans takes {', '.join(options)} only together with a program")
 
     # Programs are of any length, so each scale is as likely as the next.
     counts = st.sampled_from((4, 16, 64, 512)).flatmap(lambda most: st.integers(1, most))

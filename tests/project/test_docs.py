@@ -18,7 +18,13 @@ ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
 DOCS = ROOT / "docs"
 SIMULATOR = DOCS / "simulation.md"
-UNSCRIPTED = {"simulation", "tutorial", "fault-plans", "estimates"}  # these make their own runs
+UNSCRIPTED = {
+    "simulation",
+    "search",
+    "tutorial",
+    "fault-plans",
+    "estimates",
+}  # these make their own runs
 MANUAL = [README, *sorted(DOCS.glob("*.md"))]
 SCRIPTED = [page for page in MANUAL[1:] if page.stem not in UNSCRIPTED]
 
@@ -67,7 +73,7 @@ def test_an_estimate_runs(script):
     runpy.run_path(script, run_name="__main__")
 
 
-@pytest.mark.parametrize("code", examples(SIMULATOR))
+@pytest.mark.parametrize("code", examples(SIMULATOR, DOCS / "search.md"))
 def test_the_example_tests_pass(script):
     """They make their own simulations, which do not nest."""
     tests = [test for name, test in runpy.run_path(script).items() if name.startswith("test_")]

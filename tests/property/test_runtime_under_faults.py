@@ -7,7 +7,6 @@ import traffic
 import trees
 from hypothesis import Phase, given, settings
 
-from monarch.faults.kinds import KINDS
 from monarch.runtime.nodes import agent
 from monarch.runtime.proc.future import resolved
 from monarch.runtime.proc.owning import owned_actors
@@ -33,7 +32,7 @@ def test_promises_hold(suite, remembered, monkeypatch):
         fired.update(type(fault) for _, fault in suite.check(scenario).fired)
 
     run()
-    assert fired.keys() == set(KINDS)
+    assert fired.keys() == set(traffic.KINDS)
 
 
 def ignore(*_):

@@ -18,7 +18,8 @@ from monarch.actor import (
     local_host_mesh,
     proc_mesh,
 )
-from monarch.faults.kinds import KINDS
+from monarch.faults import kinds
+from monarch.faults.injector import WAIT_FOR
 from monarch.sim import (
     AtMessage,
     Crash,
@@ -26,12 +27,15 @@ from monarch.sim import (
     FaultPlan,
     HostLoss,
     Partition,
+    Preempt,
     Raise,
     Simulation,
 )
 from monarch.sim.strategies import fault_plans
 
+KINDS = [kind for kind in kinds.KINDS if kind not in WAIT_FOR]  # nothing here writes or trains
 HOSTS, GPUS = 2, 5  # more than a direct cast reaches, so both routes are in use
+SPARES = 6
 LARGE = bytes(300_000)
 SENT = defaultdict(list)  # by sender, rank and generation
 HANDLED = defaultdict(list)  # by sender, rank and the actor's own incarnation
@@ -123,7 +127,7 @@ class Recorder(Actor):
 
 
 async def drive(sim, steps):
-    spares = local_host_mesh(6)
+    spares = local_host_mesh(SPARES)
     mesh = proc_mesh(hosts=HOSTS, gpus=GPUS).spawn("recorder", Recorder)
     first = mesh, (generations := actor_ids(mesh))
     calls, forwards, errors = [], [], []
@@ -159,18 +163,20 @@ def actor_ids(mesh):
     return [f"{roster.address(rank)[1]}[{rank}]" for rank in range(HOSTS * GPUS)]
 
 
-def check(scenario):
+def check(scenario, **options):
     steps, plan = scenario
     for ledger in (SENT, HANDLED, STARTS):
         ledger.clear()
-    with Simulation(faults=plan, max_time=5000) as sim:
+    with Simulation(faults=plan, max_time=5000, **options) as sim:
         sim._world.events_max = 200_000
         errors = sim.run(drive, sim, steps)  # so every Future resolved
         sim.sleep(700)
     fired = [fault for _, fault in sim.fired]
     raised = any(isinstance(fault, Raise) for fault in fired)
     cut_off_s = sum(fault.duration for fault in fired if isinstance(fault, Partition))
-    lethal = raised or cut_off_s >= 30 or any(isinstance(f, Crash | HostLoss) for f in fired)
+    lethal = (
+        raised or cut_off_s >= 30 or any(isinstance(f, Crash | HostLoss | Preempt) for f in fired)
+    )
 
     for incarnations in STARTS.values():
         assert len(set(incarnations)) == len(incarnations), "two incarnations share an id"

@@ -6,6 +6,7 @@ from collections import Counter
 from unittest import mock
 
 from hypothesis import strategies as st
+from traffic import KINDS
 
 from monarch.actor import (
     Actor,
@@ -19,7 +20,6 @@ from monarch.actor import (
     this_host,
     this_proc,
 )
-from monarch.faults.kinds import KINDS
 from monarch.sim import Simulation
 from monarch.sim.strategies import fault_plans
 

@@ -92,7 +92,7 @@ def monarch(tmp_path):
         (Partition(TARGET, SECOND_STEP, duration=0.6), [1, 2, 3, 1], 0.5),
         (Partition(TARGET, SECOND_STEP, duration=0.6, one_way=True), [1, 2, 3, 1], 0.5),
         (Disconnect(TARGET, SECOND_STEP), [1, 2, 3, 1], 0),
-        (Slow(TARGET, SECOND_STEP, factor=30, duration=0.3), [1, 2, 3, 1], 0.5),
+        (Slow(TARGET, SECOND_STEP, factor=100, duration=0.6), [1, 2, 3, 1], 0.5),
         (Raise(TARGET, SECOND_STEP, error=KeyError("lost")), [1, "KeyError", 2, 1], 0),
     ],
     ids=[

@@ -11,6 +11,7 @@ import threading
 import time
 
 import pytest
+import sim_support
 from click.testing import CliRunner
 from lifecycle.actors import Worker
 from lifecycle.support import kill, lost, running, values
@@ -324,3 +325,24 @@ def test_all_that_depends_on_an_unfit_library_is_found_in_one_pass(tmp_path, mon
     env = {"PYTHONPATH": os.pathsep.join(sys.path)}
     done = python(write(tmp_path / "pass.py", source), cwd=tmp_path, env=env)
     assert done.stdout == "a b c\n", done.stderr
+
+
+RANK_SEEN = None
+
+
+def remember_rank():
+    global RANK_SEEN
+    RANK_SEEN = os.getpid()
+
+
+def test_a_proc_that_assigns_to_a_shared_global_is_warned_of_once(recwarn):
+    with Simulation():
+        remember_rank()
+        mesh = proc_mesh(gpus=2).spawn("workers", sim_support.Worker)
+        mesh.bump.call().get()
+        assert not recwarn  # that was the controller
+        for _ in range(2):
+            mesh.run.call(remember_rank).get()
+    [warning] = recwarn
+    assert "test_isolation.RANK_SEEN" in str(warning.message)
+    assert 'isolation="process"' in str(warning.message)

@@ -22,6 +22,7 @@ from monarch.faults.kinds import (
     Slow,
 )
 from monarch.faults.plan import FaultPlan
+from monarch.sim import BadGradient, DiskError, Preempt
 
 # Users have stored files like this one. Never edit it: a new version gets a new fixture.
 V1_FILE = Path(__file__).parents[1] / "fixtures" / "fault_plan_v1.json"
@@ -77,6 +78,9 @@ faults = st.one_of(
     st.builds(Disconnect, **common),
     st.builds(Slow, **lasting, factor=counts | st.floats(1, 1e6)),
     st.builds(Raise, **common, error=st.none() | errors),
+    st.builds(Preempt, **common, grace=seconds),
+    st.builds(DiskError, **common, error=st.none() | errors),
+    st.builds(BadGradient, **common),
     st.builds(RandomFailures, st.floats(1e-6, 1e9), st.lists(st.sampled_from(KINDS), min_size=1)),
 )
 plans = st.builds(
@@ -96,8 +100,9 @@ def test_version_1_still_opens():
     assert FaultPlan.load(V1_FILE) == V1_PLAN
 
 
-def test_the_fixture_has_every_kind():
-    assert {type(fault) for fault in V1_PLAN} == {*KINDS, RandomFailures}
+def test_the_fixtures_have_every_kind():
+    later = FaultPlan.load(V1_FILE.with_name("fault_plan_v2_kinds.json"))
+    assert {type(fault) for fault in (*V1_PLAN, *later)} == {*KINDS, RandomFailures}
 
 
 @given(plans)

@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch
 from sim_support import in_actor
 
 from monarch.actor import ActorError, SupervisionError
-from monarch.sim import Crash, InCall, Simulation
+from monarch.sim import AtWrite, Crash, InCall, Simulation
 
 OLD, NEW = b"old", b"new" * 100_000
 
@@ -38,6 +39,17 @@ def with_copy(path):
     shutil.copyfile(path.with_suffix(".tmp"), path)
 
 
+def with_descriptor(path):
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    os.write(descriptor, NEW)
+    os.close(descriptor)
+
+
+def on_a_thread(path):
+    with ThreadPoolExecutor() as pool:
+        pool.submit(with_open, path).result()
+
+
 def atomically(path):
     with tempfile.NamedTemporaryFile(delete=False) as file:
         file.write(NEW)
@@ -52,6 +64,9 @@ WRITERS = {
     "torch.save to a file": with_torch_file,
     "numpy.save": lambda path: np.save(path, np.ones(10_000)),
     "copyfile": with_copy,
+    "tofile": lambda path: np.ones(10_000).tofile(path),
+    "os.write": with_descriptor,
+    "a thread": on_a_thread,
 }
 
 
@@ -71,6 +86,17 @@ def test_a_crash_can_tear_a_write(save):
     left = {left_by_a_crash(save, after) for after in range(6)} - {OLD, whole}
     assert left
     assert all(whole.startswith(part) for part in left)
+
+
+@pytest.mark.parametrize("save", WRITERS.values(), ids=WRITERS)
+def test_a_crash_can_strike_in_the_middle_of_the_data(save):
+    whole = left_by_a_crash(save, after=100)
+    last_change = 3 if save is WRITERS["numpy.save"] else 2  # its header comes first
+    with Simulation(faults=[Crash({}, AtWrite("state.npy", last_change))]) as sim:
+        path = sim.tmp_path / "state.npy"
+        with pytest.raises(SupervisionError):
+            in_actor(save, path)
+    assert 0.4 < len(left := path.read_bytes()) / len(whole) < 0.6 and whole.startswith(left)
 
 
 def test_a_write_and_rename_is_never_torn():

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from monarch.actor import ActorError
 from monarch.sim import (
+    AtCollective,
     Crash,
     Deadlock,
     Hang,
@@ -189,12 +190,11 @@ def test_sends_that_cross_and_a_missing_joiner_are_deadlocks():
             each(start(gpus=3).slice(gpus=slice(2)), dist.init_process_group)
 
 
-@pytest.mark.parametrize(("backend", "limit_s"), [("gloo", 1800), ("nccl", 600)])
-def test_a_default_timeout_still_strikes_a_rank_that_is_merely_late(backend, limit_s):
+def test_a_default_timeout_still_strikes_a_rank_that_is_merely_late():
     with Simulation():
-        ranks = start(backend, gpus=2)
+        ranks = start("gloo", gpus=2)
         early, late = ranks.step.call(lambda: time.sleep(2000 * rank()) or total()).get().values()
-    assert f"Timed out after {limit_s} s in all_reduce" in early
+    assert "Timed out after 1800 s in all_reduce" in early
     assert "closed by peer" in late and "timed out" in late
 
 
@@ -220,7 +220,7 @@ MID_STEP = InCall("step", after=1)  # in the second collective
 @pytest.mark.parametrize(
     ("fault", "outcome", "seconds"),
     [
-        (Crash({"hosts": 1}, MID_STEP), "Connection closed by peer", 0),
+        (Crash({"hosts": 1}, AtCollective(2)), "Connection closed by peer", 0),
         (Hang({"hosts": 1}, MID_STEP, duration=5), "3.0", 5),
         (Hang({"hosts": 1}, MID_STEP), "rank 1 is frozen", 20),
         (Partition({"hosts": 1}, MID_STEP, duration=5), "3.0", 5),

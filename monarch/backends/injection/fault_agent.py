@@ -1,15 +1,16 @@
 """A real node's part in `monarch run --faults`: it reports to the director, and obeys it."""
 
 import functools
-import importlib.util
 import itertools
 import json
 import os
 import pickle
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from queue import SimpleQueue
 from typing import Any, Final
@@ -17,19 +18,21 @@ from typing import Any, Final
 from monarch.backends.net import Network, SocketConnection
 from monarch.backends.node import RealBackend
 from monarch.backends.trust import handshake
-from monarch.faults import calls, files, moments
-from monarch.faults.kinds import AtWrite
+from monarch.faults import calls, files, gradients, moments, writers
+from monarch.faults.imports import ImportWatcher
+from monarch.faults.kinds import AtWrite, BadGradient, DiskError, Fault
+from monarch.faults.slowdowns import stretch
 from monarch.runtime.proc import context
 from monarch.runtime.roster import ProcRoster
 from monarch.runtime.seam import Doorbell, Observer
-from monarch.runtime.util import Buffer, new_packer, new_unpacker
+from monarch.runtime.util import Buffer, new_packer, new_unpacker, set_attribute
 
-# To the director. The last three are requests, whose first field is a number for the ANSWER.
-HELLO, MESH, OBEYED, CALL, SPRING, MOMENT = range(6)
+# To the director. The last four are requests, whose first field is a number for the ANSWER.
+HELLO, MESH, OBEYED, CALL, SPRING, MOMENT, TAKE = range(7)
 # From it.
 ANSWER, HOLD, RESET = range(3)
 
-_stretch_var: ContextVar[tuple[float, float]] = ContextVar("monarch_stretch", default=(0.0, 1.0))
+_stretch_var: ContextVar[tuple[float, Any]] = ContextVar("monarch_stretch", default=(0.0, ()))
 _real_sleep: Final = time.sleep
 
 
@@ -39,6 +42,7 @@ class FaultAgent(Observer):
     def __init__(self, backend: RealBackend, id: str, director: str) -> None:
         address, token, scratch = director.split(" ", 2)
         self.scratch: list[str] = json.loads(scratch)
+        self.open_traps: list[calls.Traps] = []
         self._backend = backend
         self._id = id
         self._pid = os.getpid()
@@ -87,26 +91,39 @@ class FaultAgent(Observer):
     def call_started(self, actor: str, endpoint: str, tag: int) -> None:
         _watch(self, self._backend)
         if answer := self._ask(CALL, self._id, endpoint):
-            raises, traps, slowdown = answer
-            _stretch_var.set((time.monotonic(), slowdown))
+            raises, traps, slowdowns = answer
+            _stretch_var.set((time.monotonic(), slowdowns))
             if traps:
-                calls.Traps([*map(tuple, traps)], functools.partial(self._ask, SPRING))
+                calls.Traps(
+                    [*map(tuple, traps)], functools.partial(self._ask, SPRING), self.open_traps
+                )
             if raises:
                 raise calls.injected_error(pickle.loads(raises))
 
     def call_finished(self, actor: str, endpoint: str, tag: int, raised: bool) -> None:
-        started_s, slowdown = _stretch_var.get()
-        if slowdown > 1:
-            _real_sleep((time.monotonic() - started_s) * (slowdown - 1))
+        started_s, slowdowns = _stretch_var.get()
+        if slowdowns:
+            taken_s = time.monotonic() - started_s
+            _real_sleep(max(0.0, stretch(taken_s, slowdowns) - taken_s))
         calls.finish()
 
     def op_started(self, name: str) -> None:
         self._meet(self._ask(CALL, self._id, name))
 
+    def can_ask(self) -> bool:
+        """Neither the I/O thread, a fork, nor a main thread that is exiting would be answered."""
+        if os.getpid() != self._pid or self._backend.io.is_current():
+            return False
+        is_main = threading.current_thread() is threading.main_thread()
+        return context.call_var.get() is not None or not is_main
+
     def reached(self, moment: str, path: str = "") -> None:
-        # Neither the I/O thread nor a fork could hear the answer.
-        if context.call_var.get() is not None and os.getpid() == self._pid:
+        if self.can_ask():
             self._meet(self._ask(MOMENT, self._id, moment, os.fsencode(path)))
+
+    def take(self, kind: type[Fault]) -> Fault | None:
+        answer = self.can_ask() and self._ask(TAKE, self._id, kind.__name__)
+        return kind({}, **pickle.loads(answer)) if answer else None
 
     def _meet(self, answer: Any) -> None:
         if answer:
@@ -142,60 +159,37 @@ class _Disk:
         return in_scratch or path.startswith(tempfile.tempdir or "\0")
 
     def before(self, size: int, path: str) -> None:
-        calls.pause()
+        calls.pause_for_disk(self._agent.open_traps)
         self._agent.reached(AtWrite.__name__, path)
+        if size:
+            files.fail_if_struck(self._agent.take(DiskError))
+
+    def making(self, change: str, path: str, source: str = "") -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def writing(self, descriptor: int, size: int, offset: int | None) -> None:
+        """A real disk needs no record of what has been synced."""
 
 
-def _find_disk(agent: FaultAgent) -> _Disk | None:
-    return None if context.call_var.get() is None else _Disk(agent)
+def _watch_library(agent: FaultAgent, find_disk: files.FindDisk, module: Any) -> None:
+    stand_ins = [writers.STAND_INS[module.__name__](module, find_disk)]
+    if module.__name__ == "torch":
+        stand_ins += moments.torch_stand_ins(module, agent.reached)
+        stand_ins.append(gradients.torch_stand_in(module, lambda: bool(agent.take(BadGradient))))
+    for owner, name, _, stand_in in stand_ins:
+        set_attribute(owner, name, stand_in)
 
 
-class _TorchWatcher:
-    """A script imports torch inside the one call that runs it."""
-
-    def __init__(self, agent: FaultAgent) -> None:
-        self._agent = agent
-        self._is_finding = False
-
-    def find_spec(self, name: str, *_: object) -> Any:
-        if name != "torch" or self._is_finding:
-            return None
-        self._is_finding = True
-        try:
-            spec: Any = importlib.util.find_spec(name)
-        finally:
-            self._is_finding = False
-        if spec is not None:
-            execute = spec.loader.exec_module
-
-            def exec_module(module: Any) -> None:
-                execute(module)
-                _watch_torch(self._agent, module)
-
-            spec.loader.exec_module = exec_module
-        return spec
-
-
+@functools.cache
 def _watch(agent: FaultAgent, backend: RealBackend) -> None:
     """So that a trigger means the same moment here as in the simulator."""
-    _watch_builtins(agent, backend)
-    if hasattr(torch := sys.modules.get("torch"), "compiler"):
-        _watch_torch(agent, torch)
-
-
-@functools.cache
-def _watch_torch(agent: FaultAgent, torch: Any) -> None:
-    save = files.torch_stand_in(torch, functools.partial(_find_disk, agent))
-    for owner, name, _, stand_in in (save, *moments.torch_stand_ins(torch, agent.reached)):
-        setattr(owner, name, stand_in)
-
-
-@functools.cache
-def _watch_builtins(agent: FaultAgent, backend: RealBackend) -> None:
     tempfile.gettempdir()
-    sys.meta_path.insert(0, _TorchWatcher(agent))
-    for owner, name, _, stand_in in files.stand_ins(functools.partial(_find_disk, agent)):
+    find_disk = writers.except_aside(lambda: _Disk(agent) if agent.can_ask() else None)
+    for owner, name, _, stand_in in files.stand_ins(find_disk):
         setattr(owner, name, staticmethod(stand_in))
+    watcher = ImportWatcher(writers.STAND_INS, functools.partial(_watch_library, agent, find_disk))
+    sys.meta_path.insert(0, watcher)
+    watcher.catch_up()
     time.sleep = staticmethod(_pausing_first(_real_sleep))
     new_doorbell = backend.doorbell
 

@@ -26,7 +26,7 @@ from monarch.backends.node import FAULT_DIRECTOR_VARIABLE
 from monarch.backends.system import IoLoop, Timer
 from monarch.backends.trust import handshake
 from monarch.faults.injector import Injector, Undo
-from monarch.faults.kinds import Fault
+from monarch.faults.kinds import Fault, FaultWithError
 from monarch.faults.plan import FaultPlan
 from monarch.runtime import ids
 from monarch.runtime.seam import Connection
@@ -97,6 +97,7 @@ class FaultDirector:
             fault_agent.CALL: self._on_call,
             fault_agent.SPRING: self._on_spring,
             fault_agent.MOMENT: self._on_moment,
+            fault_agent.TAKE: self._on_take,
         }
         token = secrets.token_bytes(32)
         listener, address = addresses.bind(addresses.LOOPBACK)
@@ -135,6 +136,12 @@ class FaultDirector:
     def crash(self, proc: str) -> None:
         self._ended.add(proc)
         self._on_node(proc, lambda node: node.signal(signal.SIGKILL))
+
+    def terminate(self, proc: str) -> None:
+        self._on_node(proc, lambda node: node.signal(signal.SIGTERM))
+
+    def end_grace(self, proc: str) -> None:
+        self.crash(proc)
 
     def freeze(self, proc: str) -> Undo:
         def count(change: int, node: _Node) -> None:
@@ -210,7 +217,7 @@ class FaultDirector:
             self._injector.spring(fault)
         raises, traps = self._injector.call_started(proc, endpoint)
         error = raises and cloudpickle.dumps(raises.error)
-        answer = (fault_agent.ANSWER, number, (error, traps, self._injector.slowdown(proc)))
+        answer = (fault_agent.ANSWER, number, (error, traps, self._injector.slowdowns(proc)))
         if due:
             self._when_settled(lambda: node.tell(*answer))
         else:
@@ -219,7 +226,12 @@ class FaultDirector:
     def _on_moment(self, node: _Node, number: int, proc: str, moment: str, path: bytes) -> None:
         raises, traps = self._injector.reached(proc, moment, os.fsdecode(bytes(path)))
         error = raises and cloudpickle.dumps(raises.error)
-        node.tell(fault_agent.ANSWER, number, (error, traps, 1.0))
+        node.tell(fault_agent.ANSWER, number, (error, traps, ()))
+
+    def _on_take(self, node: _Node, number: int, proc: str, kind: str) -> None:
+        fault = self._injector.take(proc, kind)
+        fields = {"error": fault.error} if isinstance(fault, FaultWithError) else {}
+        node.tell(fault_agent.ANSWER, number, fault and cloudpickle.dumps(fields))
 
     def _on_spring(self, node: _Node, number: int, fault: int) -> None:
         self._injector.spring(fault)

@@ -26,7 +26,7 @@ from monarch.runtime.util.critical import (
 from monarch.runtime.util.forks import end_fork
 from monarch.runtime.util.frames import MONARCH_FOLDER, PYTHON_FOLDER, Author, author_of
 from monarch.runtime.util.gpu import chosen_gpu, use_gpu
-from monarch.runtime.util.interpreter import python_command
+from monarch.runtime.util.interpreter import python_command, set_attribute
 from monarch.runtime.util.proc_bind import parse_list
 from monarch.runtime.util.recent import Recent
 from monarch.runtime.util.reporting import report, warn
@@ -63,6 +63,7 @@ __all__ = [
     "report",
     "run_held_back",
     "script",
+    "set_attribute",
     "size_of",
     "standard_streams",
     "switch_loop",

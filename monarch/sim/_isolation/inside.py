@@ -21,6 +21,7 @@ from monarch.sim._carriers import here
 from monarch.sim._channel import Channel, Far, Lent
 from monarch.sim._inspection import SimInspector
 from monarch.sim._isolation import preloading, process
+from monarch.sim._lines import Lines
 from monarch.sim._local_world import LocalWorld
 from monarch.sim._observer import SimObserver
 from monarch.sim._stand_ins.registry import open_worlds
@@ -40,6 +41,9 @@ class _ToController(Channel):
             os._exit(1)  # the controller has gone
         return result
 
+    def news(self) -> object:
+        return _lines.take_news()
+
     def hear(self, news: Any) -> None:
         self.last_news = news
         if (proc := self.proc) is not None:
@@ -48,6 +52,8 @@ class _ToController(Channel):
 
 _channel: _ToController
 _imports = preloading.Imports()
+_lines = Lines()
+_until_the_end = contextlib.ExitStack()
 _first_variables: dict[str, str] = {}
 
 
@@ -72,7 +78,7 @@ class WorldView(LocalWorld):
             self.rung_from_outside.popleft().ring()
 
 
-_CONSTANT: Final = ("job", "choices", "fabric", "folder", "tensors", "link_time")
+_CONSTANT: Final = ("job", "choices", "fabric", "folder", "unsynced", "tensors", "link_time")
 
 
 class _ObserverView(SimObserver):
@@ -205,6 +211,8 @@ def boot(
     extra = options.get("env", {}).get("PYTHONPATH", "").split(os.pathsep)
     sys.path[:] = [*filter(None, extra), *spec["path"]]
     _process_state.activate(_process_state.REAL)  # so that the proc's script is swapped in next
+    if far.watches_lines:
+        _until_the_end.enter_context(_lines.watching())
     proc.boot(spec, bootstrap)
     _process_state.activate(proc.state)
     assert proc.runtime is not None

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from monarch.faults.kinds import Raise
+from monarch.faults.kinds import FaultWithError
 from monarch.runtime.nodes import launched
 from monarch.runtime.observe import write_to_pipe
 from monarch.runtime.seam import LaunchSpec, ProcOptions
@@ -66,8 +66,14 @@ class ProcProcess(Channel):
         node = self._node
         return node.world.scheduler.now_ns, node.dead, node.freezes
 
+    def hear(self, news: Any) -> None:
+        if (lines := self._node.world.lines) is not None:
+            for line, is_import in news:
+                lines.add(line, is_import)
+
     def reduce(self, obj: object) -> Any:
-        if isinstance(obj, Raise) and obj.error is not None:  # which may be of the script's class
+        if isinstance(obj, FaultWithError) and obj.error is not None:
+            # It may be of the script's class.
             controller = self._node.world.controller.runtime
             assert controller is not None
             payload = controller.serializer.dumps_error(obj.error)
@@ -101,6 +107,6 @@ def _end(has_exited: bool) -> object:
     return inside.end(has_exited)
 
 
-def _with_error(fault: Raise, payload: Payload) -> Raise:
+def _with_error(fault: FaultWithError, payload: Payload) -> FaultWithError:
     error = the_proc().runtime.serializer.loads_error(payload).exception
     return dataclasses.replace(fault, error=error)

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -34,10 +33,11 @@ def check_determinism(program: Program, seed: int = 0, **options: Any) -> None:
     """
     _simulation.require_outside()
     other_hash_seed = "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"
-    work = partial(_there, program, seed, options)
+    work = partial(_there, program, options)
     with contextlib.closing(FreshInterpreter(work, {"PYTHONHASHSEED": other_hash_seed})) as other:
+        other.send(seed)
         our_events, our_result, error = _run(program, seed, options)
-        their_events, their_result = next(other)
+        their_events, their_result = other.receive()
     for index, (ours, theirs) in enumerate(itertools.zip_longest(our_events, their_events)):
         if ours != theirs:
             before = "".join(f"\n  before: {event}" for event in our_events[:index][-3:])
@@ -73,6 +73,6 @@ def _run(
     return sim.trace.events, plain, error
 
 
-def _there(program: Program, seed: int, options: dict[str, Any]) -> Iterator[Any]:
+def _there(program: Program, options: dict[str, Any], seed: int) -> tuple[list[Event], bytes]:
     with open(os.devnull, "w") as quiet, contextlib.redirect_stdout(quiet):
-        yield _run(program, seed, options)[:2]
+        return _run(program, seed, options)[:2]

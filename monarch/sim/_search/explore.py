@@ -2,10 +2,11 @@
 
 A search has three stages. The first run has no faults, and yields a profile of the program's
 meshes, calls and length (`trial`). Each later run follows a plan that is drawn from that profile
-(`space`). The first plan that fails is then made as simple as it can be (`shrink`).
+(`space`), or from an earlier run that did something new (`guide`). The first plan that fails is
+then made as simple as it can be (`shrink`). If none does, `report` says what was covered.
 
-A plan depends only on the profile, the search's arguments and the run's number, and outcomes are
-read in order of number. So a search finds the same plan whatever the number of `jobs`.
+A plan is chosen a fixed number of runs ahead of the outcomes, which are read in order. So a search
+finds the same plan whatever the number of `jobs`.
 
 A drawn plan that fails is run again in this process before it is shrunk. If it does not fail in the
 same way, the search raises `Nondeterminism`, and does not report a plan that will not replay.
@@ -14,9 +15,10 @@ same way, the search raises `Nondeterminism`, and does not report a plan that wi
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Generator, Iterable
 from functools import partial
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 from monarch._public import public
 from monarch.faults.kinds import Fault, checked_kinds
@@ -25,37 +27,16 @@ from monarch.runtime.errors import safe_str
 from monarch.runtime.util import printable
 from monarch.sim import _simulation
 from monarch.sim._errors import Nondeterminism
+from monarch.sim._lines import Lines
 from monarch.sim._search.fresh import FreshInterpreter
+from monarch.sim._search.guide import Guide
+from monarch.sim._search.report import Inconclusive, Report, Tally
 from monarch.sim._search.shrink import shrink
 from monarch.sim._search.space import DEFAULT_KINDS, Space
 from monarch.sim._search.trial import Outcome, Program, Trials
 
 _OUTPUT_LINES_MAX: Final = 20
-
-
-class Report(NamedTuple):
-    """A summary of a search, as `explore` returns it. If few faults fired, it showed little.
-
-    Attributes:
-        runs: The number of runs, including the first, which has no faults.
-        faults_planned: The number of faults in all their plans.
-        faults_fired: The number that struck. A fault misses if its moment never comes.
-    """
-
-    runs: int
-    faults_planned: int
-    faults_fired: int
-
-    @property
-    def fired_share(self) -> float:
-        """The fraction of the planned faults that struck, or 0 if none were planned."""
-        return self.faults_fired / self.faults_planned if self.faults_planned else 0.0
-
-    def __str__(self) -> str:
-        fired = (
-            f"{self.faults_fired} of {self.faults_planned} faults fired ({self.fired_share:.0%})"
-        )
-        return f"{self.runs} run{'s' * (self.runs != 1)}; {fired}"
+_AHEAD_MIN: Final = 8  # so this many jobs are always busy
 
 
 @public("monarch.sim")
@@ -85,7 +66,7 @@ class Counterexample(AssertionError):
         how = "under this plan" if self.plan.faults else "with no fault at all"
         text = (
             f"the program fails {how}:\n  {self.plan}\n{error}\n"
-            f"The search took {self.report}.\nReplay it with:\n  {self.command}"
+            f"The search took {self.report._headline()}.\nReplay it with:\n  {self.command}"
         )
         if lines := self.output.splitlines()[-_OUTPUT_LINES_MAX:]:
             text += "\nIts last output:\n" + "\n".join(f"  {line}" for line in lines)
@@ -108,6 +89,7 @@ def explore(
     kinds: Iterable[type[Fault]] | None = None,
     max_faults: int = 3,
     jobs: int = 1,
+    guided: bool = True,
     **options: Any,
 ) -> Report:
     """Simulates a program many times under different faults, in search of a run that fails.
@@ -119,19 +101,24 @@ def explore(
         program: A function of no arguments, sync or async, that raises if something is wrong.
         runs: The most runs to try, including the first.
         seed: The seed of the search. Another seed tries other plans.
-        kinds: The classes of fault to inject; by default, all but `Raise`.
+        kinds: The classes of fault to inject; by default, all but `Raise`, `DiskError` and
+            `BadGradient`.
         max_faults: The most faults in one run.
         jobs: The number of processes that share the runs. Above 1, the program must be picklable.
+        guided: Whether later runs build on those that reached new lines or orders of events.
         **options: More arguments for `Simulation`, other than `faults`.
 
     Returns:
-        If every run passed, a report of `runs`, `faults_planned` and `faults_fired`.
+        If every run passed, a report of what they covered: the faults by kind and place, and your
+        recovery code that never ran. Print it.
 
     Raises:
         Counterexample: A run failed. It holds the plan, shrunk to the fewest and mildest faults.
+        Inconclusive: No fault struck, or no run reached a state that `sometimes` marks.
         Nondeterminism: A run failed, but not in the same way when its plan was repeated.
     """
-    return search(Trials(program, options), runs, seed, kinds, max_faults, jobs, Progress())
+    trials = Trials(program, options)
+    return search(trials, runs, seed, kinds, max_faults, jobs, Progress(), guided=guided)
 
 
 def search(
@@ -143,31 +130,35 @@ def search(
     jobs: int,
     progress: Progress,
     replay: Callable[[FaultPlan, dict[str, Any]], str] | None = None,
+    guided: bool = True,
 ) -> Report:
     """`replay` makes the command, from the plan and the options that it needs."""
     _check(trials, runs=(runs, 1), max_faults=(max_faults, 0), jobs=(jobs, 1))
     chosen = DEFAULT_KINDS if kinds is None else checked_kinds(kinds)
+    trials.lines = Lines()
     plan, outcome = FaultPlan(seed=seed), trials.learn(seed)
     assert trials.profile is not None
     space = Space(trials.profile, seed, chosen, max_faults)
-    report, elsewhere = Report(1, 0, 0), outcome.written_elsewhere
+    tally, guide = Tally(space), Guide(space, guided)
+    tally.add(plan, outcome)
     if outcome.signature is None:
+        guide.learn(plan, outcome)
         progress.ran()
-        with contextlib.closing(_outcomes(trials, space, runs, jobs)) as outcomes:  # type: ignore[type-var]
-            for run, outcome in enumerate(outcomes, 1):
-                plan, elsewhere = space.plan(run), elsewhere or outcome.written_elsewhere
-                planned, fired = report.faults_planned + len(plan), report.faults_fired
-                report = Report(run + 1, planned, fired + outcome.fired)
+        with contextlib.closing(_outcomes(trials, guide, runs, jobs)) as outcomes:
+            for plan, outcome in outcomes:
+                tally.add(plan, outcome)
                 if outcome.signature is not None:
                     break
                 progress.ran()
-    if elsewhere:
+    if elsewhere := tally.written_elsewhere:
         warnings.warn(
             f"a run wrote to {elsewhere}, which the next run would see. Keep a run's files under"
             " tempfile.gettempdir(), or monarch.sim.current().tmp_path.",
             stacklevel=3,
         )
+    report = tally.report()
     if outcome.signature is None:
+        _require_coverage(report, space, tally.last_miss)
         return report
     if report.runs > 1:
         plan, outcome = _smallest(trials, plan, outcome, space, progress)
@@ -190,23 +181,46 @@ def _check(trials: Trials, **counts: tuple[object, int]) -> None:
             raise ValueError(f"{name} must be a whole number from {least} up, not {count!r}")
 
 
-def _outcomes(trials: Trials, space: Space, runs: int, jobs: int) -> Iterator[Outcome]:
+def _require_coverage(report: Report, space: Space, last_miss: str | None) -> None:
+    if report.runs > 1 and space.max_faults and not report.faults_fired:
+        by_reason = defaultdict(list)
+        for kind in space.kinds:
+            by_reason[space.obstacle(kind) or last_miss or "too few runs"].append(kind.__name__)
+        reasons = "".join(f"\n  {', '.join(kinds)}: {why}" for why, kinds in by_reason.items())
+        hint = "To search only orders of events, allow no faults, with max_faults=0."
+        raise Inconclusive(f"no fault could be placed:{reasons}\n{hint}", report)
+    if unreached := [name for name, runs in report.sometimes.items() if not runs]:
+        marks = ", ".join(f"sometimes({name!r})" for name in unreached)
+        raise Inconclusive(f"no run reached {marks}. Try more runs, or other faults.", report)
+
+
+def _outcomes(
+    trials: Trials, guide: Guide, runs: int, jobs: int
+) -> Generator[tuple[FaultPlan, Outcome], None, None]:
     """Of runs 1 and up, in order."""
-    if jobs == 1:
-        yield from _share(trials, space, range(1, runs))
-        return
+    plans: deque[FaultPlan] = deque()  # from the run whose outcome is next
     with contextlib.ExitStack() as stack:
-        helpers = []
-        for job in range(min(jobs, runs - 1)):
-            work = partial(_share, trials, space, range(1 + job, runs, jobs))
-            helpers.append(stack.enter_context(contextlib.closing(FreshInterpreter(work, {}))))
-        for run in range(runs - 1):
-            yield next(helpers[run % jobs])
+        work = partial(_try, dataclasses.replace(trials, lines=Lines()))
+        helpers = [
+            stack.enter_context(contextlib.closing(FreshInterpreter(work, {})))
+            for _ in range(min(jobs, runs - 1) if jobs > 1 else 0)
+        ]
+        sent = 1
+        for run in range(1, runs):
+            while len(plans) < min(max(_AHEAD_MIN, run // _AHEAD_MIN), runs - run):
+                plans.append(guide.plan(run + len(plans)))
+            # Only a few at a time, or both pipes could fill.
+            while helpers and sent - run < min(len(plans), 2 * len(helpers)):
+                helpers[sent % len(helpers)].send(plans[sent - run])
+                sent += 1
+            plan = plans.popleft()
+            outcome = helpers[run % len(helpers)].receive() if helpers else _try(trials, plan)
+            guide.learn(plan, outcome)
+            yield plan, outcome
 
 
-def _share(trials: Trials, space: Space, runs: range) -> Iterator[Outcome]:
-    for run in runs:
-        yield dataclasses.replace(trials.run(space.plan(run)), error=None, output="")
+def _try(trials: Trials, plan: FaultPlan) -> Outcome:
+    return dataclasses.replace(trials.run(plan, studied=True), error=None, output="")
 
 
 def _smallest(

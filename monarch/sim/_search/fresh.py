@@ -1,10 +1,11 @@
-"""Runs a generator function in a new interpreter, and brings back what it yields."""
+"""Calls a function in a new interpreter, once for each value that it is sent, and in order."""
 
+import contextlib
 import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import IO, Any
 
 import cloudpickle
@@ -13,7 +14,7 @@ from monarch.runtime.util import python_command, standard_streams
 
 
 class FreshInterpreter:
-    def __init__(self, work: Callable[[], Iterator[Any]], env: Mapping[str, str]) -> None:
+    def __init__(self, work: Callable[[Any], Any], env: Mapping[str, str]) -> None:
         try:
             request = cloudpickle.dumps(work)
         except Exception as error:
@@ -22,19 +23,25 @@ class FreshInterpreter:
         standard_streams.plug()
         readable, writable = os.pipe()
         self._results: IO[bytes] = open(readable, "rb")  # noqa: SIM115
+        theirs, ours = os.pipe()
+        self._requests: IO[bytes] = open(ours, "wb")  # noqa: SIM115
         self._process = subprocess.Popen(
-            python_command(sys.executable, __name__, writable),
-            stdin=subprocess.PIPE,
-            pass_fds=[writable],
+            python_command(sys.executable, __name__, theirs, writable),
+            stdin=subprocess.DEVNULL,
+            pass_fds=[theirs, writable],
             env={**os.environ, **env},
             start_new_session=True,  # Ctrl-C is for us; we then close it
         )
         os.close(writable)
-        assert self._process.stdin is not None
-        with self._process.stdin:
-            self._process.stdin.write(request)
+        os.close(theirs)
+        self.send(request)
 
-    def __next__(self) -> Any:
+    def send(self, value: object) -> None:
+        with contextlib.suppress(BrokenPipeError):  # `receive` says what became of it
+            pickle.dump(value, self._requests)
+            self._requests.flush()
+
+    def receive(self) -> Any:
         try:
             return pickle.load(self._results)
         except EOFError:
@@ -45,13 +52,15 @@ class FreshInterpreter:
         self._process.kill()
         self._process.wait()
         self._results.close()
+        with contextlib.suppress(BrokenPipeError):
+            self._requests.close()
 
 
-def main(descriptor: int) -> None:
+def main(readable: int, writable: int) -> None:
     standard_streams.replace_missing()
     del sys.argv[1:]
-    work = pickle.loads(sys.stdin.buffer.read())
-    with open(descriptor, "wb") as results:
-        for result in work():
-            pickle.dump(result, results)
+    with open(readable, "rb") as requests, open(writable, "wb") as results:
+        work = pickle.loads(pickle.load(requests))
+        while requests.peek():
+            pickle.dump(work(pickle.load(requests)), results)
             results.flush()

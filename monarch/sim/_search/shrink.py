@@ -13,9 +13,18 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, Final
 
-from monarch.faults.kinds import AtMessage, AtWrite, Fault, InCall, Moment, make_fault
+from monarch.faults.kinds import (
+    WHOLE_HOST,
+    AtMessage,
+    AtWrite,
+    Fault,
+    InCall,
+    Moment,
+    Preempt,
+    make_fault,
+)
 from monarch.faults.plan import FaultPlan
-from monarch.sim._search.space import DEFAULT_KINDS, DURATIONS_S, FACTORS, WHOLE_HOST, Space
+from monarch.sim._search.space import DEFAULT_KINDS, DURATIONS_S, FACTORS, Space
 
 _ATTEMPTS_MAX: Final = 400
 _PLAIN_SEEDS: Final = 3
@@ -69,6 +78,8 @@ def _milder_faults(fault: Fault, space: Space) -> Iterator[Fault]:
         yield from (changed(on=on, at=write) for on, write in space.first_writes(fault))
     if fault.mesh is not None:
         yield changed(mesh=None)
+    if isinstance(fault, Preempt) and fault.grace != Preempt.grace:
+        yield changed(grace=Preempt.grace)
     if getattr(fault, "one_way", False):
         yield changed(one_way=False)
     yield from (changed(duration=s) for s in DURATIONS_S if s < (duration_s or 0))
@@ -79,7 +90,7 @@ def _milder_faults(fault: Fault, space: Space) -> Iterator[Fault]:
         for label in [label for label in space.dimensions(fault) if label not in fault.on]:
             yield changed(on={**fault.on, label: 0})
     trigger = fault.at
-    if not isinstance(trigger, InCall | Moment):
+    if not isinstance(trigger, InCall | Moment if space.profile.is_script else InCall):
         # Easier to read, and the same moment on real processes.
         yield from (changed(at=call) for call in space.first_calls(fault))
     if isinstance(trigger, InCall | AtMessage | Moment):

@@ -10,12 +10,13 @@ import signal
 import socket
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any
 
 from monarch.runtime.util import Author, author_of, script
 from monarch.sim import _process_state
 from monarch.sim._backend import FIRST_PID, SimHost, SimProc
 from monarch.sim._carriers import here
+from monarch.sim._signals import deliver
 from monarch.sim._stand_ins.registry import is_importing_library, open_worlds, register, virtualize
 
 if TYPE_CHECKING:
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 
 _real_lookup, _real_run_as_main = socket.gethostbyname, script.run_as_main
 _real_at_exit = atexit.register
-_HARMLESS_SIGNALS: Final = (0, signal.SIGCHLD, signal.SIGURG, signal.SIGWINCH)
 
 
 def host_named(world: "World", name: str) -> SimHost | None:
@@ -69,32 +69,20 @@ def _halt(proc: SimProc, returncode: int) -> None:
 
 
 def _get_handler(proc: SimProc, number: int) -> Any:
-    return proc.signal_handlers.get(number, signal.SIG_DFL)
+    return proc.signals.handlers.get(number, signal.SIG_DFL)
 
 
 def _set_handler(proc: SimProc, number: int, handler: Any) -> Any:
     if number in (signal.SIGKILL, signal.SIGSTOP):
         raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
     previous = _get_handler(proc, number)
-    proc.signal_handlers[number] = handler
+    proc.signals.handlers[number] = handler
     return previous
 
 
 def _raise_signal(proc: SimProc, number: int) -> None:
-    _handle(proc, number)
+    deliver(proc, number)
     proc.halt_if_dead()
-
-
-def _handle(proc: SimProc, number: int) -> None:
-    handler = _get_handler(proc, number)
-    if number == signal.SIGSTOP:
-        proc.pause()
-    elif number == signal.SIGCONT:
-        proc.resume()
-    elif callable(handler):
-        proc.run_signal_handler(lambda: handler(number, None))
-    elif handler != signal.SIG_IGN and number not in _HARMLESS_SIGNALS:
-        proc.die(-number)
 
 
 def _register_kill(name: str) -> None:
@@ -112,7 +100,7 @@ def _register_kill(name: str) -> None:
         target = worlds[-1].proc_with_pid(abs(pid)) if worlds else None
         if target is None or target.dead:
             raise ProcessLookupError(errno.ESRCH, os.strerror(errno.ESRCH))
-        target.in_its_process(_handle, operator.index(number))
+        target.in_its_process(deliver, operator.index(number))
         if sender is not None:
             sender.halt_if_dead()
 

@@ -40,6 +40,7 @@ class Part:
     root: int | None = None
     op: Op | None = None
     holder: Any = None  # has the data, if the tensors here only stand for another process's
+    backend: str = "gloo"  # or "nccl": whose ways it has
 
     @property
     def op_name(self) -> str | None:
@@ -92,6 +93,11 @@ def traffic(parts: Sequence[Part]) -> Traffic:
     if kind in ("broadcast", "reduce", "send"):
         return Traffic(size_bytes if n > 1 else 0, n - 1)
     return Traffic((n - 1) / n * size_bytes, n - 1)
+
+
+def share_bytes(part: Part) -> int:
+    """What passes between this rank and the root."""
+    return _bytes(part.outputs or part.inputs)
 
 
 def carry_out(parts: Sequence[Part]) -> None:

@@ -17,9 +17,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from monarch.sim._backend import SimProc
 from monarch.sim._carriers import here
 from monarch.sim._stand_ins.registry import register
-from monarch.sim._torch import cuda, fake, meeting
+from monarch.sim._torch import fake, meeting
 from monarch.sim._torch.collectives import Part
 from monarch.sim._torch.cuda import gpus_of
+from monarch.sim._torch.exchange import abridge
 from monarch.sim._torch.group_backends import GroupBackends
 from monarch.sim._torch.groups import SimGroup
 from monarch.sim._torch.stand_ins import note_missing, replace, replace_class
@@ -119,8 +120,7 @@ class _StockGroup(SimGroup):
 
     def _transfer(self, part: Part, peer: int | None, tag: int) -> SimWork:
         work = super()._transfer(part, peer, tag)
-        is_cuda = any(map(cuda.is_cuda, (*part.inputs, *part.outputs)))
-        if f"{'cuda' if is_cuda else 'cpu'}:gloo" in self.config:
+        if part.backend == "gloo":
             work.timeout = self.first_timeout  # gloo changes only that of its collectives
         return work
 
@@ -188,7 +188,7 @@ def _new_group(
     if ranks and dist.get_rank() not in ranks:
         return dist.GroupMember.NON_GROUP_MEMBER, None
     if ranks:
-        label = f"group {name} (global ranks {meeting.abridge(ranks)})"
+        label = f"group {name} (global ranks {abridge(ranks)})"
         member = meeting.join(proc, f"{own.job}/{name}/{ranks}", rank, size, label)
     else:
         # Any store can say who shares it, without a wait that would block the simulation.

@@ -4,6 +4,7 @@ The meeting gets only shapes. The data is fetched and the results are stored whe
 ends, as they are read and written in a single process.
 """
 
+import contextlib
 import ctypes
 import dataclasses
 from collections.abc import Sequence
@@ -32,16 +33,23 @@ class Outline:
                 [(tuple(it.shape), it.dtype, it.is_meta) for it in tensors]
                 for tensors in (part.inputs, part.outputs)
             ]
-        return _from_outline, (part.kind, *shapes, part.root, part.op_name, _Holder(part))
+        return _from_outline, (
+            part.kind,
+            *shapes,
+            part.root,
+            part.op_name,
+            _Holder(part),
+            part.backend,
+        )
 
 
-def _from_outline(kind: str, inputs: Any, outputs: Any, root: Any, op: Any, holder: Any) -> Part:
+def _from_outline(kind: str, inputs: Any, outputs: Any, root: Any, op: Any, *rest: Any) -> Part:
     def shaped(shape: tuple[int, ...], dtype: torch.dtype, is_meta: bool) -> Tensor:
         return torch.empty((), dtype=dtype, device="meta" if is_meta else "cpu").expand(shape)
 
     with known.unseen():
         inputs, outputs = ([shaped(*it) for it in each] for each in (inputs, outputs))
-    return Part(kind, inputs, outputs, root, op and Op(op, None), holder)
+    return Part(kind, inputs, outputs, root, op and Op(op, None), *rest)
 
 
 class _Holder(Stays):
@@ -74,6 +82,23 @@ def carry_out(parts: Sequence[Part]) -> None:
     for part in whole:
         if part.holder is not None and part.outputs:
             part.holder.store(list(map(_pack, part.outputs)))
+
+
+def hand_over(root: Part, part: Part, rank: int) -> None:
+    """Gives one rank its share of a broadcast or a scatter."""
+    inputs = root.inputs if root.holder is None else _fetched(root).inputs
+    share = inputs[rank : rank + 1] if root.kind == "scatter" else inputs
+    carry_out([Part("send", share), dataclasses.replace(part, kind="recv", root=None)])
+
+
+def copy_of_inputs(part: Part) -> Part | None:
+    """A part that gives what this one would now, and takes nothing. None if its process is gone."""
+    giver = dataclasses.replace(part, outputs=[])
+    if part.holder is None:
+        return dataclasses.replace(giver, inputs=[_unpack(_pack(it)) for it in part.inputs])
+    with contextlib.suppress(RuntimeError):
+        return dataclasses.replace(_fetched(giver), holder=None)
+    return None
 
 
 def _fetched(part: Part) -> Part:

@@ -59,6 +59,8 @@ class GroupBackends:
                 self._refuse_devices(part, index, indices)
             on_gpu = index is not None or "cpu" not in self._backends
             backend = self._backends.get("cuda" if on_gpu else "cpu")
+            if backend == "nccl" and (tensors or part.kind == "barrier"):
+                part.backend = "nccl"
             if backend == "nccl" and tensors:
                 self._check_nccl(
                     part, peer, tag, is_batched, gpus.current if has_objects else index

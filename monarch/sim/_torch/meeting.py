@@ -2,27 +2,24 @@
 
 A member's nth collective meets every other member's nth. It starts when all have called the same
 one, and ends a link time later, or as soon after as all are running and can reach each other.
-Only then is data read and written. A member that dies or leaves fails whatever needs it, but the
-news travels by the network, so one behind a partition is merely silent.
+Only then is data read and written. `exchange` has the ways in which it can end otherwise.
 """
 
 import itertools
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
-from functools import partial
-from typing import Final
+from functools import cached_property, partial
 
 import torch.distributed as dist
 
 from monarch.sim._backend import SimProc
 from monarch.sim._channel import Stays, in_controllers_process
 from monarch.sim._scheduler import nanoseconds
-from monarch.sim._torch import collectives, far_parts, thread_state
+from monarch.sim._torch import collectives, thread_state
 from monarch.sim._torch.collectives import Part
+from monarch.sim._torch.exchange import Exchange
 from monarch.sim._torch.work import SimWork, Waiters
 
-_RANKS_SHOWN_MAX: Final = 8
 _serials = itertools.count()
 
 
@@ -39,10 +36,18 @@ class Member(Stays):
         self._die = partial(self.leave, "died")
         proc.on_death[self._die] = None
 
+    @cached_property
+    def is_deaf(self) -> bool:
+        """Whether NCCL here never notices that a peer is lost, as over NVLink."""
+        return self.meeting.world.choices.collectives.random() < 0.5
+
     def leave(self, how: str, message: str | None = None) -> None:
         if self.gone is None:
             self.gone = how
             self.proc.on_death.pop(self._die, None)
+            for work in self.unfinished:
+                if work.exchange and self.meeting.all_reachable(work.exchange.works):
+                    work.exchange.keep(work)
             for work in list(self.unfinished):
                 work.end(dist.DistBackendError(message or self.refusal(work)))
             self.meeting.lose(self)
@@ -51,40 +56,13 @@ class Member(Stays):
         return f"cannot complete {work.part} on {self.meeting.label}: this rank {self.gone}"
 
 
-class Exchange(Stays):
-    """One collective, or one send with its recv."""
-
-    def __init__(self, meeting: "Meeting", ranks: Sequence[int], swimlane: object) -> None:
-        self.meeting = meeting
-        self.ranks = ranks  # whom it needs
-        self.swimlane = swimlane  # exchanges in one swimlane take turns
-        self.works: list[SimWork] = []
-        self.due = False
-
-    def obstacles(self, asker: SimWork) -> str:
-        members, by_state = self.meeting.members, defaultdict(list)
-        works = {work.member.rank: work for work in self.works}
-        for rank in self.ranks:
-            member, work = members.get(rank), works.get(rank)
-            if member is not None and not self.meeting.in_touch(member, asker.member):
-                by_state["cut off"].append(rank)
-            elif member is not None and member.proc.freezes:
-                by_state["frozen"].append(rank)
-            elif work is None:
-                by_state["not there"].append(rank)
-            elif self.swimlane is None and work.part.kind != asker.part.kind:
-                by_state[f"in {work.part} instead"].append(rank)
-        said = [f"{_list(ranks)} {state}" for state, ranks in by_state.items()]
-        return "; ".join(said) or ("it is under way" if len(works) > 1 else "nobody else is there")
-
-
 class Meeting(Stays):
     def __init__(self, proc: SimProc, label: str, size: int) -> None:
         self.label = label
         self.serial = str(next(_serials))
         self.size = size
         self.members: dict[int, Member] = {}
-        self._world = proc.world
+        self.world = proc.world
         self._open: dict[Exchange, None] = {}
         self._gathering: dict[int, Exchange] = {}  # by number
         self._unmatched: dict[tuple[str, int, int], list[Exchange]] = {}  # by kind, receiver, tag
@@ -97,10 +75,12 @@ class Meeting(Stays):
             self._gathering[number] = Exchange(self, range(self.size), None)
         exchange = self._gathering[number]
         work = self._enter(exchange, member, part)
+        if work.exchange is not None:
+            exchange.welcome(work)
         if len(exchange.works) == self.size:
             del self._gathering[number]
             exchange.works.sort(key=lambda work: work.member.rank)
-            if all(work.part.kind == part.kind for work in exchange.works):
+            if exchange.agrees:
                 self._start(exchange)
         return work
 
@@ -140,21 +120,41 @@ class Meeting(Stays):
         self._review_soon()
 
     def in_touch(self, one: Member, other: Member) -> bool:
-        passes, ours, theirs = self._world.fabric.passes, one.proc.host, other.proc.host
+        passes, ours, theirs = self.world.fabric.passes, one.proc.host, other.proc.host
         return passes(ours, theirs) and passes(theirs, ours)
+
+    def all_reachable(self, works: Iterable[SimWork]) -> bool:
+        by_host = {}
+        for work in works:
+            if work.member.proc.freezes:
+                return False
+            by_host[work.member.proc.host] = work.member
+        return not self.world.fabric.troubled or all(
+            self.in_touch(*pair) for pair in itertools.combinations(by_host.values(), 2)
+        )
+
+    def travel_time(self, works: Sequence[SimWork], size_bytes: float, hops: int) -> float:
+        procs = [work.member.proc for work in works]
+        seconds = self.world.link_time(size_bytes, hops, len({proc.host for proc in procs}) == 1)
+        return max(self.world.injector.stretch(proc.id, seconds) for proc in procs)
+
+    def forget(self, exchange: Exchange) -> None:
+        self._open.pop(exchange, None)
+        if not self._open:
+            self.world.fabric.watches.pop(self, None)
 
     def review(self) -> None:
         """The fabric calls this when a proc freezes or thaws, or a partition starts or ends."""
         self._review_soon()
 
     def _review_soon(self) -> None:
-        if self._open and not self._world.closed:
-            delay_s = self._world.link_time(0, 1, True)
-            self._world.scheduler.after(nanoseconds(delay_s), None, self._settle_all)
+        if self._open and not self.world.closed:
+            delay_s = self.world.link_time(0, 1, True)
+            self.world.scheduler.after(nanoseconds(delay_s), None, self._settle_all)
 
     def _settle_all(self) -> None:
         for exchange in list(self._open):
-            self._settle(exchange)
+            exchange.settle()
 
     def _enter(self, exchange: Exchange, member: Member, part: Part) -> SimWork:
         work = SimWork(member, part)
@@ -163,23 +163,21 @@ class Meeting(Stays):
             return work
         work.exchange = exchange
         exchange.works.append(work)
-        member.unfinished[work] = self._open[exchange] = self._world.fabric.watches[self] = None
+        member.unfinished[work] = self._open[exchange] = self.world.fabric.watches[self] = None
         if self.lost:
             self._review_soon()
         return work
 
     def _start(self, exchange: Exchange) -> None:
-        world, parts = self._world, [work.part for work in exchange.works]
+        world, parts = self.world, [work.part for work in exchange.works]
         try:
             with thread_state.bare():
                 collectives.check(parts)
                 size_bytes, hops = collectives.traffic(parts)
         except collectives.Mismatch as mismatch:
-            self._close(exchange, f"{parts[0].kind} on {self.label}: {mismatch}")
+            exchange.fail(mismatch)
             return
-        procs = [work.member.proc for work in exchange.works]
-        seconds = world.link_time(size_bytes, hops, len({proc.host for proc in procs}) == 1)
-        seconds *= max(world.injector.slowdown(proc.id) for proc in procs)
+        seconds = self.travel_time(exchange.works, size_bytes, hops)
         now_ns = world.scheduler.now_ns
         end_ns = max(now_ns, self._swimlane_free_ns.get(exchange.swimlane, 0)) + nanoseconds(
             seconds
@@ -191,56 +189,9 @@ class Meeting(Stays):
         exchange.due = True
         for earlier in itertools.takewhile(lambda e: e is not exchange, list(self._open)):
             if earlier.due:  # it was stalled, and may not be overtaken
-                self._settle(earlier)
+                earlier.settle()
         if exchange in self._open:
-            self._settle(exchange)
-
-    def _settle(self, exchange: Exchange) -> None:
-        from_anyone = len(exchange.ranks) == 1 < self.size
-        if lost := [m for m in self.lost if m.rank in exchange.ranks]:
-            self._fail(exchange, lost)
-        elif from_anyone and len(self.lost) == self.size - 1:
-            self._fail(exchange, self.lost)
-        elif exchange.due and self._all_reachable(work.member for work in exchange.works):
-            try:
-                with thread_state.bare():
-                    far_parts.carry_out([work.part for work in exchange.works])
-            except (RuntimeError, TypeError) as error:
-                self._close(exchange, f"{exchange.works[0].part.kind} on {self.label}: {error}")
-            else:
-                self._close(exchange)
-
-    def _fail(self, exchange: Exchange, lost: list[Member]) -> None:
-        passes = self._world.fabric.passes
-        for work in exchange.works:
-            peer = next((m for m in lost if passes(m.proc.host, work.member.proc.host)), None)
-            if work.exchange is not None and peer is not None:
-                work.end(
-                    dist.DistBackendError(
-                        f"Connection closed by peer in {work.part} on {self.label}:"
-                        f" rank {peer.rank} ({peer.proc.name}) {peer.gone}"
-                    )
-                )
-        if all(work.exchange is None for work in exchange.works):
-            self._close(exchange)
-
-    def _all_reachable(self, members: Iterable[Member]) -> bool:
-        by_host = {}
-        for member in members:
-            if member.proc.freezes:
-                return False
-            by_host[member.proc.host] = member
-        return not self._world.fabric.troubled or all(
-            self.in_touch(*pair) for pair in itertools.combinations(by_host.values(), 2)
-        )
-
-    def _close(self, exchange: Exchange, error: str | None = None) -> None:
-        for work in exchange.works:
-            if work.exchange is not None:
-                work.end(None if error is None else dist.DistBackendError(error))
-        self._open.pop(exchange, None)
-        if not self._open:
-            self._world.fabric.watches.pop(self, None)
+            exchange.settle()
 
 
 @in_controllers_process
@@ -263,12 +214,3 @@ def join(
     if len(meeting.members) == size:
         del forming[name]
     return member
-
-
-def abridge(ranks: Sequence[int]) -> str:
-    more = len(ranks) - _RANKS_SHOWN_MAX
-    return ", ".join(map(str, ranks[:_RANKS_SHOWN_MAX])) + (f" and {more} more" if more > 0 else "")
-
-
-def _list(ranks: list[int]) -> str:
-    return f"rank {ranks[0]} is" if len(ranks) == 1 else f"ranks {abridge(ranks)} are"

@@ -1,5 +1,8 @@
 """A member's handle on a collective, and the waits that simulated torch.distributed makes."""
 
+import os
+import signal
+import sys
 from collections.abc import Callable
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Final, NoReturn
@@ -10,12 +13,14 @@ from torch.distributed import constants
 
 from monarch.faults import calls
 from monarch.sim._backend import SimDoorbell, SimProc
+from monarch.sim._carriers import here
 from monarch.sim._channel import Stays, runs_at_caller
-from monarch.sim._scheduler import nanoseconds
+from monarch.sim._scheduler import Timer, nanoseconds
 from monarch.sim._torch.collectives import Part
 
 if TYPE_CHECKING:
-    from monarch.sim._torch.meeting import Exchange, Member
+    from monarch.sim._torch.exchange import Exchange
+    from monarch.sim._torch.meeting import Member
 
 NCCL_TIMEOUT: Final = timedelta(minutes=10)
 STORE_TIMEOUT: Final = timedelta(minutes=5)
@@ -62,14 +67,21 @@ class Waiters(Stays):
             if timeout in _DEFAULT_TIMEOUTS:
                 scheduler.set_backstop(timer, True)
         self.listen(bell, True)
+        carrier = here.carrier
+        if carrier is not None:
+            carrier.is_in_cpp = True
         try:
             while not until() and (timer is None or timer.action is not None):
                 bell.block(None, reason)
         finally:
+            if carrier is not None:
+                carrier.is_in_cpp = False
             self.listen(bell, False)
             if timer is not None:
                 timer.cancel()
                 scheduler.set_backstop(timer, False)
+        if carrier is not None and carrier is self._proc.main_carrier:
+            self._proc.halt_if_dead()
         return until()
 
 
@@ -99,10 +111,24 @@ class SimWork(_Work, Stays):
         self.exchange: Exchange | None = None  # until it ends
         self.source = -1
         self.timeout = member.timeout  # a later change of the group's does not reach it
+        self.is_watched = part.backend == "nccl" and self.timeout is not None  # by the watchdog
         self._error: Exception | None = None
+        self._silence: Timer | None = None
+
+    def fall_silent(self) -> None:
+        """It will never end. That is no `Deadlock`, since the watchdog has yet to come."""
+        if self._silence is None and self.timeout is not None:
+            proc, timeout_ns = self.member.proc, nanoseconds(self.timeout.total_seconds())
+            self._silence = proc.world.scheduler.timer(timeout_ns, proc, self._alert_watchdog)
+
+    def _alert_watchdog(self) -> None:
+        """For a work that nobody is waiting for, or not for so long."""
+        self.member.proc.in_its_process(_time_out_on_a_thread, self)
 
     def end(self, error: Exception | None = None) -> None:
         self.exchange, self._error = None, error
+        if self._silence is not None:
+            self._silence.cancel()
         self.member.unfinished.pop(self, None)
         self.member.waiters.wake()
 
@@ -112,10 +138,8 @@ class SimWork(_Work, Stays):
         member.proc.unwaited.discard(self)
         if timeout == _NO_TIMEOUT and member.proc.on_greenlets:  # which is how C++ calls this
             refuse_to_wait_under_cpp(self)
-        timeout = timeout or self.timeout
-        if not member.waiters.wait(lambda: self.exchange is None, timeout, self):
-            assert timeout is not None
-            member.leave("timed out", f"Timed out after {timeout.total_seconds():g} s in {self}")
+        if not member.waiters.wait(lambda: self.exchange is None, timeout or self.timeout, self):
+            _time_out(self, timeout)
         if self.on_seen is not None:
             self.on_seen(False)
         if self._error is not None:
@@ -153,6 +177,32 @@ class SimWork(_Work, Stays):
         with torch._C.DisableTorchFunction():
             place = f"{self.part} as rank {self.member.rank} of {self.member.meeting.label}"
             return place if self.exchange is None else f"{place}: {self.exchange.obstacles(self)}"
+
+
+def _time_out_on_a_thread(proc: SimProc, work: SimWork) -> None:
+    proc.start_thread("NCCL's watchdog", lambda: _time_out(work, None))
+
+
+def _time_out(work: SimWork, own_timeout: timedelta | None) -> None:
+    """A wait with a timeout of its own raises. Otherwise NCCL's watchdog gets there first."""
+    timeout, proc = own_timeout or work.timeout, work.member.proc
+    assert timeout is not None
+    if work.exchange is None:
+        return
+    message = f"Timed out after {timeout.total_seconds():g} s in {work}"
+    if work.is_watched and not own_timeout and not proc.is_controller and _watchdog_kills():
+        print(f"NCCL's watchdog ends {proc.name}. {message}", file=sys.stderr)
+        proc.die(-signal.SIGABRT)
+        proc.halt_if_dead()
+    work.member.leave("timed out", message)
+
+
+def _watchdog_kills() -> bool:
+    def setting(name: str, default: str) -> str:
+        return os.environ.get(f"TORCH_NCCL_{name}", os.environ.get(f"NCCL_{name}", default))
+
+    is_blocking = setting("BLOCKING_WAIT", "0").lower() not in ("0", "false", "no", "f", "n")
+    return not is_blocking and setting("ASYNC_ERROR_HANDLING", "3") in ("1", "3")
 
 
 class FarWork(SimWork):

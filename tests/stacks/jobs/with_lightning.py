@@ -9,7 +9,7 @@ import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_only
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 
 class Regression(lightning.LightningModule):
@@ -47,7 +47,12 @@ def report():
 out, device = Path(sys.argv[1]), sys.argv[2]
 lightning.seed_everything(0)
 inputs = torch.randn(16, 4)
-loader = DataLoader(TensorDataset(inputs, inputs.sum(1, keepdim=True)), batch_size=4, num_workers=1)
+data = TensorDataset(inputs, inputs.sum(1, keepdim=True))
+# Unshuffled, since a resumed Lightning starts the workers before it tells the sampler the epoch.
+sampler = DistributedSampler(
+    data, int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"]), shuffle=False
+)
+loader = DataLoader(data, batch_size=4, sampler=sampler, num_workers=1)
 model = Regression()
 trainer = lightning.Trainer(
     accelerator=device,
