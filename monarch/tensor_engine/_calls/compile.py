@@ -66,7 +66,8 @@ class _Replayable(Recording):
             misuse.check(name, results, None, differentiable=False)
             if any(it.generation or it.storage.dropped is not None for it in formals):
                 raise RuntimeError(
-                    f"{name} drops an argument or reshapes it in place: compile cannot"
+                    f"{name} drops an argument or reshapes it in place: compile cannot."
+                    " Do that outside, or to a clone."
                 )
         outputs = [result._handle for result in results]
         self.capture(outputs)

@@ -76,7 +76,7 @@ class _Reader:
         if tensor._handle.layout.numel == 1 and not mesh._engine.is_mock:
             # Only the answers need agree: bool() is the same of 1 and of 2.
             answers = [convert(it) for it in _ask(mesh, _element, tensor)]
-            _require_same(what, mesh, [repr(it) for it in answers])
+            _require_same(what, mesh, [*map(_in_full, answers)])
             return answers[0]
         first = fetch_shard(tensor)
         _require_same(what, mesh, _ask(mesh, _digest, tensor), "different data")
@@ -103,6 +103,11 @@ class _Reader:
         _require_same(str(op), mesh, [repr(shapes or result) for result, shapes in forms])
         result, shapes = forms[0]
         return result, shapes
+
+
+def _in_full(answer: Any) -> str:
+    """Tensors and arrays print only a few digits."""
+    return repr(answer.tolist() if hasattr(answer, "tolist") else answer)
 
 
 def _mesh_of(what: str, tensors: Sequence[Any]) -> EngineMesh:

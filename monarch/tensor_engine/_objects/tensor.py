@@ -10,7 +10,7 @@ from monarch.tensor_engine._objects.communication import copy_to_mesh, reduce_on
 from monarch.tensor_engine._objects.mesh import DeviceMesh
 from monarch.tensor_engine._objects.placed import Placed
 from monarch.tensor_engine._objects.stream import Stream
-from monarch.tensor_engine._ops import dispatch, functions, reading, shortcuts
+from monarch.tensor_engine._ops import copying, dispatch, functions, reading, shortcuts
 from monarch.tensor_engine._values import misuse
 from monarch.tensor_engine._values.state import state
 from monarch.tensor_engine._values.wrapping import wrap_as
@@ -145,11 +145,7 @@ class Tensor(Placed, torch.Tensor):  # type: ignore[misc]
         return format(self.item(), spec) if is_number else repr(self)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Tensor":
-        if not self.is_leaf:
-            raise RuntimeError("only a Tensor that is a leaf of its graph can be deep-copied")
-        copy: Tensor = self.detach().clone().requires_grad_(self.requires_grad)
-        copy.__dict__ = self.__dict__ | {"_handle": copy._handle}
-        copy.grad = None if self.grad is None else self.grad.__deepcopy__(memo)
+        copy: Tensor = copying.deep_copy(self, memo)
         return copy
 
     def __copy__(self) -> "Tensor":

@@ -9,9 +9,18 @@ here counts.
 `attention` keeps that op whole, and `checkpoints` lets torch's accept cuda Tensors. `generators`
 and `settings` pass seeds and process-wide settings on to the ranks, by the wrappers of `hooks`.
 
+`corrections` mends the predictions of a few ops, `refusals` has what a Tensor cannot do, and
+`copying` makes deep copies.
+
 Threads: those of a user's code, including its backward passes. Torch's modes belong to a thread.
 
 Lock: none. All threads share the predictions, and a race only makes one twice.
 """
 
-from monarch.tensor_engine._ops import attention, checkpoints, reading, special_cases  # noqa: F401  (registers them)
+from monarch.tensor_engine._ops import (  # noqa: F401  (registers them)
+    attention,
+    checkpoints,
+    reading,
+    refusals,
+    special_cases,
+)

@@ -24,7 +24,8 @@ def remember(handle: Handle, local: Any) -> None:
 
 def fold(
     kernel: Kernel, scalars: Sequence[Any], inputs: Sequence[Handle], outputs: Sequence[Handle]
-) -> None:
+) -> bool:
+    """Runs the op here too, if its inputs are known. Returns whether it did."""
     results = None
     if all(map(is_known, inputs)):
         try:
@@ -33,11 +34,10 @@ def fold(
         except Exception:
             pass  # the ranks will raise it too
     if results is None:
-        for index in kernel.mutated:
-            inputs[index].storage.constant = False
-        return
+        return False
     for handle, position in zip(outputs, kernel.positions or (0,), strict=False):
         handle.value, handle.storage.constant = results[position], True
+    return True
 
 
 def value_of(what: object, tensor: RemoteValue) -> Any:

@@ -31,6 +31,12 @@ _PREDICTIONS_MAX: Final = 16384
 _PLAIN: Final = frozenset({int, bool, str, type(None), torch.dtype, torch.device, torch.layout})
 _DETACH: Final = aten.detach.default
 _FROM_DATA: Final = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
+# A tensor that is known to be zero has no memory, so it could be neither written nor fetched.
+_IN_PLACE_OF: Final = {aten._efficientzerotensor.default: aten.zeros.default}
+# These come whole in inference mode, and without data nobody could tell whether they copy.
+_MOVES: Final = (aten.to.device, aten.to.dtype_layout, aten.to.other, aten.type_as.default)
+# Inside `torch.compile`, its tracer. An older torch cannot say.
+compiler: Final = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: None)
 _in_inference_mode = torch.is_inference_mode_enabled
 _default_dtype = torch.get_default_dtype
 
@@ -45,11 +51,26 @@ class DispatchMode(TorchDispatchMode):  # type: ignore[misc]
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first op would import the compiler
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """`torch.compile` asks this before it traces a function."""
+        refuse_torch_compile()
+        return False
+
     def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         return dispatch(op, args, kwargs or {})
 
 
 MODE: Final = DispatchMode()
+
+
+def refuse_torch_compile() -> None:
+    """It would trace the engine itself, and could stop half way through an op."""
+    if not torch._dynamo.config.disable:
+        raise NotImplementedError(
+            "torch.compile cannot trace Tensors on a mesh. Use monarch.compile to replay their ops"
+            " without Python, or call torch.compile in a function given to monarch.remote."
+        )
 
 
 def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -83,6 +104,9 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     prediction = _predictions.get(tuple(key))
     if prediction is None:
         misuse.check(op, tensors, site)
+        if op in _MOVES:
+            with torch._C.DisableTorchFunction(), torch.no_grad():
+                return op.decompose(*args, **kwargs)
         if torch.Tag.data_dependent_output in op.tags and (
             state.reader is None or all(constants.is_known(it._handle) for it in tensors)
         ):
@@ -166,7 +190,7 @@ def _predict(
     if len(_predictions) >= _PREDICTIONS_MAX:
         _predictions.clear()
     with locally():
-        prediction = OpPrediction(op, *templates, tensors, scalars)
+        prediction = OpPrediction(_IN_PLACE_OF.get(op, op), *templates, tensors, scalars)
     if not prediction.depends_on_data:
         _predictions[key] = prediction
     return prediction
@@ -201,18 +225,37 @@ def _issue(
     if prediction.is_query:
         return prediction.result
     for index, now in prediction.reshaped:
-        inputs[index] = _reshape(tensors[index], now, inputs)
+        change = _make_room if prediction.has_out else _reshape
+        inputs[index] = change(tensors[index], now, inputs)
         refs[index] = inputs[index].ref
     outputs = make_handles(site, kernel.outputs, inputs)
     mutated = [inputs[index] for index in kernel.mutated]
-    if prediction.foldable:
-        constants.fold(kernel, scalars, inputs, outputs)
-    else:
+    is_folded = prediction.foldable and constants.fold(kernel, scalars, inputs, outputs)
+    if prediction.uncounted:
+        torch._C._increment_version([*map(tensors.__getitem__, prediction.uncounted)])
+    elif prediction.reports_status:
+        *results, status = outputs or mutated
+        status.storage.vouches_for = results
+    elif prediction.checks_status:
+        mutated = [*inputs[0].storage.vouches_for]
+    if not is_folded:
         for handle in mutated:
             handle.storage.constant = False
     seq, made = next(site.engine.numbers), [handle.ref for handle in outputs]
     send(site, seq, (seq, refs, made, kernel, scalars), inputs, outputs, mutated)
     return prediction.fill(tensors, [*map(wrap, outputs)])
+
+
+def _make_room(out: Any, now: Predicted, inputs: Sequence[Handle]) -> Handle:
+    """Left to resize `out` itself, a kernel might choose other strides than predicted."""
+    layout = now.layout
+    assert layout is not None
+    if 0 in out._handle.layout.strides:
+        return _reshape(out, now, inputs)  # the kernel may refuse an expanded one
+    dispatch(aten.resize_.default, (out, [max(layout.span - out._handle.layout.offset, 0)]), {})
+    dispatch(aten.as_strided_.default, (out, layout.shape, layout.strides, layout.offset), {})
+    handle: Handle = out._handle
+    return handle
 
 
 def _reshape(tensor: Any, now: Predicted, inputs: Sequence[Handle]) -> Handle:

@@ -23,6 +23,8 @@ Handler = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 CUDA: Final = torch.device("cuda", 0)
 _C: Final = torch._C
 _FACTORIES: Final = _device._device_constructors() | {torch.randperm, torch.asarray}
+# For a subclass of tensor, torch's code for these leaves `out` unwritten or fails.
+_MISS_THEIR_OUT: Final = {torch.matmul, torch.linalg.matmul, torch.linalg.matrix_rank}
 _handlers: dict[Any, Handler] = {}
 
 
@@ -59,6 +61,8 @@ on_mesh_change.append(_set_modes)
 def intercept(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if handler := _handlers.get(function):
         return handler(function, args, kwargs)
+    if kwargs and kwargs.get("out") is not None and function in _MISS_THEIR_OUT:
+        return _copy_to_out(function, args, kwargs)
     if _C._is_any_autocast_enabled():
         with autocast.applied(function):
             return call(function, args, kwargs)
@@ -67,16 +71,18 @@ def intercept(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
 
 def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     first = args[0] if args and isinstance(args[0], RemoteValue) else first_remote(args, kwargs)
-    if kwargs.get("device") is not None or (first is None and function in _FACTORIES):
+    if (kwargs and kwargs.get("device") is not None) or (first is None and function in _FACTORIES):
         device = device_asked(kwargs)
         if first is None and device.type == "meta":
             with locally():
                 return function(*args, **kwargs)
         kwargs = {**kwargs, "device": in_cpp(device)}
+    pushed = state.mesh is None
+    if pushed and dispatch.compiler():
+        dispatch.refuse_torch_compile()
     outer, outer_stack = state.placing, state.stack
     state.placing = outer if first is None else first._handle.storage.site.mesh
     state.stack = _stacks.capture(3)
-    pushed = state.mesh is None
     if pushed:
         _C._push_on_torch_dispatch_stack(dispatch.MODE)
     try:
@@ -87,10 +93,31 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             # Torch is about to swallow it, and Python to say "unsupported operand".
             warnings.warn(str(error), stacklevel=4)
         raise
+    except RuntimeError as error:
+        if "its data is not allocated" in str(error):
+            raise NotImplementedError(
+                f"{getattr(function, '__name__', function)} reads a Tensor's memory, which is on"
+                " the workers. Call it in a function given to monarch.remote."
+            ) from error
+        raise
     finally:
         state.placing, state.stack = outer, outer_stack
         if pushed:
             _C._pop_torch_dispatch_stack(None)
+
+
+def _copy_to_out(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    options = dict(kwargs)
+    out = options.pop("out")
+    if first_remote(args, kwargs) is None or (
+        torch.is_grad_enabled() and any(getattr(it, "requires_grad", False) for it in (*args, out))
+    ):
+        return call(function, args, kwargs)  # which is torch's own error, if there is a gradient
+    with torch.autocast("cpu", enabled=False):  # it leaves calls with `out` alone
+        result = call(function, args, options)
+    if not torch.can_cast(result.dtype, out.dtype):
+        raise RuntimeError(f"result type {result.dtype} can't be cast to out's type {out.dtype}")
+    return out.resize_(result.shape).copy_(result)
 
 
 def first_remote(args: Sequence[Any], kwargs: dict[str, Any]) -> RemoteValue | None:

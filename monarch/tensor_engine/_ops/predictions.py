@@ -6,9 +6,17 @@ from typing import Any, Final, NamedTuple
 
 import torch
 
+from monarch.tensor_engine._ops import corrections
 from monarch.tensor_engine._values.state import state
 from monarch.tensor_engine._wire.kernel import Kernel, Slot, bind, flat_results
-from monarch.tensor_engine._wire.layout import CPU, CUDA_STAND_IN, Layout, Predicted, layout_of
+from monarch.tensor_engine._wire.layout import (
+    CPU,
+    CUDA_STAND_IN,
+    Layout,
+    Predicted,
+    layout_of,
+    not_dense,
+)
 
 aten: Final = torch.ops.aten
 
@@ -18,6 +26,13 @@ _NUMBERS: Final = FLOATS | {int}
 _ROOMY_ELEMENTS: Final = 1 << 48  # a view may reach past its input, within a larger storage
 _LOOSE_PREFIXES: Final = ("_foreach_", "_fused_", "fill", "uniform", "normal", "scalar_tensor")
 _MIX_DEVICES: Final = ("copy", "index", "_index_put", "_foreach_copy", "_ctc", "_pack_", "is_")
+_NOT_DENSE: Final = (
+    "to_sparse",
+    "_to_sparse",
+    "_nested_tensor_from",
+    "_nested_view",
+    "quantize_per",
+)
 _NEEDS_DATA: Final = object()
 _UNINITIALIZED: Final = ("empty", "new_empty", "resize")
 
@@ -60,7 +75,10 @@ class OpPrediction:
         """`args` and `kwargs` are templates, with a Slot for each Tensor and scalar."""
         inputs: list[Layout] = [tensor._handle.layout for tensor in tensors]
         name = op.overloadpacket.__name__
-        mutated = _mutated(op, args, kwargs)
+        if name.startswith(_NOT_DENSE):
+            raise not_dense()
+        given = _by_name(op, args, kwargs)
+        mutated = _mutated(op, given)
         if not name.startswith(_MIX_DEVICES):
             _check_devices(op, inputs, mutated)
         device = kwargs.get("device")
@@ -75,6 +93,8 @@ class OpPrediction:
             for index, shape in zip(mutated, shapes, strict=True):
                 stand_ins[index].resize_(shape)
             result = _map(form, partial(_stand_in_for, stand_ins))
+        elif correct := (corrections.ON_GPU if cuda else corrections.ON_CPU).get(op):
+            result = correct(bind(dict, (), given)(stand_ins, scalars, lambda: CPU), result)
 
         fresh: dict[int, int] = {}
 
@@ -112,8 +132,16 @@ class OpPrediction:
             for index in mutated
             if (now := predict(stand_ins[index])).layout is not inputs[index] or now.source != index
         ]
+        self.has_out = any(it.is_out for it in op._schema.arguments)
         # For the commonest kind of op: one result, and no writes.
         self.only_output = outputs[0] if is_plain and not mutated else None
+        # Autograd counts the writes to a tensor, but leaves those in a list to the op's kernel.
+        listed = [value for value in given.values() if isinstance(value, list)]
+        is_whole = op.overloadpacket is aten.instance_norm  # as it is in inference mode
+        self.uncounted = mutated if is_whole else sorted({*_slots(listed)}.intersection(mutated))
+        returns = [it.name for it in op._schema.returns]
+        self.reports_status = len(returns) > 1 and returns[-1] == "info"
+        self.checks_status = op is aten._linalg_check_errors.default
         self.is_query = not outputs and not mutated and result is not None
         layouts = [*inputs, *(output.layout for output in outputs)]
         self.foldable = (
@@ -169,6 +197,8 @@ def _run_without_data(
     try:
         return bind(op, args, kwargs)(tensors, scalars, lambda: CUDA_STAND_IN)
     except (NotImplementedError, RuntimeError) as error:
+        if isinstance(error, NotImplementedError) and _only_updates(op):
+            return None
         unavailable = isinstance(error, NotImplementedError) or "meta" in str(error).lower()
         is_dynamic = torch.Tag.dynamic_output_shape in op.tags and (
             unavailable or "size" in str(error)
@@ -185,6 +215,12 @@ def _run_without_data(
         raise
 
 
+def _only_updates(op: Any) -> bool:
+    """As a fused optimizer does. Then there is nothing to predict."""
+    schema = op._schema
+    return not schema.returns and not any(it.is_out for it in schema.arguments)
+
+
 def _slots(value: Any) -> Iterator[int]:
     if isinstance(value, Slot) and value.of == "tensors":
         yield value.number
@@ -193,12 +229,15 @@ def _slots(value: Any) -> Iterator[int]:
             yield from _slots(part)
 
 
-def _mutated(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[int]:
-    parameters = op._schema.arguments
-    given = dict(zip((p.name for p in parameters), args, strict=False)) | kwargs
-    written = [p.name for p in parameters if p.alias_info and p.alias_info.is_write]
-    if op.overloadpacket is aten.native_batch_norm and given["training"]:
-        written += ["running_mean", "running_var"]  # its schema does not say so
+def _by_name(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((p.name for p in op._schema.arguments), args, strict=False)) | kwargs
+
+
+def _mutated(op: Any, given: dict[str, Any]) -> list[int]:
+    written = [p.name for p in op._schema.arguments if p.alias_info and p.alias_info.is_write]
+    is_training = given.get("training") or given.get("use_input_stats")
+    if is_training and "running_mean" not in written:
+        written += ["running_mean", "running_var"]  # the schemas of most norms do not say so
     return [index for name in written for index in _slots(given.get(name))]
 
 

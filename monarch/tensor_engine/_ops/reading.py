@@ -6,7 +6,7 @@ from typing import Any, Final
 import torch
 
 from monarch.tensor_engine._ops import constants
-from monarch.tensor_engine._ops.functions import handles
+from monarch.tensor_engine._ops.functions import call, handles
 from monarch.tensor_engine._values import misuse
 from monarch.tensor_engine._values.state import locally, state
 from monarch.tensor_engine._values.wrapping import RemoteValue
@@ -48,6 +48,23 @@ def _array(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if isinstance(args[0], RemoteValue) and not array.flags.owndata:
         array.flags.writeable = False
     return array
+
+
+@handles(torch.tensor_split, _Base.tensor_split)
+def _tensor_split(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Torch would look for the places in the script's memory."""
+
+    def plain(places: Any) -> Any:
+        if not isinstance(places, RemoteValue):
+            return places
+        return read("Where tensor_split cuts", places, _Base.tolist)
+
+    if len(args) > 1:
+        args = (args[0], plain(args[1]), *args[2:])
+    elif "tensor_indices_or_sections" in kwargs:
+        kwargs = dict(kwargs)
+        args = (*args, plain(kwargs.pop("tensor_indices_or_sections")))
+    return call(function, args, kwargs)
 
 
 def text_of(tensor: Any) -> str:

@@ -110,10 +110,11 @@ def _is_alpha(kwargs: dict[str, Any]) -> bool:
 
 
 def _nobody_else_looks() -> bool:
-    """No mode but ours, and neither forward-mode autograd nor a functorch transform."""
+    """No mode but ours, and no compiler, forward-mode autograd or functorch transform."""
     ours = state.mesh is not None
     return (
         _C._len_torch_dispatch_stack() == ours == _C._len_torch_function_stack()
+        and (ours or not dispatch.compiler())
         and forward_ad._current_level < 0
         and not _C._are_functorch_transforms_active()
     )

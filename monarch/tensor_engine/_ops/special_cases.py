@@ -2,10 +2,12 @@
 
 import contextlib
 from collections.abc import Sequence
+from functools import partial
 from types import FunctionType
 from typing import Any, Final
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from monarch.tensor_engine import _stacks
 from monarch.tensor_engine._ops import autocast, dispatch
@@ -20,6 +22,7 @@ from monarch.tensor_engine._ops.functions import (
     in_cpp,
 )
 from monarch.tensor_engine._ops.predictions import value_unknown
+from monarch.tensor_engine._ops.reading import read
 from monarch.tensor_engine._values import misuse
 from monarch.tensor_engine._values.state import Activation, locally, state
 from monarch.tensor_engine._values.wrapping import RemoteValue
@@ -27,6 +30,8 @@ from monarch.tensor_engine._wire.layout import CPU, CUDA_STAND_IN
 
 _Base: Final = torch.Tensor
 _C: Final = torch._C
+_NO_MEMORY: Final = 1 << 62  # no processor maps the addresses from here to twice this
+_STORAGE_BITS: Final = 36
 _BACKWARD_OPTIONS: Final = ("gradient", "retain_graph", "create_graph", "inputs")
 
 
@@ -74,12 +79,37 @@ for _function, _answer in zip(
     _answer_for_cuda(_function, _answer)
 
 
-@handles(_Base.__dlpack__, _Base.share_memory_, *_getters("__cuda_array_interface__"))
-def _export(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if isinstance(args[0], RemoteValue):
-        raise value_unknown("Sharing memory")
-    with locally():
+@handles(_Base.data_ptr)
+def _address(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Libraries compare these to find tied weights. No memory can be at a Tensor's."""
+    if not isinstance(args[0], RemoteValue):
         return function(*args, **kwargs)
+    handle: Any = args[0]._handle
+    start = _NO_MEMORY + (handle.storage.ref << _STORAGE_BITS) % _NO_MEMORY
+    return start + handle.layout.offset * handle.layout.dtype.itemsize if handle.layout.numel else 0
+
+
+@handles(_Base.is_set_to)
+def _is_set_to(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if first_remote(args, kwargs) is None:
+        return function(*args, **kwargs)
+    tensors = [*args, *kwargs.values()]
+    misuse.check("is_set_to", tensors, None)
+    ours, theirs = (
+        (it._handle.storage, it.storage_offset(), it.shape, it.stride()) for it in tensors
+    )
+    return ours == theirs
+
+
+@handles(torch.unravel_index)
+def _unravel_index(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """It calls `torch.tensor`, which has to come to us."""
+    first = first_remote(args, kwargs)
+    if first is None:
+        return call(function, args, kwargs)
+    again = contextlib.nullcontext() if state.mesh is None else MODE
+    with again, Activation("mesh", first._handle.storage.site.mesh):
+        return torch.functional._unravel_index(*args, **kwargs).unbind(-1)
 
 
 @handles(torch.empty_like)
@@ -130,7 +160,10 @@ def _from_python(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
         mesh = like.storage.site.mesh
     device = device_asked(options)
     if args and isinstance(args[0], list | tuple) and first_remote(args[0], {}) is not None:
-        raise value_unknown("A tensor made from a list of Tensors (try torch.stack)")
+        if state.reader is None:
+            raise value_unknown("A tensor made from a list of Tensors (try torch.stack)")
+        copy = partial(read, "an element of a new tensor", convert=lambda it: it)
+        args = (tree_map_only(RemoteValue, copy, args[0]), *args[1:])
     if mesh is None or device.type == "meta" or first_remote(args, options) is not None:
         return call(function, args, options)
     if args and isinstance(args[0], _Base) and function != torch.tensor:

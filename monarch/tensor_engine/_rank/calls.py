@@ -89,6 +89,7 @@ def _call(stream: StreamRunner, command: CallFunction) -> None:
         if purpose == PROBE:
             stream.values[command.outputs[0]] = [_probe(stream, task, values, payload)]
             return
+        tensors.require_forms(values, task.inputs)
         is_op = task.name != FETCH and not task.name.startswith(INTERNAL)
         if is_op:
             stream.starting(task.name, seq)

@@ -41,6 +41,18 @@ def conform(tensor: Any, predicted: Predicted) -> Any:
     return tensor if _has_strides(tensor, layout) else _copy_as(layout, tensor)
 
 
+def require_forms(values: Sequence[Any], layouts: Sequence[Layout | None]) -> None:
+    """For values that leave the engine. A few ops' by-products differ from device to device."""
+    with torch._C.DisableTorchFunction():
+        for value, layout in zip(values, layouts, strict=True):
+            if layout and (value.shape != layout.shape or value.dtype is not layout.dtype):
+                dtype = str(value.dtype).removeprefix("torch.")
+                raise RuntimeError(
+                    f"the script took a Tensor to be {layout}, but this device's kernel made"
+                    f" {dtype}{list(value.shape)}. Call the op that made it through monarch.remote."
+                )
+
+
 def as_predicted(tensor: Any, predicted: Predicted, aliases_input: bool) -> Any:
     """For a function's result, of which only the shape, dtype and device need be as predicted."""
     layout = predicted.layout

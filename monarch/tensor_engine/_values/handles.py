@@ -8,7 +8,7 @@ only adds to a bin: it takes no lock and sends nothing.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from monarch.tensor_engine._sending.bins import NOWHERE, Bin
@@ -48,11 +48,14 @@ class Storage(Fate):
     loans: tuple[Lending, ...] = ()  # that it has given
     origin: Lending | None = None  # that it came from
     constant = False  # its handles' `value`s are up to date
-    views: dict[int, None] | None = None  # live refs besides the first
+    views: dict[int, Layout | None] | None = None  # by ref, the live ones besides the first
+    # For the status of a factorization, its results, which fail if a check of the status does.
+    vouches_for: Sequence["Handle"] = ()
 
-    def __init__(self, site: Site, ref: int) -> None:
+    def __init__(self, site: Site, ref: int, first: Layout | None = None) -> None:
         self.site = site
         self.ref = ref
+        self.first = first
 
     def end_abandoned_loans(self) -> None:
         for loan in (*self.loans, self.origin):
@@ -82,14 +85,14 @@ class Handle:
         self.ref = ref = next(engine.numbers)
         self.layout = layout
         if storage is None:
-            self.storage = Storage(site, ref)
+            self.storage = Storage(site, ref, layout)
             self.fates: tuple[Fate, ...] = (self.storage,)
         else:
             self.storage = storage
             self.fates = (Fate(), storage)  # making a view can fail without harm to the rest
             if storage.views is None:
                 storage.views = {}
-            storage.views[ref] = None
+            storage.views[ref] = layout
         self.bin = engine.bin if recording is None else recording.adopt(self)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:

@@ -98,5 +98,6 @@ def in_force(recording: Recording) -> Iterator[None]:
 def refuse_fetch(what: str) -> None:
     if state.recording is not None:
         raise NotImplementedError(
-            f"{what} cannot be used inside coalescing, compile or a propagator, where ops are held"
+            f"{what} cannot be used inside coalescing, compile or a propagator, where ops are held."
+            " Do it before or after."
         )

@@ -83,9 +83,16 @@ def layout(*fields: Any) -> Layout:
     return found
 
 
+def not_dense() -> NotImplementedError:
+    return NotImplementedError(
+        "a Tensor on a mesh cannot be sparse, quantized or nested. Use a dense one, or keep such a"
+        " tensor inside a function given to monarch.remote."
+    )
+
+
 def layout_of(tensor: Any, cuda: bool) -> Layout:
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
-        raise NotImplementedError("a Tensor on a mesh cannot be sparse, quantized or nested")
+        raise not_dense()
     flags = (tensor.is_conj(), tensor.is_neg())
     form = (tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
     return layout(*form, tensor.dtype, cuda, flags if any(flags) else None)

@@ -1,0 +1,7 @@
+"""Torch's own samples of its ops, modules and optimizers, on a mesh and in eager torch.
+
+    PYTHONPATH=tests python -m tensors.conformance [name ...]
+
+It takes one sample of each, on "cpu" and on a simulated "cuda". MONARCH_TEST_SAMPLES asks for more,
+or is "all". From 4 on, ops get other dtypes than float32 too.
+"""
