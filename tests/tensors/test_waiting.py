@@ -124,3 +124,4 @@ def test_a_mock_mesh_reads_zeros():
     with mock_mesh(1, 2).activate(), monarch.waiting_for_values():
         x = torch.rand(12)
         assert (x[0].item(), x.nonzero().shape, torch.equal(x, x)) == (0, (0, 1), True)
+    assert torch._C._len_torch_function_stack() == 0

@@ -29,7 +29,7 @@ from monarch.tensor_engine._sending.client import block_on
 from monarch.tensor_engine._values import misuse
 from monarch.tensor_engine._values.issuing import issue, refuse_fetch
 from monarch.tensor_engine._values.sites import EngineMesh, Site
-from monarch.tensor_engine._values.state import state
+from monarch.tensor_engine._values.state import locally, state
 from monarch.tensor_engine._values.wrapping import RemoteValue
 from monarch.tensor_engine._wire.commands import FETCH, KEEP, CallFunction, detached
 
@@ -376,7 +376,7 @@ def _issue_call(site: Site, arguments: Arguments, prediction: Prediction) -> Any
 
 
 def _zeros(tree: Any) -> Any:
-    with no_mesh.activate():
+    with locally():
         return tree_map_only(Tensor, lambda t: torch.zeros(t.shape, dtype=t.dtype), tree)
 
 
