@@ -80,9 +80,34 @@ def _write(disk: Disk, path: str, descriptor: int, data: Any, offset: int | None
 class _WatchedFile(io.FileIO):
     disk: Disk
     path: str
+    is_closing = False
+    _failure: Exception | None = None  # of the latest write
 
     def write(self, data: Any) -> int:
-        return _write(self.disk, self.path, self.fileno(), data)
+        failure, self._failure = self._failure, None
+        if failure is not None and self.is_closing:
+            raise failure  # closing tries the same data again, which must not undo the fault
+        try:
+            return _write(self.disk, self.path, self.fileno(), data)
+        except Exception as error:
+            self._failure = calls.injected_error(error)  # a copy, which holds no frames
+            raise
+
+
+class _Closing:
+    raw: Any
+
+    def close(self) -> None:
+        self.raw.is_closing = True
+        super().close()  # type: ignore[misc]
+
+
+class _Writer(_Closing, io.BufferedWriter):
+    pass
+
+
+class _ReaderAndWriter(_Closing, io.BufferedRandom):
+    pass
 
 
 def absolute(file: Any, folder_descriptor: int | None = None) -> str:
@@ -128,10 +153,11 @@ def _opening(find_disk: FindDisk) -> list[StandIn]:
         path = file if isinstance(file, int) else os.fspath(file)
         with disk.making("create", absolute(file)):
             raw = _WatchedFile(path, mode.replace("t", ""), closefd, opener)
-        raw.disk, raw.path = disk, absolute(file)
+        raw.disk, raw.path = disk, absolute(file if opener is None else raw.fileno())
+        disk.covers(raw.path)  # an opener, such as tempfile's, may have chosen another
         if buffering == 0 and "b" in mode:
             return raw
-        layer = io.BufferedRandom if "+" in mode else io.BufferedWriter
+        layer = _ReaderAndWriter if "+" in mode else _Writer
         buffered = layer(raw, buffering if buffering > 1 else io.DEFAULT_BUFFER_SIZE)
         if "b" in mode:
             return buffered

@@ -228,11 +228,16 @@ class Injector:
                 traps.append((0, number))
         return Verdict(raises, traps)
 
-    def take(self, proc: str, kind: str) -> Fault | None:
-        """That proc is at what faults of this class wait for. Returns one that strikes now."""
+    def take(self, proc: str, kind: str, takes: bool = True) -> Fault | None:
+        """That proc is at what faults of this class wait for. Returns one that strikes now.
+
+        Unless it `takes` it, the fault goes on waiting.
+        """
         self._note(proc, kind, "")
         if self._stopped or not (queue := self._waiting_at.get((proc, kind))):
             return None
+        if not takes:
+            return queue[0].fault
         waiting = queue.pop(0)
         if not waiting.has_fired:
             waiting.has_fired = True
@@ -284,7 +289,7 @@ class Injector:
         ] + [
             (waiting.fault, f"its target made no {WAIT_FOR[type(waiting.fault)]} after that", False)
             for waiting in self._waiting
-            if not waiting.has_fired
+            if not waiting.has_fired and any(it.fault is waiting.fault for it in self._armed)
         ]
 
     def blind_spots(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""Stand-ins for the libraries that write files from C or Rust, out of the sight of `files`.
+"""Stand-ins for the libraries that write files out of the sight of `files`, as from C or Rust.
 
 Each lets its library make the bytes, and then writes them from Python in the library's own way. A
 write that fails raises what the library would.
@@ -106,6 +106,29 @@ def _safetensors_file(module: Any, find_disk: FindDisk) -> StandIn:
     return module, "serialize_file", original, serialize_file
 
 
+def _kept_open(name: str, module: Any, find_disk: FindDisk) -> StandIn:
+    """The module took `open` under that name as it was imported, perhaps before our stand-in."""
+    return (
+        module,
+        name,
+        getattr(module, name),
+        lambda *args, **kwargs: builtins.open(*args, **kwargs),
+    )
+
+
+def _numpy_open(module: Any, find_disk: FindDisk) -> StandIn:
+    """It is how `numpy.savetxt` opens its file."""
+    original = module.open
+
+    def open(path: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        is_plain = "w" in mode and not os.fspath(path).endswith((".gz", ".bz2", ".xz", ".lzma"))
+        if is_plain and not args and kwargs.keys() <= {"encoding", "newline"}:
+            return builtins.open(path, mode, **kwargs)
+        return original(path, mode, *args, **kwargs)
+
+    return module, "open", original, open
+
+
 def _try_out(write: Callable[[str], None]) -> tuple[bytes, bool]:
     """What that writes to a path, and whether it puts a new file in place of the old one."""
     _aside.is_on = True
@@ -121,6 +144,9 @@ def _try_out(write: Callable[[str], None]) -> tuple[bytes, bool]:
 STAND_INS: Final[dict[str, Callable[[Any, FindDisk], StandIn]]] = {
     "torch": _torch_save,
     "numpy": _numpy_tofile,
+    "numpy.lib._datasource": _numpy_open,
+    "tarfile": functools.partial(_kept_open, "bltn_open"),
+    "bz2": functools.partial(_kept_open, "_builtin_open"),
     "safetensors.torch": _safetensors_file,
     "safetensors.numpy": _safetensors_file,
 }

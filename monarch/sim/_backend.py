@@ -76,16 +76,23 @@ class SimDoorbell(Stays):
             if carrier is None or carrier.proc.world is not world:
                 world.drive(self, timeout_ns, reason)
             else:
-                timer: Timer | None = None
-                if timeout_ns is not None:
-                    timer = world.scheduler.timer(timeout_ns, carrier.proc, self._wake)
-                self._waiter = carrier
-                try:
-                    carrier.park(reason)
-                finally:
-                    self._waiter = None
-                    if timer is not None:
-                        timer.cancel()
+                end_ns = None if timeout_ns is None else world.scheduler.now_ns + timeout_ns
+                while True:
+                    timer: Timer | None = None
+                    if timeout_ns is not None:
+                        timer = world.scheduler.timer(timeout_ns, carrier.proc, self._wake)
+                    self._waiter = carrier
+                    try:
+                        carrier.park(reason)
+                    finally:
+                        self._waiter = None
+                        if timer is not None:
+                            timer.cancel()
+                    if not carrier.is_interrupted:
+                        break
+                    timeout_ns = carrier.handle_signals(end_ns)
+                    if self.rung or timeout_ns == 0:
+                        break
         rung, self.rung = self.rung, False
         return rung
 

@@ -47,10 +47,8 @@ _HALTS_MAX = 100
 
 class Carrier(ABC):
     is_due = False  # an event will resume it
-    is_held = False  # by a signal's handler
-    was_due = False  # while it was held
+    is_interrupted = False  # it is being woken to handle a signal
     is_in_cpp = False  # where a real thread would be, and so would run no handler
-    interruption: BaseException | None = None  # for it to raise as it resumes
 
     def __init__(self, proc: "SimProc", name: str, body: Callable[[], None]) -> None:
         self.proc = proc
@@ -74,9 +72,12 @@ class Carrier(ABC):
         if self._halts:
             raise ProcHalted
         self._show_gpus()
-        if self.interruption is not None:
-            error, self.interruption = self.interruption, None
-            raise error
+
+    def handle_signals(self, end_ns: int | None) -> int | None:
+        """After an interrupted wait. Returns how long that wait still has."""
+        self.is_interrupted = False
+        self.proc.signals.heed()
+        return None if end_ns is None else max(0, end_ns - self.proc.world.scheduler.now_ns)
 
     def unwind(self) -> None:
         self._halts = 1

@@ -63,10 +63,10 @@ class Unsynced(Stays):
         if change == "sync":
             return partial(self.make_safe, path) if path else partial(self._sync_all, host)
         if change == "create" and not os.path.lexists(path):
-            return lambda: self._log(host, _inode(path), partial(_remove, path))
+            return lambda: self._log(host, _sole_inode(path), partial(_remove, path))
         if change not in ("remove", "rename") or source == path:
             return None
-        inode, restore = _inode(path), self._restorer(path)
+        inode, restore = _sole_inode(path), self._restorer(path)
 
         def undo() -> None:
             if source:
@@ -122,6 +122,11 @@ def _inode(path: str | Path) -> Inode | None:
     except OSError:
         return None
     return status.st_dev, status.st_ino
+
+
+def _sole_inode(path: str) -> Inode | None:
+    """None if the file has another name too, under which its record must stay."""
+    return _inode(path) if os.path.isfile(path) and os.lstat(path).st_nlink == 1 else None
 
 
 def _remove(path: str) -> None:

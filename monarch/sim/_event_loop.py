@@ -2,9 +2,12 @@
 
 import asyncio
 import itertools
+import signal
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Final, Self
+
+from monarch.sim._carriers import here
 
 if TYPE_CHECKING:
     from monarch.sim._backend import SimProc
@@ -50,6 +53,7 @@ class SimLoop(asyncio.BaseEventLoop):
         self._clock_resolution = 1e-7  # more than a float's error after years of virtual time
         self._busy_turns = 0
         self._idle = False
+        self._signals_before: dict[int, Any] = {}
         self.set_task_factory(self._new_task)
 
     def time(self) -> float:
@@ -75,6 +79,10 @@ class SimLoop(asyncio.BaseEventLoop):
         self._idle = True
         try:
             self._bell.wait(timeout_s, self)
+        except Exception as error:
+            if here.carrier is None:
+                raise
+            self.call_exception_handler({"message": "a signal handler raised", "exception": error})
         finally:
             self._idle = False
         return []
@@ -83,6 +91,17 @@ class SimLoop(asyncio.BaseEventLoop):
         if callback is _ENDS_A_SLEEP:
             delay = self._proc.world.injector.stretch(self._proc.id, delay)
         return super().call_later(delay, callback, *args, context=context)
+
+    def add_signal_handler(self, sig: int, callback: Any, *args: Any) -> None:  # type: ignore[override]
+        def handler(number: int, frame: object) -> None:
+            self.call_soon_threadsafe(callback, *args)
+
+        self._signals_before.setdefault(sig, signal.signal(sig, handler))
+
+    def remove_signal_handler(self, sig: int) -> bool:
+        if (before := self._signals_before.pop(sig, None)) is not None:
+            signal.signal(sig, before)
+        return before is not None
 
     async def shutdown_default_executor(self, timeout: float | None = None) -> None:
         """Its threads are carriers, which need no joining."""
@@ -99,6 +118,9 @@ class SimLoop(asyncio.BaseEventLoop):
                     task.get_coro().close()
                 except BaseException:
                     continue
+        else:
+            for number in list(self._signals_before):
+                self.remove_signal_handler(number)
         self.tasks.clear()
         super().close()
 

@@ -47,7 +47,7 @@ class LocalWorld:
             self.add_carrier(carrier)
 
     def add_carrier(self, carrier: Carrier) -> None:
-        self.carriers[carrier] = partial(self.resume, carrier)
+        self.carriers[carrier] = partial(self._resume_if_due, carrier)
         self.wake(carrier)
 
     def wake(self, carrier: Carrier) -> None:
@@ -60,6 +60,7 @@ class LocalWorld:
         if carrier is None or carrier.proc.world is not self:
             self.drive(SimDoorbell(self), duration_ns, reason)  # type: ignore[arg-type]
         elif not self.skip_ahead(carrier.proc, duration_ns):
+            end_ns = self.scheduler.now_ns + duration_ns
             timer = self.scheduler.timer(
                 duration_ns, carrier.proc, partial(self.resume, carrier), self.choices.tie_break()
             )
@@ -67,6 +68,8 @@ class LocalWorld:
                 carrier.park(reason)
             finally:
                 timer.cancel()
+            if carrier.is_interrupted and (left_ns := carrier.handle_signals(end_ns)):
+                self.sleep(left_ns, reason)
 
     def overlay(self, kind: type[_process_state.AnyOverlay]) -> _process_state.AnyOverlay:
         """The running proc's own copy of some globals, until the simulation closes."""
@@ -75,18 +78,12 @@ class LocalWorld:
             self.on_close.append(state.drop_overlays)
         return state.overlay(kind)
 
-    def release(self, carrier: Carrier, interruption: BaseException | None) -> None:
-        """Lets a held carrier go on. With an interruption, its wait ends now and raises that."""
-        carrier.is_held, carrier.interruption = False, interruption or carrier.interruption
-        if carrier.was_due or (interruption is not None and not carrier.is_due):
-            carrier.was_due = False
-            self.wake(carrier)
+    def _resume_if_due(self, carrier: Carrier) -> None:
+        if carrier.is_due:  # or its timer got there first
+            self.resume(carrier)
 
     def resume(self, carrier: Carrier) -> None:
         carrier.is_due = False
-        if carrier.is_held:
-            carrier.was_due = True
-            return
         _process_state.activate(carrier.proc.state)
         carrier.resume()
         if carrier.finished:

@@ -1,16 +1,14 @@
 """A simulated proc's signals, whose handlers interrupt its main thread as real ones do.
 
-A handler gets a carrier of its own, and the main thread's is held until it ends. What the handler
-raises is then raised in the main thread. A collective waits in C++, where no handler can run.
+The main carrier is woken from its wait, runs the handlers, and then waits for whatever time is
+left. A collective waits in C++, where no handler can run.
 """
 
 import signal
+import sys
 from collections import deque
-from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any, Final
 
-from monarch.runtime.errors import ProcHalted
 from monarch.sim._carriers import Carrier, here
 
 if TYPE_CHECKING:
@@ -22,9 +20,8 @@ _HARMLESS: Final = (0, signal.SIGCHLD, signal.SIGURG, signal.SIGWINCH)
 class Signals:
     def __init__(self, proc: "SimProc") -> None:
         self.handlers: dict[int, Any] = {}
-        self.pending: deque[Callable[[], object]] = deque()
+        self._pending: deque[tuple[int, Any]] = deque()
         self._proc = proc
-        self._is_handling = False
 
     def deliver(self, number: int) -> None:
         proc, handler = self._proc, self.handlers.get(number, signal.SIG_DFL)
@@ -33,19 +30,16 @@ class Signals:
         elif number == signal.SIGCONT:
             proc.resume()
         elif callable(handler):
-            self.pending.append(partial(handler, number, None))
+            self._pending.append((number, handler))
             self._interrupt()
         elif handler != signal.SIG_IGN and number not in _HARMLESS:
             proc.die(-number)
 
     def heed(self) -> None:
         """Runs the handlers that are due, if it is the main thread that asks."""
-        if self._is_on_main() and not self._is_handling:
-            self._run_pending()
-
-    def _run_pending(self) -> None:
-        while self.pending:
-            self.pending.popleft()()
+        while self._pending and self._is_on_main():
+            number, handler = self._pending.popleft()
+            handler(number, sys._getframe(1))
 
     def _main(self) -> Carrier | None:
         main = self._proc.main_carrier
@@ -53,34 +47,23 @@ class Signals:
 
     def _is_on_main(self) -> bool:
         carrier = here.carrier
-        return (
-            carrier is not None and carrier.proc is self._proc and self._main() in (None, carrier)
-        )
+        is_ours = carrier is not None and carrier.proc is self._proc
+        return is_ours and self._main() in (None, carrier)
 
     def _interrupt(self) -> None:
-        main = self._main()
-        if not (self._is_on_main() or self._is_handling or (main and main.is_in_cpp)):
-            self._is_handling = True
-            if main is not None:
-                main.is_held = True
-            self._proc.start_thread("signal handler", partial(self._handle, main))
+        if self._is_on_main():  # which is about to `heed`
+            return
+        if (main := self._main()) is None:
+            self._proc.start_thread("signal handler", self._heed_with_no_actor)
+        elif not main.is_in_cpp:
+            main.is_interrupted = True
+            self._proc.world.wake(main)
 
-    def _handle(self, main: Carrier | None) -> None:
-        raised = None
+    def _heed_with_no_actor(self) -> None:
         try:
-            self._run_pending()
-        except ProcHalted:
-            raise
-        except BaseException as error:
-            raised = error
-        self._is_handling = False
-        if main is not None:
-            self._proc.world.release(main, raised)
-        elif isinstance(raised, SystemExit):
-            code = raised.code
-            self._proc.die(code if isinstance(code, int) else int(code is not None))
-        elif raised is not None:
-            raise raised
+            self.heed()
+        except SystemExit as exit:
+            self._proc.die(exit.code if isinstance(exit.code, int) else int(exit.code is not None))
 
 
 def deliver(proc: "SimProc", number: int) -> None:

@@ -170,8 +170,8 @@ class World(LocalWorld, Stays):
             if before and self.injector.meshes and (name := first_change(before)):
                 self.shared_globals = None
                 self.warn(
-                    f"a proc assigned to {name}. Simulated procs share that global and it outlives"
-                    " their crashes, unlike real ones. Give each a process with"
+                    f"a proc or a thread assigned to {name}. Simulated procs share that global and"
+                    " it outlives their crashes, unlike real ones. Give each a process with"
                     ' Simulation(isolation="process"), or --isolation process',
                     *_waits.users_line(),
                 )

@@ -14,7 +14,7 @@ def sync(path):
     os.close(descriptor)
 
 
-def left_after(action, fault=HostLoss, seeds=12, **options):
+def left_after(action, fault=HostLoss, seeds=20, **options):
     """What "file" holds, by seed, once a proc has acted on it and been struck. It held "old"."""
     contents = set()
     for seed in range(seeds):
@@ -59,6 +59,13 @@ def rename(path, syncs_file=False, syncs_folder=False):
         sync(path.parent)
 
 
+def link(path):
+    (draft := path.with_name("draft")).write_text("new")
+    path.unlink()
+    os.link(draft, path)
+    draft.unlink()
+
+
 @pytest.mark.parametrize(
     ("action", "contents"),
     [
@@ -69,6 +76,7 @@ def rename(path, syncs_file=False, syncs_folder=False):
         (lambda path: (overwrite(path), sync(path)), {"new"}),
         (os.remove, {"old", None}),
         (rename, {"old", ""}),
+        (link, {"old", "", None}),
         (lambda path: rename(path, syncs_folder=True), {""}),
         (lambda path: rename(path, syncs_file=True), {"old", "new"}),
         (lambda path: rename(path, syncs_file=True, syncs_folder=True), {"new"}),

@@ -10,7 +10,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 from hypothesis import Phase, find, given
-from sim_support import Worker, in_actor, values, workers
+from sim_support import Worker, in_actor, python, values, workers, write
 
 from monarch.actor import Actor, SupervisionError, endpoint, proc_mesh, this_host
 from monarch.sim import (
@@ -110,6 +110,57 @@ def test_a_state_that_no_run_reaches_is_an_error():
     assert raised.value.report.runs == 3
     with pytest.raises(Inconclusive, match="'shard 1'"):
         explore(lambda: [sometimes(f"shard {n}", n == 0) for n in range(2)], 1)
+
+
+SCRIPT = """
+    import recovery
+    from recovery import Base, resume as go_on
+    from monarch.actor import endpoint, proc_mesh
+    from monarch.sim import Inconclusive, explore
+
+    class Trainer(Base):
+        @endpoint
+        def step(self):
+            pass
+
+    def program():
+        try:
+            proc_mesh(escalate=False).spawn("trainer", Trainer).step.call().get()
+        except KeyError:
+            go_on(), recovery.reshard()
+        except RuntimeError:
+            pass
+
+    for jobs in (1, 2):
+        try:
+            explore(program, 12, jobs=jobs)
+        except Inconclusive as error:
+            print(list(error.report.sometimes), [it.text for it in error.report.unrun])
+"""
+RECOVERY = """
+    from monarch.actor import Actor
+    from monarch.sim import sometimes
+
+    class Base(Actor):
+        def __supervise__(self, failure):
+            return True
+
+    def resume():
+        sometimes(name="resumed")
+
+    def reshard():
+        sometimes("resharded")
+
+    def unused():
+        sometimes("unused")
+"""
+
+
+def test_the_report_follows_a_script_into_its_other_files_with_any_number_of_jobs(tmp_path):
+    write(tmp_path / "recovery.py", RECOVERY)
+    done = python(write(tmp_path / "train.py", SCRIPT), cwd=tmp_path)
+    expected = "['resumed', 'resharded'] ['return True', 'go_on(), recovery.reshard()']"
+    assert done.stdout.splitlines() == [expected] * 2, done.stderr
 
 
 def test_sometimes_does_nothing_outside_a_simulation():

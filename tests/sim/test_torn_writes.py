@@ -1,8 +1,10 @@
 """`tmp_path`, where actors' writes take time and a crash can cut them short."""
 
+import bz2
 import contextlib
 import os
 import shutil
+import tarfile
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -65,6 +67,7 @@ WRITERS = {
     "numpy.save": lambda path: np.save(path, np.ones(10_000)),
     "copyfile": with_copy,
     "tofile": lambda path: np.ones(10_000).tofile(path),
+    "savetxt": lambda path: np.savetxt(path, np.ones(300)),
     "os.write": with_descriptor,
     "a thread": on_a_thread,
 }
@@ -97,6 +100,17 @@ def test_a_crash_can_strike_in_the_middle_of_the_data(save):
         with pytest.raises(SupervisionError):
             in_actor(save, path)
     assert 0.4 < len(left := path.read_bytes()) / len(whole) < 0.6 and whole.startswith(left)
+
+
+@pytest.mark.parametrize("opener", [tarfile.open, bz2.open])
+def test_modules_that_were_imported_before_the_simulation_are_seen(opener):
+    with Simulation(faults=[Crash({}, AtWrite("archive"))]) as sim, pytest.raises(SupervisionError):
+        in_actor(lambda path: opener(path, "w").close(), sim.tmp_path / "archive")
+
+
+def test_a_named_temporary_file_goes_by_its_own_name():
+    with Simulation(faults=[Crash({}, AtWrite("tmp*"))]), pytest.raises(SupervisionError):
+        in_actor(atomically, os.devnull + "/never")
 
 
 def test_a_write_and_rename_is_never_torn():

@@ -1,14 +1,17 @@
 """`Preempt`, `DiskError` and `BadGradient`, and the end of a `Slow`."""
 
+import asyncio
 import json
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.utils.checkpoint
 from sim_support import Worker, in_actor, python, values, workers, write
 
 from monarch.actor import ActorError, SupervisionError, proc_mesh
@@ -156,6 +159,60 @@ def test_a_handler_that_exits_runs_the_endpoints_finally(tmp_path):
     with Simulation(faults=[Preempt({}, 1)]), pytest.raises((ActorError, SupervisionError)):
         in_actor(work)
     assert (tmp_path / "saved").exists()
+
+
+def test_a_handler_runs_on_the_thread_that_it_interrupts():
+    def sleep_with_a_lock():
+        lock, seen = threading.RLock(), []
+
+        def handler(number, frame):
+            with lock:
+                seen.append(threading.get_ident())
+
+        signal.signal(signal.SIGTERM, handler)
+        began = time.monotonic()
+        with lock:
+            threading.Event().wait(10)
+        return seen == [threading.get_ident()], round(time.monotonic() - began)
+
+    with Simulation(faults=[Preempt({}, 1)]):
+        assert in_actor(sleep_with_a_lock) == (True, 10)
+
+
+def test_an_event_loop_can_handle_the_notice():
+    async def wait_for_notice():
+        notice = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, notice.set)
+        return await notice.wait()
+
+    with Simulation(faults=[Preempt({}, 5)]) as sim:
+        assert in_actor(wait_for_notice)
+        assert sim.now == pytest.approx(5, abs=0.1)
+
+
+def reentrant(model, x):
+    return torch.utils.checkpoint.checkpoint(model, x, use_reentrant=True).sum()
+
+
+def with_penalty(model, x):
+    (slope,) = torch.autograd.grad(y := model(x).sum(), x, create_graph=True)
+    return y + slope.square().sum()
+
+
+@pytest.mark.parametrize("loss", [reentrant, with_penalty])
+def test_a_bad_gradient_waits_for_the_pass_that_reaches_a_parameter(loss):
+    def has_nan():
+        loss(model := torch.nn.Linear(2, 2), torch.ones(2, requires_grad=True)).backward()
+        return any(parameter.grad.isnan().any() for parameter in model.parameters())
+
+    with Simulation(faults=[BadGradient({})]):
+        assert in_actor(has_nan)
+
+
+def test_closing_a_file_does_not_make_up_for_its_failed_write():
+    with Simulation(faults=[DiskError({})]) as sim, pytest.raises(ActorError, match="No space"):
+        in_actor((sim.tmp_path / "latest").write_text, "step 2")
+    assert (sim.tmp_path / "latest").read_text() == ""
 
 
 def gloo_ranks():

@@ -22,7 +22,7 @@ def call_each(ranks, function, *args):
 
 
 def rooted(kind):
-    """Rank 3 is late. Each overwrites its inputs as soon as it may."""
+    """Rank 3 is late. Each destroys its tensors as soon as it may."""
     began = time.monotonic()
     time.sleep(10 * (rank() == 3))
     one, rows = torch.tensor([rank() + 1.0]), [torch.tensor([10.0 * r]) for r in range(4)]
@@ -31,7 +31,7 @@ def rooted(kind):
     getattr(dist, kind)(one, *arguments)
     result = torch.cat(rows).tolist() if kind == "gather" and own_rows else one.item()
     for tensor in (one, *rows):
-        tensor.fill_(-1)
+        tensor.fill_(-1).resize_(0)
     return result, time.monotonic() - began < 5
 
 
@@ -91,6 +91,19 @@ def survivors(pause):
 def test_survivors_disagree_only_if_the_dead_rank_had_taken_part():
     assert survivors(pause=0) == {(False, False)}
     assert survivors(pause=1) == {(False, False), (False, True), (True, False), (True, True)}
+
+
+def test_a_survivor_that_waits_for_a_root_which_has_given_up_times_out():
+    def two_collectives():
+        time.sleep(rank() == 2)
+        dist.gather(torch.ones(1), [torch.ones(1)] * 3 if rank() == 0 else None, 0)
+        dist.broadcast(torch.ones(1), 0)
+
+    endings = set()
+    for seed in range(12):
+        with Simulation(seed, faults=[Crash({"gpus": 2}, InCall("step"))]):
+            endings.add(call_each(start("gloo", gpus=3), two_collectives)[1][:10])
+    assert endings == {"Connection", "Timed out "}
 
 
 def start_nccl(timeout_s=None, **variables):

@@ -121,8 +121,8 @@ class FaultAgent(Observer):
         if self.can_ask():
             self._meet(self._ask(MOMENT, self._id, moment, os.fsencode(path)))
 
-    def take(self, kind: type[Fault]) -> Fault | None:
-        answer = self.can_ask() and self._ask(TAKE, self._id, kind.__name__)
+    def take(self, kind: type[Fault], takes: bool = True) -> Fault | None:
+        answer = self.can_ask() and self._ask(TAKE, self._id, kind.__name__, takes)
         return kind({}, **pickle.loads(answer)) if answer else None
 
     def _meet(self, answer: Any) -> None:
@@ -175,7 +175,9 @@ def _watch_library(agent: FaultAgent, find_disk: files.FindDisk, module: Any) ->
     stand_ins = [writers.STAND_INS[module.__name__](module, find_disk)]
     if module.__name__ == "torch":
         stand_ins += moments.torch_stand_ins(module, agent.reached)
-        stand_ins.append(gradients.torch_stand_in(module, lambda: bool(agent.take(BadGradient))))
+        stand_ins.append(
+            gradients.torch_stand_in(module, lambda takes: bool(agent.take(BadGradient, takes)))
+        )
     for owner, name, _, stand_in in stand_ins:
         set_attribute(owner, name, stand_in)
 

@@ -228,8 +228,8 @@ class FaultDirector:
         error = raises and cloudpickle.dumps(raises.error)
         node.tell(fault_agent.ANSWER, number, (error, traps, ()))
 
-    def _on_take(self, node: _Node, number: int, proc: str, kind: str) -> None:
-        fault = self._injector.take(proc, kind)
+    def _on_take(self, node: _Node, number: int, proc: str, kind: str, takes: bool) -> None:
+        fault = self._injector.take(proc, kind, takes)
         fields = {"error": fault.error} if isinstance(fault, FaultWithError) else {}
         node.tell(fault_agent.ANSWER, number, fault and cloudpickle.dumps(fields))
 

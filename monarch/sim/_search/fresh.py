@@ -1,11 +1,14 @@
 """Calls a function in a new interpreter, once for each value that it is sent, and in order."""
 
 import contextlib
+import io
+import marshal
 import os
 import pickle
 import subprocess
 import sys
 from collections.abc import Callable, Mapping
+from types import CodeType
 from typing import IO, Any
 
 import cloudpickle
@@ -13,10 +16,17 @@ import cloudpickle
 from monarch.runtime.util import python_command, standard_streams
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, obj: object) -> Any:
+        if type(obj) is CodeType:  # cloudpickle would drop its file's name
+            return marshal.loads, (marshal.dumps(obj),)
+        return super().reducer_override(obj)
+
+
 class FreshInterpreter:
     def __init__(self, work: Callable[[Any], Any], env: Mapping[str, str]) -> None:
         try:
-            request = cloudpickle.dumps(work)
+            _Pickler(request := io.BytesIO()).dump(work)
         except Exception as error:
             error.add_note("The program must be picklable, since it runs in another interpreter.")
             raise
@@ -34,7 +44,7 @@ class FreshInterpreter:
         )
         os.close(writable)
         os.close(theirs)
-        self.send(request)
+        self.send(request.getvalue())
 
     def send(self, value: object) -> None:
         with contextlib.suppress(BrokenPipeError):  # `receive` says what became of it

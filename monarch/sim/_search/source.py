@@ -9,11 +9,14 @@ import dataclasses
 import linecache
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from monarch.sim._lines import Line
+from monarch.sim._patching import user_namespaces
 
+_Name = tuple[str, str]  # a file, and a name in it; "" stands for the module itself
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+_REEXPORTS_MAX: Final = 4
 
 
 class UnrunLine(NamedTuple):
@@ -60,19 +63,25 @@ class Source:
             if not is_import:
                 in_runs.add((path, number))
         paths = sorted({path for path, _ in in_runs})
-        self._scopes = _that_count([it for path in paths for it in _read(path)], in_runs)
+        known = {*self._ran, *(namespace.get("__file__") or "" for namespace in user_namespaces())}
+        scopes: list[_Scope] = []
+        imports: dict[_Name, _Name] = {}
+        for path in paths:
+            scopes += (its_scopes := _read(path))
+            imports |= (its_imports := _imports(its_scopes, sorted(known)))
+            paths += sorted({other for other, _ in its_imports.values()} - set(paths))
+        self._scopes = _that_count(scopes, in_runs, imports)
 
     def marks(self) -> list[str]:
-        return [
-            node.args[0].value
+        names = [
+            name
             for scope in self._scopes
             for node in scope.nodes
             if isinstance(node, ast.Call)
             and "sometimes" in (getattr(node.func, "id", ""), getattr(node.func, "attr", ""))
-            and node.args
-            and isinstance(node.args[0], ast.Constant)
-            and isinstance(node.args[0].value, str)
+            for name in (*node.args[:1], *(it.value for it in node.keywords if it.arg == "name"))
         ]
+        return [it.value for it in names if isinstance(it, ast.Constant) and type(it.value) is str]
 
     def unrun(self) -> list[UnrunLine]:
         found: dict[Line, UnrunLine] = {}
@@ -119,7 +128,7 @@ def _read(path: str) -> list[_Scope]:
     except (SyntaxError, ValueError):  # a template, or a file that has changed since
         return []
     for scope in scopes:
-        scope.nodes += scope.node.body
+        scope.nodes += [*scope.node.body, *getattr(scope.node, "bases", ())]
         for node in scope.nodes:
             if isinstance(node, _Definition):
                 scopes.append(_Scope(path, node, scope, []))
@@ -128,9 +137,43 @@ def _read(path: str) -> list[_Scope]:
     return scopes
 
 
-def _that_count(scopes: list[_Scope], ran: set[Line]) -> list[_Scope]:
+def _imports(scopes: list[_Scope], paths: list[str]) -> dict[_Name, _Name]:
+    """What each name that a file imports from the user's other files stands for."""
+
+    def find(module: str) -> str | None:
+        stem = "/" + module.strip(".").replace(".", "/")
+        return next(
+            (it for it in paths if it.endswith((f"{stem}.py", f"{stem}/__init__.py"))), None
+        )
+
+    found = {}
+    for scope, node in ((it, node) for it in scopes for node in it.nodes):
+        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+            parent = getattr(node, "module", None) or ""
+            local = (scope.path, (alias.asname or alias.name).rpartition(".")[2])
+            if path := find(f"{parent}.{alias.name}"):
+                found[local] = (path, "")
+            elif parent and (path := find(parent)):
+                found[local] = (path, alias.name)
+    return found
+
+
+def _names_in(scope: _Scope, imports: dict[_Name, _Name]) -> Iterator[_Name]:
+    for node in scope.nodes:
+        name = (scope.path, node.id) if isinstance(node, ast.Name) else None
+        if isinstance(node, ast.Attribute):
+            owner = getattr(node.value, "id", None) or getattr(node.value, "attr", "")
+            path, inner = imports.get((scope.path, owner), ("", "unknown"))
+            name = None if inner else (path, node.attr)
+        for _ in range(_REEXPORTS_MAX):
+            if name is not None:
+                yield name
+                name = imports.get(name)
+
+
+def _that_count(scopes: list[_Scope], ran: set[Line], imports: dict[_Name, _Name]) -> list[_Scope]:
     counted: dict[_Scope | None, None] = {}
-    names: set[tuple[str, str]] = set()  # each with its file
+    names: set[_Name] = set()
     attributes = {"__init__", "__supervise__", "__cleanup__"}
 
     def has_run(scope: _Scope) -> bool:
@@ -150,7 +193,7 @@ def _that_count(scopes: list[_Scope], ran: set[Line]) -> list[_Scope]:
     while fresh:
         counted.update(dict.fromkeys(fresh))
         for scope in fresh:
-            names.update((scope.path, n.id) for n in scope.nodes if isinstance(n, ast.Name))
+            names.update(_names_in(scope, imports))
             attributes.update(n.attr for n in scope.nodes if isinstance(n, ast.Attribute))
         fresh = [scope for scope in scopes if scope not in counted and is_named(scope)]
     return [scope for scope in scopes if scope in counted]

@@ -32,11 +32,11 @@ def _reached(moment: str) -> None:
     reach(proc, moment)
 
 
-def _meets_bad_gradient() -> bool:
+def _meets_bad_gradient(takes: bool) -> bool:
     proc = here.proc
     if proc is None or proc.is_controller or proc.dead:
         return False
-    return proc.world.injector.take(proc.id, BadGradient.__name__) is not None
+    return proc.world.injector.take(proc.id, BadGradient.__name__, takes) is not None
 
 
 @cache

@@ -47,6 +47,7 @@ class Exchange(Stays):
         self._impatient: list[tuple[int, int, SimWork]] = []
         self._served: set[int] = set()  # the ranks that have left with their results
         self._kept: dict[int, Part] = {}  # by rank
+        self._shapes: dict[SimWork, Part] = {}
         self._has_suffered = False
         self._lucky: dict[SimWork, bool] = {}  # who may succeed despite a loss
 
@@ -79,6 +80,10 @@ class Exchange(Stays):
         """That work is about to fail. Others may still have had its data."""
         if self.swimlane is None and _has_begun(work):
             self._keep(work)
+
+    def as_called(self, work: SimWork) -> Part:
+        """A rank that has left may since have cast or resized its tensors."""
+        return self._shapes.get(work, work.part)
 
     def settle(self) -> None:
         """Ends whichever works can end now."""
@@ -125,6 +130,7 @@ class Exchange(Stays):
     def _keep(self, work: SimWork) -> None:
         if work.member.rank not in self._kept:
             with thread_state.bare():
+                self._shapes[work] = far_parts.shapes_of(work.part)
                 if (copy := far_parts.copy_of_inputs(work.part)) is not None:
                     self._kept[work.member.rank] = copy
 
@@ -148,7 +154,7 @@ class Exchange(Stays):
         if partner.exchange is None and partner.member.rank not in self._kept:
             return False
         try:
-            collectives.check([partner.part, work.part])
+            collectives.check([self.as_called(partner), work.part])
             if work.part.outputs:
                 source = self._kept.get(partner.member.rank, partner.part)
                 with thread_state.bare():
@@ -185,7 +191,10 @@ class Exchange(Stays):
             self._kept.clear()  # nobody was there to take their data
         for work in self._waiting():
             peer = next((m for m in lost if passes(m.proc.host, work.member.proc.host)), None)
-            if peer is None or (self._is_lucky(work) and self._let_go_or_wait(work, lost)):
+            if peer is None:
+                continue
+            work.fall_silent()  # in case it waits on, for a rank that the loss has stopped
+            if self._is_lucky(work) and self._let_go_or_wait(work, lost):
                 continue
             if self._is_lucky(work) and not _may_leave_early(work):
                 hopeful.append((work, peer))
@@ -220,7 +229,6 @@ class Exchange(Stays):
         self._lucky[work] = False
         self.keep(work)
         if work.is_watched and work.member.is_deaf:
-            work.fall_silent()
             return
         work.end(
             dist.DistBackendError(

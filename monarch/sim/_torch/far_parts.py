@@ -43,12 +43,13 @@ class Outline:
         )
 
 
-def _from_outline(kind: str, inputs: Any, outputs: Any, root: Any, op: Any, *rest: Any) -> Part:
-    def shaped(shape: tuple[int, ...], dtype: torch.dtype, is_meta: bool) -> Tensor:
-        return torch.empty((), dtype=dtype, device="meta" if is_meta else "cpu").expand(shape)
+def _shaped(shape: tuple[int, ...], dtype: torch.dtype, is_meta: bool) -> Tensor:
+    return torch.empty((), dtype=dtype, device="meta" if is_meta else "cpu").expand(shape)
 
+
+def _from_outline(kind: str, inputs: Any, outputs: Any, root: Any, op: Any, *rest: Any) -> Part:
     with known.unseen():
-        inputs, outputs = ([shaped(*it) for it in each] for each in (inputs, outputs))
+        inputs, outputs = ([_shaped(*it) for it in each] for each in (inputs, outputs))
     return Part(kind, inputs, outputs, root, op and Op(op, None), *rest)
 
 
@@ -99,6 +100,16 @@ def copy_of_inputs(part: Part) -> Part | None:
     with contextlib.suppress(RuntimeError):
         return dataclasses.replace(_fetched(giver), holder=None)
     return None
+
+
+def shapes_of(part: Part) -> Part:
+    """A part that keeps describing this one as it is now, whatever becomes of its tensors."""
+    with known.unseen():
+        inputs, outputs = (
+            [_shaped(tuple(it.shape), it.dtype, it.is_meta) for it in tensors]
+            for tensors in (part.inputs, part.outputs)
+        )
+    return dataclasses.replace(part, inputs=inputs, outputs=outputs, holder=None)
 
 
 def _fetched(part: Part) -> Part:

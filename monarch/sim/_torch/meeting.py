@@ -169,7 +169,7 @@ class Meeting(Stays):
         return work
 
     def _start(self, exchange: Exchange) -> None:
-        world, parts = self.world, [work.part for work in exchange.works]
+        world, parts = self.world, list(map(exchange.as_called, exchange.works))
         try:
             with thread_state.bare():
                 collectives.check(parts)

@@ -116,12 +116,12 @@ class SimWork(_Work, Stays):
         self._silence: Timer | None = None
 
     def fall_silent(self) -> None:
-        """It will never end. That is no `Deadlock`, since the watchdog has yet to come."""
+        """It may never end. That is no `Deadlock`, since a loss explains it: its time runs out."""
         if self._silence is None and self.timeout is not None:
             proc, timeout_ns = self.member.proc, nanoseconds(self.timeout.total_seconds())
-            self._silence = proc.world.scheduler.timer(timeout_ns, proc, self._alert_watchdog)
+            self._silence = proc.world.scheduler.timer(timeout_ns, proc, self._run_out)
 
-    def _alert_watchdog(self) -> None:
+    def _run_out(self) -> None:
         """For a work that nobody is waiting for, or not for so long."""
         self.member.proc.in_its_process(_time_out_on_a_thread, self)
 
@@ -180,7 +180,7 @@ class SimWork(_Work, Stays):
 
 
 def _time_out_on_a_thread(proc: SimProc, work: SimWork) -> None:
-    proc.start_thread("NCCL's watchdog", lambda: _time_out(work, None))
+    proc.start_thread("a collective's timeout", lambda: _time_out(work, None))
 
 
 def _time_out(work: SimWork, own_timeout: timedelta | None) -> None:
