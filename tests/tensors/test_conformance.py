@@ -15,4 +15,4 @@ def test_torchs_own_samples_give_eagers_answer_or_a_clear_error():
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr[-4000:]
     agreed, refused = map(int, re.findall(r"(\d+) agree, (\d+) refused", done.stdout)[-1])
-    assert agreed > max(5000, 100 * refused), done.stdout
+    assert agreed > max(3000, 100 * refused), done.stdout

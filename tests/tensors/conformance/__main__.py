@@ -19,7 +19,7 @@ def check(name, cases):
     """Prints each difference and refusal, and counts the verdicts."""
     mesh, verdicts = monarch.spawn_tensor_engine(proc_mesh(gpus=1)), Counter()
     for case in cases:
-        for device in ("cpu", "cuda"):
+        for device in case.devices:
             found = difference(case, mesh, device)
             verdict = "refused" if isinstance(found, Refusal) else "differ" if found else "agree"
             verdicts[verdict] += 1

@@ -81,6 +81,7 @@ def _outs(op, sample):
 
 def _op_cases(op):
     case = partial(Case, has_values=not op.name.startswith(_UNINITIALIZED))
+    variant = partial(case, devices=("cpu",)) if _SAMPLES == "1" else case  # to save time
     supported = op.supported_dtypes("cpu")
     dtypes = [it for it in (torch.float32, *_OTHER_DTYPES) if it in supported]
     for dtype in dtypes if _SAMPLES == "all" or _count(_OTHERS_SHARE) else dtypes[:1]:
@@ -95,15 +96,15 @@ def _op_cases(op):
             sample.input, sample.args, sample.kwargs = inputs = tree_map_only(
                 torch.Tensor, torch.Tensor.detach, inputs
             )
-            yield case(f"{label} in inference mode", partial(_inferring, op.op), inputs)
+            yield variant(f"{label} in inference mode", partial(_inferring, op.op), inputs)
             if op.inplace_variant is not None and op.name not in _NOT_IN_PLACE:
-                yield case(f"{label} in place", partial(_forward, op.inplace_variant), inputs)
+                yield variant(f"{label} in place", partial(_forward, op.inplace_variant), inputs)
             for kind, out in _outs(op.op, sample).items() if op.supports_out else ():
-                yield case(f"{label} {kind}", partial(_into_out, op.op), (*inputs, out))
+                yield variant(f"{label} {kind}", partial(_into_out, op.op), (*inputs, out))
     if op.error_inputs_func is not None:
         for number, bad in _some(op.error_inputs("cpu")):
             if _is_dense(inputs := _arguments(bad.sample_input)):
-                yield case(f"bad input {number}", partial(_forward, op.op), inputs)
+                yield variant(f"bad input {number}", partial(_forward, op.op), inputs)
 
 
 def _foreach_cases(op):

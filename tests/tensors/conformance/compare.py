@@ -21,6 +21,7 @@ class Case(NamedTuple):
     run: Callable[..., Any]  # takes copies of the inputs, and returns a tree
     inputs: tuple
     has_values: bool = True  # False if its results are uninitialized
+    devices: tuple = ("cpu", "cuda")
 
 
 class Refusal(str):
