@@ -138,7 +138,7 @@ def test_a_gate_does_not_wait_for_ever_for_an_actor_that_ended_long_ago(sim):
     def meet_at_gates():
         gates = context.running().proc.feature(Gates)
         gates.gate(gate_id(gone, 1), here).opened.get()
-        return str(gates.open(gate_id(here, 2), gone, print, False).get().error)
+        return str(gates.open(gate_id(here, 2), gone, print, False, print).get().error)
 
     assert "no such actor" in living.run.call_one(meet_at_gates).get()
 
