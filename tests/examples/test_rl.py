@@ -44,7 +44,7 @@ def test_it_learns_on_real_processes_while_generators_are_killed(real_backend, t
 def test_explore_finds_no_crash_that_stops_it_learning(monkeypatch):
     lines = []
     monkeypatch.setattr(rl, "print", lambda line, **_: lines.append(line), raising=False)
-    report = explore(run_short, runs=5, kinds=[Crash])
+    report = explore(run_short, runs=9, kinds=[Crash])
     assert report.faults_fired >= 3
     assert any(line.startswith("replacing generator") for line in lines)
 

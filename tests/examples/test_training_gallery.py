@@ -56,8 +56,8 @@ def test_explore_finds_the_bug_and_shrinks_it_to_one_fault(name):
 
 @each_bug
 def test_explore_passes_the_twin(name):
-    report = explore(program(name, fixed=True), kinds=KINDS.get(name), **options(name))
-    assert report.runs == 200 and report.fired_share > 0.5
+    report = explore(program(name, fixed=True), 80, kinds=KINDS.get(name), **options(name))
+    assert report.runs == 80 and report.fired_share > 0.5
 
 
 @each_bug

@@ -66,6 +66,6 @@ def test_the_tutorial_can_be_followed(tmp_path):
 
 
 def test_its_links_lead_somewhere():
-    targets = re.findall(r"\]\(([^)]+)\)", TUTORIAL.read_text())
+    targets = re.findall(r"\]\(([^)#]+)[^)]*\)", TUTORIAL.read_text())
     assert targets
     assert [target for target in targets if not (TUTORIAL.parent / target).exists()] == []

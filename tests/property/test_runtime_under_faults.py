@@ -14,7 +14,7 @@ from monarch.runtime.proc.serving import cell
 from monarch.runtime.routing import router
 from monarch.runtime.transport import link
 from monarch.runtime.util import recent
-from monarch.sim import Deadlock, _network
+from monarch.sim import AtMessage, Deadlock, Disconnect, FaultPlan, Hang, InCall, _network
 
 # A tree's meshes are random too, so its faults can only aim at the newest, and some miss.
 pytestmark = pytest.mark.filterwarnings("ignore:get.. blocks", "ignore:fault_plans drew a fault")
@@ -33,6 +33,18 @@ def test_promises_hold(suite, remembered, monkeypatch):
 
     run()
     assert fired.keys() == set(traffic.KINDS)
+
+
+def test_a_freeze_does_not_use_up_the_wait_for_a_spawn_that_is_being_sent_again():
+    steps = [
+        ("send", [("broadcast", {"hosts": 0}, False)]),
+        ("stale", ("broadcast", {"hosts": 1}, False)),
+        ("via", 4, [("broadcast", {"hosts": 0, "gpus": 1}, False), ("call", {}, False)]),
+        ("via", 7, [("call", {"hosts": 0}, True)]),
+    ]
+    faults = [Disconnect({"hosts": 1}, AtMessage(4)), Hang({"hosts": 1}, InCall("forward"), 45)]
+    for seed in (32, 56253):  # with which the freeze comes between a broadcast and its spawn
+        assert len(traffic.check((steps, FaultPlan(faults, seed))).fired) == 2
 
 
 def ignore(*_):

@@ -99,7 +99,7 @@ class Directory:
         elif id != host:
             # A reference can travel faster than the request that launches its procs.
             never = Cause(DIED, "its host has no such proc", host=ids.host_name(id), presumed=True)
-            topic.timer = mailbox.call_later(
+            topic.timer = mailbox.give_up_after(
                 max(timeout_s, mailbox.settings.message_delivery_timeout),
                 lambda: mailbox.mark_gone(id, never),
             )

@@ -74,6 +74,28 @@ class _Timer:
                 callback()
 
 
+class _Patience:
+    """A timer that runs in short steps, so that a freeze of its own process costs it only one."""
+
+    _STEPS: Final = 10
+
+    def __init__(self, mailbox: "Mailbox", delay_s: float, callback: Callable[[], None]) -> None:
+        self._new_step = partial(_Timer, mailbox, delay_s / self._STEPS)
+        self._callback = callback
+        self._steps_left = self._STEPS
+        self._step = self._new_step(self._end_step)
+
+    def cancel(self) -> None:
+        self._step.cancel()
+
+    def _end_step(self) -> None:
+        self._steps_left -= 1
+        if self._steps_left:
+            self._step = self._new_step(self._end_step)
+        else:
+            self._callback()
+
+
 class Mailbox:
     def __init__(self, backend: Backend, id: str) -> None:
         self.backend = backend
@@ -196,6 +218,10 @@ class Mailbox:
 
     def call_later(self, delay_s: float, callback: Callable[[], None]) -> Cancellable:
         return _Timer(self, delay_s, callback)
+
+    def give_up_after(self, delay_s: float, callback: Callable[[], None]) -> Cancellable:
+        """As `call_later`, for a wait for a message, which a frozen node could not have read."""
+        return _Patience(self, delay_s, callback)
 
     def once_within(self, timeout_s: float, then: Callable[[], None]) -> Callable[[], None]:
         """`then` runs once: at the first call of the result, or when the time is up."""

@@ -105,7 +105,7 @@ class Cells:
         else:
             if key not in self._early:
                 timeout_s = self._mailbox.settings.message_delivery_timeout
-                timer = self._mailbox.call_later(timeout_s, partial(self._expire, key))
+                timer = self._mailbox.give_up_after(timeout_s, partial(self._expire, key))
                 self._early[key] = ([], timer)
             self._early[key][0].append(message)
 

@@ -123,7 +123,7 @@ class Gates:
                 self.actor_ended(key, NO_SUCH_ACTOR)
 
         if key not in self._proc.cells.running:
-            self._proc.mailbox.call_later(self._proc.settings.message_delivery_timeout, check)
+            self._proc.mailbox.give_up_after(self._proc.settings.message_delivery_timeout, check)
 
 
 def gate_id(holder: str, number: int) -> str:
