@@ -4,7 +4,10 @@ import asyncio
 import threading
 from collections.abc import Callable
 from time import monotonic
-from typing import Protocol
+from typing import Final, Protocol
+
+# A signal that lands just before the main thread blocks is not handled until that thread wakes.
+_SIGNAL_CHECK_S: Final = 1.0
 
 
 class Doorbell(Protocol):
@@ -30,8 +33,14 @@ class OsDoorbell:
             pass  # it has rung already
 
     def wait(self, timeout_s: float | None, reason: object) -> bool:
-        limit_s = -1 if timeout_s is None else min(timeout_s, threading.TIMEOUT_MAX)
-        return self._silent.acquire(True, limit_s)
+        left_s = threading.TIMEOUT_MAX if timeout_s is None else timeout_s
+        end_s, span_s = monotonic() + left_s, _SIGNAL_CHECK_S
+        while not self._silent.acquire(True, min(left_s, span_s)):
+            if (left_s := end_s - monotonic()) <= 0:
+                return False
+            if threading.current_thread() is not threading.main_thread():
+                span_s = threading.TIMEOUT_MAX / 2
+        return True
 
 
 class Threads:
