@@ -25,7 +25,7 @@ from monarch.faults.slowdowns import stretch
 from monarch.runtime.proc import context
 from monarch.runtime.roster import ProcRoster
 from monarch.runtime.seam import Doorbell, Observer
-from monarch.runtime.util import Buffer, new_packer, new_unpacker, set_attribute
+from monarch.runtime.util import Buffer, new_packer, new_unpacker, set_attribute, uninterrupted
 
 # To the director. The last four are requests, whose first field is a number for the ANSWER.
 HELLO, MESH, OBEYED, CALL, SPRING, MOMENT, TAKE = range(7)
@@ -137,6 +137,7 @@ class FaultAgent(Observer):
         # The dialler knows who is at the other end, so it holds both directions.
         connection.hold(address in self._held_outward, address in self._held_inward)
 
+    @uninterrupted  # a handler that raised in here would reset a connection that nobody redials
     def _tell(self, *message: object) -> None:
         self._connection.write(new_packer()(message))
 
