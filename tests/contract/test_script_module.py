@@ -72,6 +72,7 @@ def test_in_the_script(outcomes, case):
     assert outcomes[case] == "holds"
 
 
+@pytest.mark.long
 def test_torch_finds_the_scripts_code_under_every_start_method(tmp_path):
     (tmp_path / "train.py").write_text(LOADER)
     assert run_python("-W", "ignore", tmp_path / "train.py").splitlines() == [

@@ -136,6 +136,7 @@ LOOPS = {
 
 
 @pytest.mark.parametrize(("count", "step"), LOOPS.values(), ids=LOOPS)
+@pytest.mark.long
 def test_long_loops_level_off(real_backend, count, step):
     procs = real_backend.proc_mesh(gpus=1)
     actor = procs.spawn("worker", Worker)

@@ -20,8 +20,14 @@ from monarch.sim import AtMessage, Deadlock, Disconnect, FaultPlan, Hang, InCall
 pytestmark = pytest.mark.filterwarnings("ignore:get.. blocks", "ignore:fault_plans drew a fault")
 
 
-@pytest.mark.parametrize("remembered", [recent.ENTRIES_MAX, 2])
-@pytest.mark.parametrize("suite", [traffic, trees], ids=lambda suite: suite.__name__)
+@pytest.mark.parametrize(
+    "remembered", [recent.ENTRIES_MAX, pytest.param(2, marks=pytest.mark.long)]
+)
+@pytest.mark.parametrize(
+    "suite",
+    [pytest.param(traffic, marks=pytest.mark.long), trees],
+    ids=lambda suite: suite.__name__,
+)
 def test_promises_hold(suite, remembered, monkeypatch):
     monkeypatch.setattr(recent, "ENTRIES_MAX", remembered)
     fired = Counter()

@@ -214,6 +214,7 @@ def test_the_commands_take_it_and_a_replay_keeps_it(tmp_path, monkeypatch):
     assert "the count was lost" in CliRunner().invoke(main, replay).output
 
 
+@pytest.mark.long
 def test_ranks_form_a_group_though_the_controller_has_not_imported_torch(tmp_path):
     source = """
         import torch.distributed as dist

@@ -263,6 +263,7 @@ def test_tensors_must_be_real_or_fake():
         Simulation(tensors="meta")
 
 
+@pytest.mark.long
 def test_torch_can_be_imported_midway_and_is_whole_afterwards():
     program = """if True:
         import sys

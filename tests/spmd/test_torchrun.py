@@ -231,6 +231,7 @@ def test_simulated_ranks_have_their_own_modules(write, tmp_path):
     assert monarch(tmp_path, "sim --nproc-per-node 2 job.py .") == (0, "")
 
 
+@pytest.mark.long
 def test_a_wrong_result_is_found_and_replays_on_both_backends(write, out, tmp_path):
     write(COUNTER)
     before = contents(out)
