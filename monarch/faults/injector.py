@@ -41,6 +41,9 @@ WAIT_FOR: Final[dict[type[Fault], str]] = {
     DiskError: "write in the temporary or scratch folder",
     BadGradient: "backward pass",
 }
+ON_CONTROLLERS_HOST: Final = (
+    "its procs share the controller's host; proc_mesh() gives procs hosts of their own"
+)
 _RANDOM_DURATION_S: Final = (1.0, 60.0)  # of the hangs, partitions and slowdowns that it makes up
 
 
@@ -339,9 +342,7 @@ class Injector:
         if not procs:
             return f"at {effects.now():g} s, its procs had already ended"
         if isinstance(fault, WHOLE_HOST) and any(map(effects.is_controllers_host, hosts)):
-            return (
-                "its procs share the controller's host; proc_mesh() gives procs hosts of their own"
-            )
+            return ON_CONTROLLERS_HOST
         if type(fault) in WAIT_FOR:
             self._waiting.append(waiting := _Waiting(fault))
             for proc in procs:

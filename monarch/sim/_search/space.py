@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Final
 
-from monarch.faults.injector import WAIT_FOR
+from monarch.faults.injector import ON_CONTROLLERS_HOST, WAIT_FOR
 from monarch.faults.kinds import (
     AtMessage,
     AtStep,
@@ -91,9 +91,7 @@ class Space:
         if not meshes:
             return "the program made no proc mesh"
         if not any(mesh.can_meet(kind) for mesh in meshes):
-            return (
-                "its procs share the controller's host; proc_mesh() gives procs hosts of their own"
-            )
+            return ON_CONTROLLERS_HOST
         if kind in WAIT_FOR and not self.profile.exposed.get(kind.__name__):
             return f"no proc made a {WAIT_FOR[kind]}"
         return None
