@@ -37,6 +37,11 @@ def this_python(code: str) -> list[str]:
     return [sys.executable, "-P", "-c", f"import sys; sys.path.append({root!r}); {code}"]
 
 
+def tls_options(**files: str) -> list[str]:
+    """For `monarch worker`, from `ca` and `private_key`."""
+    return [f"--{key.replace('_', '-')}={os.path.expanduser(path)}" for key, path in files.items()]
+
+
 def main() -> None:
     request = json.load(sys.stdin)
     actions: dict[str, Any] = {"start": _start, "check": _check, "stop": _stop}
@@ -54,7 +59,13 @@ def main() -> None:
 
 
 def _start(
-    count: int, host: str | None, port: int, token: str, env: dict[str, str], log_dir: str | None
+    count: int,
+    host: str | None,
+    port: int,
+    token: str,
+    env: dict[str, str],
+    log_dir: str | None,
+    tls: dict[str, str] | None = None,
 ) -> list[Worker]:
     host = host or _address_that_ssh_reached()
     listen = f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
@@ -68,7 +79,14 @@ def _start(
             descriptor, log = tempfile.mkstemp(".log", "monarch-worker-", log_dir)
             with open(descriptor, "ab") as output:
                 process = subprocess.Popen(
-                    [*command, "worker", "--listen", listen, "--token-stdin"],
+                    [
+                        *command,
+                        "worker",
+                        "--listen",
+                        listen,
+                        "--token-stdin",
+                        *tls_options(**tls or {}),
+                    ],
                     stdin=subprocess.PIPE,
                     stdout=output,
                     stderr=output,

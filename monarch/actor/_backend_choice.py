@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 File = str | os.PathLike[str]
 _BY_HOSTNAME: Final = "tcp-hostname"
 _TCP: Final = ("tcp", _BY_HOSTNAME)
-_NO_TLS: Final = "trust_all_connections"
+NO_TLS: Final = "trust_all_connections"
 
 
 @public("monarch.actor")
@@ -129,14 +129,14 @@ def dialled_address(address: str) -> str:
 
 
 def tls_files(ca: File | None, private_key: File | None) -> tuple[str, str] | None:
-    if ca is None or ca == _NO_TLS:
+    if ca is None or ca == NO_TLS:
         if private_key is not None:
             raise ValueError("private_key is for TLS, which also needs ca, a certificate file")
         return None
     if private_key is None:
         raise ValueError(
             f"ca={ca!r} asks for TLS, which also needs private_key, a file with a key and its"
-            f" certificate. For no TLS, leave ca out or pass {_NO_TLS!r}"
+            f" certificate. For no TLS, leave ca out or pass {NO_TLS!r}"
         )
     if isinstance(ca, bytes) or isinstance(private_key, bytes):
         raise TypeError("ca and private_key are the paths of PEM files, not their contents")

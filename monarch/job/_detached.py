@@ -11,7 +11,13 @@ from typing import Any, Final
 from monarch import _job_keeper as keeper
 from monarch.actor import _backend_choice
 from monarch.job._errors import JobError, say
-from monarch.job._worker_job import WorkerJob, checked_number, checked_text, refuse_client_script
+from monarch.job._worker_job import (
+    WorkerJob,
+    checked_number,
+    checked_text,
+    refuse_client_script,
+    tls_here,
+)
 
 _PARALLEL_MAX: Final = 32
 _REPLY_TIMEOUT_S: Final = keeper.START_TIMEOUT_S + 60
@@ -38,11 +44,14 @@ class DetachedJob(WorkerJob):
 
     def _create(self, client_script: str | None) -> None:
         refuse_client_script(self, client_script)
-        common = {
+        tls = tls_here(self.ca, self.private_key)  # a bad file is found before anything starts
+        common: dict[str, Any] = {
             "token": _backend_choice.user_token_text(),
             "env": self.env,
             "log_dir": self.log_dir,
         }
+        if tls:  # only then, since a host may have an earlier release
+            common["tls"] = {"ca": self.ca, "private_key": self.private_key}
         requests = {}
         for machine, count in Counter(self._machines()).items():
             host, port = self._listen_at(machine)

@@ -21,6 +21,7 @@ from monarch.job._errors import JobError
 _FORMAT: Final = "monarch-job"
 _VERSION: Final = 1
 _CUSTOM: Final = "custom"
+_ADDED: Final = "added"
 
 # Dataclasses whose fields are JSON, as is their `_allocation`.
 KINDS: dict[str, Any] = {}
@@ -31,12 +32,26 @@ class Record(NamedTuple):
     run: str | None  # tells one application of a job from the next; None if it is not active
 
 
+def added(default: Any = None) -> Any:
+    """A keyword that version 1 began without. It is saved only when it is used, so an earlier
+    release still opens every job that it could have made itself."""
+    return dataclasses.field(default=default, kw_only=True, metadata={_ADDED: True})
+
+
+def _spec(job: Any) -> dict[str, Any]:
+    spec = dataclasses.asdict(job)
+    for field in dataclasses.fields(job):
+        if _ADDED in field.metadata and spec[field.name] == field.default:
+            del spec[field.name]
+    return spec
+
+
 def encode(record: Record) -> bytes:
     job = record.job
     fields = {"format": _FORMAT, "version": _VERSION, "run": record.run}
     if kind := next((kind for kind, Class in KINDS.items() if Class is type(job)), None):
         allocation = job._allocation if record.run else None
-        fields |= {"kind": kind, "spec": dataclasses.asdict(job), "allocation": allocation}
+        fields |= {"kind": kind, "spec": _spec(job), "allocation": allocation}
     else:
         name = f"{type(job).__module__}.{type(job).__qualname__}"
         fields |= {"kind": _CUSTOM, "class": name, "pickles": _pickles(job)}

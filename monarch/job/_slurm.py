@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Final, TypedDict
 
-from monarch._job_keeper import START_TIMEOUT_S, end_of, indented
+from monarch._job_keeper import START_TIMEOUT_S, end_of, indented, tls_options
 from monarch._public import public
 from monarch.actor import _backend_choice
 from monarch.job import _record
@@ -25,7 +25,9 @@ from monarch.job._worker_job import (
     checked_number,
     checked_sizes,
     checked_text,
+    checked_tls,
     checked_words,
+    tls_here,
 )
 
 _BATCH_VARIABLE: Final = "MONARCH_BATCH_JOB"  # set for a client_script
@@ -75,6 +77,9 @@ class SlurmJob(WorkerJob):
             None is no limit.
         account: The value of `--account`.
         qos: The value of `--qos`.
+        ca: For TLS, a PEM file with the certificate of the authority. Every host has it at
+            that path too.
+        private_key: For TLS, a PEM file with a key and then its certificate, likewise.
     """
 
     meshes: Mapping[str, int]
@@ -93,6 +98,8 @@ class SlurmJob(WorkerJob):
     job_start_timeout: float | None = None
     account: str | None = None
     qos: str | None = None
+    ca: str | None = _record.added()
+    private_key: str | None = _record.added()
 
     _NOT_COMPARED = ("job_start_timeout",)
 
@@ -102,6 +109,7 @@ class SlurmJob(WorkerJob):
         self.slurm_args = _checked_options(self.slurm_args)
         checked_number("monarch_port", self.monarch_port, least=1, most=65535)
         self.log_dir = None if self.log_dir is None else checked_text("log_dir", self.log_dir)
+        self.ca, self.private_key = checked_tls(self.ca, self.private_key)
         for name, value in self._options().items():
             if not isinstance(value, int | None):
                 checked_text(f"the value for --{name}", value)
@@ -159,6 +167,7 @@ class SlurmJob(WorkerJob):
         srun = ["srun", "--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--cpu-bind=none"]
         srun += [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--export=ALL"]
         worker = ["-P", "-m", "monarch", "worker", "--listen", f"tcp://0.0.0.0:{self.monarch_port}"]
+        worker += tls_options(**tls_here(self.ca, self.private_key))
         workers = shlex.join([*srun, "--", python, *worker])
         if client_script is None:
             return f"#!/bin/sh\nexec {workers}\n"

@@ -16,6 +16,7 @@ from monarch.job._worker_job import (
     checked_names,
     checked_number,
     checked_text,
+    checked_tls,
     checked_words,
 )
 
@@ -41,6 +42,9 @@ class SSHJob(DetachedJob):
         env: Variables to add to the environment of the workers, and so of their procs.
         log_dir: A folder in which to keep the workers' output. By default it goes to temporary
             files, which `kill()` removes.
+        ca: For TLS, a PEM file with the certificate of the authority. Every host has it at
+            that path too.
+        private_key: For TLS, a PEM file with a key and then its certificate, likewise.
     """
 
     meshes: Mapping[str, Sequence[str]]
@@ -51,6 +55,8 @@ class SSHJob(DetachedJob):
     addresses: Mapping[str, str] | None = None
     env: Mapping[str, str] | None = None
     log_dir: str | None = None
+    ca: str | None = _record.added()
+    private_key: str | None = _record.added()
 
     def __post_init__(self) -> None:
         if not isinstance(self.meshes, Mapping):
@@ -67,6 +73,7 @@ class SSHJob(DetachedJob):
                 raise ValueError(f"the address of {host} must be a name or an IP: {address!r}")
         self.env = checked_env(self.env)
         self.log_dir = None if self.log_dir is None else checked_text("log_dir", self.log_dir)
+        self.ca, self.private_key = checked_tls(self.ca, self.private_key)
 
     def _sizes(self) -> dict[str, int]:
         return {name: len(hosts) for name, hosts in self.meshes.items()}

@@ -1,6 +1,7 @@
 """Jobs that start a worker on each host and attach to them."""
 
 import dataclasses
+import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -14,10 +15,16 @@ from monarch.runtime.proc import Instance
 
 
 class WorkerJob(JobTrait):
-    """A subclass is a dataclass of its arguments, with `meshes` among them."""
+    """A subclass is a dataclass of its arguments, with `meshes` among them.
+
+    It declares `ca` and `private_key` too, passes them through `checked_tls`, and starts its
+    workers with them.
+    """
 
     _NOT_COMPARED: ClassVar[tuple[str, ...]] = ()  # arguments that leave the hosts as they are
 
+    ca: str | None = None
+    private_key: str | None = None
     _allocation: Any = None  # JSON
     _attached: tuple[Instance, JobState] | None = None
 
@@ -38,6 +45,14 @@ class WorkerJob(JobTrait):
 
     @abstractmethod
     def _release(self) -> None: ...
+
+    def _gateway(self) -> str | None:
+        """Where this script reaches one of the workers, if they cannot connect to it.
+
+        It is asked after `_addresses`, before each attach. A subclass that opens a tunnel for it
+        keeps that listening at the same address until `_release`.
+        """
+        return None
 
     def can_run(self, spec: JobTrait) -> bool:
         return self._allocation is not None and self._why_not(spec) is None
@@ -61,9 +76,7 @@ class WorkerJob(JobTrait):
         if state := self._attached_state():
             return state
         workers = self._workers()
-        state = JobState(
-            {name: attach_to_workers(workers=workers[name], name=name) for name in workers}
-        )
+        state = JobState({name: self._attach(workers[name], name) for name in workers})
         try:
             for hosts in state._hosts.values():
                 hosts.initialized.get()
@@ -75,9 +88,15 @@ class WorkerJob(JobTrait):
 
     def _each_host(self) -> dict[str, list[Callable[[], HostMesh]]]:
         return {
-            name: [partial(attach_to_workers, workers=[worker], name=name) for worker in workers]
+            name: [partial(self._attach, [worker], name) for worker in workers]
             for name, workers in self._workers().items()
         }
+
+    def _attach(self, workers: list[str], name: str) -> HostMesh:
+        options: dict[str, Any] = tls_here(self.ca, self.private_key)
+        if (gateway := self._gateway()) is not None:
+            options["attach_to"] = gateway
+        return attach_to_workers(workers=workers, name=name, **options)
 
     def _workers(self) -> dict[str, list[str]]:
         addresses = iter(self._addresses())
@@ -157,6 +176,25 @@ def checked_text(what: str, text: Any) -> str:
         raise ValueError(f"{what} must hold no NUL character: {text!r}")
     text.encode(errors="surrogateescape")  # a ValueError, if no command could be given it
     return text
+
+
+def checked_tls(ca: Any, private_key: Any) -> tuple[str | None, str | None]:
+    """The two paths, made absolute unless they begin with "~/". The files need not exist yet."""
+    if ca in (None, _backend_choice.NO_TLS) or private_key is None:
+        _backend_choice.tls_files(ca, private_key)  # raises if only one is given
+        return None, None
+    paths = checked_text("ca", ca), checked_text("private_key", private_key)
+    ca, private_key = (path if path.startswith("~/") else os.path.abspath(path) for path in paths)
+    return ca, private_key
+
+
+def tls_here(ca: str | None, private_key: str | None) -> dict[str, str]:
+    """The keywords for this machine's files, if any. ValueError if those will not do."""
+    if ca is None or private_key is None:
+        return {}
+    files = {"ca": os.path.expanduser(ca), "private_key": os.path.expanduser(private_key)}
+    _backend_choice.tls_files(**files)
+    return files
 
 
 def checked_env(env: Mapping[str, str] | None) -> dict[str, str]:

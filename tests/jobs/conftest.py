@@ -2,6 +2,7 @@ import os
 import sys
 
 import pytest
+from workers.conftest import certificates  # noqa: F401
 
 from jobs.support import TOKEN
 

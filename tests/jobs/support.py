@@ -10,6 +10,14 @@ TOKEN = "a secret for these tests"
 CACHE = Path(".monarch/job_state.pkl")
 AWKWARD = "a b'c\"d $(touch injected) `touch injected`; touch injected #%j"
 
+# As sshd does it: the last word goes to a shell, which greets.
+SSH = """
+for word; do host=$command; command=$word; done
+[ "$host" = down ] && { echo "ssh: connect to host down: No route to host" >&2; exit 255; }
+printf Welcome
+SSH_CONNECTION="127.0.0.1 1 127.0.0.1 22" exec env -u MONARCH_TOKEN sh -c "$command"
+"""
+
 
 class Probe(Actor):
     @endpoint

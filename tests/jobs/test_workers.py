@@ -10,18 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from jobs.support import AWKWARD, CACHE, TOKEN, Probe, is_running, python
+from jobs.support import AWKWARD, CACHE, SSH, TOKEN, Probe, is_running, python
 from monarch.actor import SupervisionError, shutdown_context
 from monarch.job import JobError, ProcessJob, SSHJob, job_load, job_loads
 from monarch.runtime.util import linux
-
-# As sshd does it: the last word goes to a shell, which greets.
-SSH = """
-for word; do host=$command; command=$word; done
-[ "$host" = down ] && { echo "ssh: connect to host down: No route to host" >&2; exit 255; }
-printf Welcome
-SSH_CONNECTION="127.0.0.1 1 127.0.0.1 22" exec env -u MONARCH_TOKEN sh -c "$command"
-"""
 
 
 def pids(job):
