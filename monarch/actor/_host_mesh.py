@@ -9,6 +9,7 @@ from typing import Any, Self
 from monarch._public import public
 from monarch.actor._mesh import Deed, Mesh
 from monarch.actor._proc_mesh import Options, ProcMesh
+from monarch.runtime.observe import record_if_asked
 from monarch.runtime.proc import Future, Proc, all_done, context, resolved
 from monarch.runtime.proc.owning import OwnedHosts, OwnedProcs, procs_on
 from monarch.runtime.roster import ProcRoster
@@ -240,6 +241,7 @@ def _shut_down(deed: Deed[OwnedHosts]) -> Future[None]:
 
 
 def _spec_from_here(roster: ProcRoster, proc: Proc) -> LaunchSpec:
+    record_if_asked(proc)
     return LaunchSpec(
         name=roster.name,
         labels=roster.shape.labels,
@@ -250,7 +252,7 @@ def _spec_from_here(roster: ProcRoster, proc: Proc) -> LaunchSpec:
         env=dict(os.environ),
         cwd=os.getcwd(),
         path=[entry for entry in sys.path if isinstance(entry, str)],
-        settings=proc.settings.for_new_procs(),
+        settings=proc.settings.for_new_procs() | proc.passed_on,
     )
 
 

@@ -99,6 +99,8 @@ class Transfers:
         write = result is None
         proc, ticket = self._proc, handle.ticket
         remote = self._one_sided()
+        if observer := proc.backend.observer:
+            observer.transferred("write" if write else "read", self.route(handle), len(local))
 
         def by_message() -> Future[Any]:
             if remote and ticket and remote.route(ticket) == MESSAGES:

@@ -72,9 +72,9 @@ class StopDetail(NamedTuple):
 
 # A call is a bare tuple with the fields of `Addressed`, at these places.
 KIND, KEY, POSITION, ROUTE, ORIGIN, SENDER, PORT, DETAIL, PAYLOAD = range(len(Addressed._fields))
-# So is its detail. TAG is the observers'. FLOOR is 0 unless its replies are pooled, and then it is
-# the oldest port that the origin still awaits.
-METHOD, EXTENT, REDIRECT, EXPLICIT_PORT, TAG, GATE, FLOOR = range(7)
+# So is its detail. TAG and BAGGAGE are the observers'. FLOOR is 0 unless its replies are pooled,
+# and then it is the oldest port that the origin still awaits.
+METHOD, EXTENT, REDIRECT, EXPLICIT_PORT, TAG, GATE, FLOOR, BAGGAGE = range(8)
 
 # A reply is the bare tuple (REPLY, port, position, status, payload).
 REPLY: Final = 5

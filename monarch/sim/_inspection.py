@@ -7,12 +7,15 @@ from typing import TYPE_CHECKING
 
 from monarch.runtime.observe import SharedProcessInspector, stacks
 from monarch.runtime.seam import Stack, Vitals
+from monarch.sim._scheduler import EPOCH_NS
 
 if TYPE_CHECKING:
     from monarch.sim._backend import SimProc
 
 
 class SimInspector(SharedProcessInspector):
+    must_not_disturb = True
+
     def __init__(self, node: "SimProc") -> None:
         self._node = node
         self._world = node.world
@@ -21,7 +24,10 @@ class SimInspector(SharedProcessInspector):
         return f"{self._node.now():.6f}s"
 
     def epoch_ns(self) -> int:
-        return self._world.scheduler.now_ns
+        return EPOCH_NS + self._world.scheduler.now_ns
+
+    def at_close(self, callback: Callable[[], None]) -> None:
+        self._world.on_close.append(callback)
 
     def threads(self) -> list[tuple[str, FrameType]]:
         # Events run on the controller's thread, on top of the wait that it is in.

@@ -77,7 +77,7 @@ class SimObserver(Observer, Stays):
     def answered(self, sender: str, what: str, tag: int) -> None:
         self._add((self._scheduler.now_ns, "reply", sender, what, tag))
 
-    def delivered(self, actor: str, endpoint: str, tag: int) -> None:
+    def delivered(self, actor: str, endpoint: str, tag: int, sender: str) -> None:
         self._add((self._scheduler.now_ns, "deliver", actor, endpoint, tag))
         for number in self._injector.delivered():
             self._scheduler.after(0, None, partial(self._injector.spring, number))

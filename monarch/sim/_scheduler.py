@@ -15,6 +15,7 @@ from typing import Final
 from monarch.sim._channel import Stays
 
 NS_PER_S: Final = 1_000_000_000
+EPOCH_NS: Final = 1_767_225_600 * NS_PER_S  # the wall clock starts at 2026-01-01 00:00 UTC
 _CANCELLED_KEPT_MAX: Final = 1024
 
 Action = Callable[[], None]

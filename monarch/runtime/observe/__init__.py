@@ -13,7 +13,7 @@ from monarch.runtime.observe import stacks
 from monarch.runtime.observe.event import Event
 from monarch.runtime.observe.log_forwarding import LOGGING, LogForwarder
 from monarch.runtime.observe.log_printer import rank_list
-from monarch.runtime.observe.proc_questions import ProcQuestions, answer_questions
+from monarch.runtime.observe.proc_questions import TELEMETRY, ProcQuestions, answer_questions
 from monarch.runtime.observe.questions import Questions
 from monarch.runtime.observe.recorder import Collector, record_if_asked
 from monarch.runtime.observe.shared_output import SharedProcessInspector, write_to_pipe
@@ -31,6 +31,7 @@ __all__ = [
     "BATCH_EVENTS",
     "LOGGING",
     "STATUS",
+    "TELEMETRY",
     "ActorReport",
     "Collector",
     "Event",

@@ -1,6 +1,7 @@
 """The questions that a proc answers. Most are never asked any, so this is made on demand."""
 
 from functools import partial
+from typing import Final
 
 from monarch.runtime.messages import Question
 from monarch.runtime.observe import log_level
@@ -9,6 +10,8 @@ from monarch.runtime.observe.log_printer import LogPrinter
 from monarch.runtime.observe.questions import Answer, Questions
 from monarch.runtime.observe.status import STATUS, describe_proc
 from monarch.runtime.proc import Proc
+
+TELEMETRY: Final = "telemetry"
 
 
 class ProcQuestions(Questions):
@@ -20,6 +23,7 @@ class ProcQuestions(Questions):
             STARTED: lambda answer: answer(None),
             LOGGING: self._set_logging,
             LINES: lambda *batch: proc.feature(LogPrinter).accept(*batch),
+            TELEMETRY: lambda answer, *_: answer(None),  # until this proc has some
         }
 
     def _set_logging(self, answer: Answer, level: int, pipe: str | None, stream: bool) -> None:

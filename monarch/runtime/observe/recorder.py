@@ -53,7 +53,7 @@ class Recorder(Observer):
     def answered(self, sender: str, what: str, tag: int) -> None:
         self._add("reply", sender, what, tag)
 
-    def delivered(self, actor: str, endpoint: str, tag: int) -> None:
+    def delivered(self, actor: str, endpoint: str, tag: int, sender: str) -> None:
         self._add("deliver", actor, endpoint, tag)
 
     def call_started(self, actor: str, endpoint: str, tag: int) -> None:

@@ -85,6 +85,7 @@ class Proc:
         self.cells = Cells(self)
         self.root = make_root(self)
         self.roster = ProcRoster.of_one(self.job, self.root.name, id)
+        self.passed_on: dict[str, Any] = {}  # settings for new procs, whatever its own become
         self._features: dict[object, Any] = {}
         self._pings: list[Addressed] = []
         _procs.add(self)

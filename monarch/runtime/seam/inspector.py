@@ -40,6 +40,12 @@ class Stack(NamedTuple):
 
 
 class Inspector(ABC):
+    must_not_disturb = False  # a watcher's own timer, thread or message would change the run
+
+    def at_close(self, callback: Callable[[], None]) -> None:
+        """Calls back if this process outlives the job, even one that was not shut down."""
+        return
+
     def timestamp(self) -> str:
         """The time, as a forwarded line shows it."""
         return time.strftime("%H:%M:%S")

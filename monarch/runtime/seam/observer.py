@@ -1,7 +1,9 @@
 """The hooks through which traces and fault injection see what actors do."""
 
+from collections.abc import Iterable
+
 from monarch.runtime.errors import Cause
-from monarch.runtime.roster import ProcRoster
+from monarch.runtime.roster import ProcRoster, Roster, Target
 
 
 class Observer:
@@ -15,10 +17,14 @@ class Observer:
         """Returns the call's tag. It may choose one if `tag` is still 0."""
         return tag
 
+    def addressed(self, sender: str, target: Target, endpoint: str, tag: int) -> object:
+        """Follows `sent`, in the sender's context. Returns the call's BAGGAGE: plain data."""
+        return None
+
     def answered(self, sender: str, what: str, tag: int) -> None:
         """The caller has all the replies that it wants, or a failure."""
 
-    def delivered(self, actor: str, endpoint: str, tag: int) -> None:
+    def delivered(self, actor: str, endpoint: str, tag: int, sender: str) -> None:
         """The call has reached that actor's inbox."""
 
     def call_started(self, actor: str, endpoint: str, tag: int) -> None:
@@ -36,11 +42,23 @@ class Observer:
     def actor_spawned(self, actor: str, proc: str) -> None:
         """That proc has made a cell for the actor, which has not yet run."""
 
+    def actor_started(self, actor: str) -> None:
+        """Its constructor has returned."""
+
     def actor_ended(self, actor: str, cause: Cause) -> None:
         """It has cleaned up, and its callers have been told."""
 
     def procs_changed(self, roster: ProcRoster, running: bool) -> None:
         """A proc mesh was launched, had ranks replaced, or was told to stop."""
+
+    def ranks_started(self, owner: str, roster: Roster, ranks: Iterable[int]) -> None:
+        """An owner in this proc asks for those procs or actors: a new mesh's, or replacements."""
+
+    def rank_ended(self, roster: Roster, rank: int, cause: Cause) -> None:
+        """An owner in this proc has first heard of that end, which a dead proc cannot tell."""
+
+    def transferred(self, operation: str, route: str, size: int) -> None:
+        """An RDMA read or write of so many bytes has been started."""
 
 
 class ObserverPair(Observer):
@@ -61,9 +79,14 @@ class ObserverPair(Observer):
         for observer in self._both:
             observer.answered(sender, what, tag)
 
-    def delivered(self, actor: str, endpoint: str, tag: int) -> None:
+    def addressed(self, sender: str, target: Target, endpoint: str, tag: int) -> object:
+        earlier, later = self._both
+        baggage = earlier.addressed(sender, target, endpoint, tag)
+        return later.addressed(sender, target, endpoint, tag) or baggage
+
+    def delivered(self, actor: str, endpoint: str, tag: int, sender: str) -> None:
         for observer in self._both:
-            observer.delivered(actor, endpoint, tag)
+            observer.delivered(actor, endpoint, tag, sender)
 
     def call_started(self, actor: str, endpoint: str, tag: int) -> None:
         for observer in reversed(self._both):
@@ -85,6 +108,10 @@ class ObserverPair(Observer):
         for observer in self._both:
             observer.actor_spawned(actor, proc)
 
+    def actor_started(self, actor: str) -> None:
+        for observer in self._both:
+            observer.actor_started(actor)
+
     def actor_ended(self, actor: str, cause: Cause) -> None:
         for observer in self._both:
             observer.actor_ended(actor, cause)
@@ -92,3 +119,15 @@ class ObserverPair(Observer):
     def procs_changed(self, roster: ProcRoster, running: bool) -> None:
         for observer in self._both:
             observer.procs_changed(roster, running)
+
+    def ranks_started(self, owner: str, roster: Roster, ranks: Iterable[int]) -> None:
+        for observer in self._both:
+            observer.ranks_started(owner, roster, ranks)
+
+    def rank_ended(self, roster: Roster, rank: int, cause: Cause) -> None:
+        for observer in self._both:
+            observer.rank_ended(roster, rank, cause)
+
+    def transferred(self, operation: str, route: str, size: int) -> None:
+        for observer in self._both:
+            observer.transferred(operation, route, size)

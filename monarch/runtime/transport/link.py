@@ -31,6 +31,13 @@ class _ChunkFrame(NamedTuple):
     payload: list[Buffer]  # that it is part of
 
 
+class Traffic:
+    """What all the links of one mailbox have done. It is counted off the path of a send."""
+
+    sent_bytes = 0  # as they are acknowledged
+    resent_frames = 0
+
+
 class Link:
     def __init__(
         self,
@@ -39,7 +46,10 @@ class Link:
         settings: Settings,
         place: Callable[[Envelope], bulk.Placement | None] = lambda head: None,
         soon: Callable[[Callable[[], None]], object] = lambda action: action(),
+        traffic: Traffic | None = None,
     ):
+        self._traffic = traffic or Traffic()
+        self._was_attached = False
         self._settings = settings
         self._pack = pack
         self._deliver = deliver
@@ -69,6 +79,8 @@ class Link:
 
     def attach(self, connection: Connection, greeting: tuple[str, str, int]) -> None:
         self.connection = connection
+        self._traffic.resent_frames += len(self._unacked) * self._was_attached
+        self._was_attached = True
         self._signal(wire.HELLO, self._pack((*greeting, self._acked)))
         for frame in self._unacked:
             for part in frame[:2] if isinstance(frame, tuple) else (frame,):
@@ -168,6 +180,7 @@ class Link:
         if (count := acked - self._acked) > len(unacked):
             raise wire.ProtocolError(f"frame {acked} is acknowledged, but was never sent")
         self._acked = acked
+        before = self.queued_bytes - count * MESSAGE_OVERHEAD_BYTES
         while count:
             count -= 1
             frame = unacked.popleft()
@@ -175,6 +188,8 @@ class Link:
                 self.queued_bytes -= len(frame) + MESSAGE_OVERHEAD_BYTES
             else:
                 self._chunks_in_flight -= 1
+                before += len(frame[1]) + MESSAGE_OVERHEAD_BYTES  # type: ignore[arg-type]
+        self._traffic.sent_bytes += before - self.queued_bytes
         if self._lanes:
             self._pump()
 

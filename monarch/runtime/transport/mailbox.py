@@ -45,6 +45,7 @@ from monarch.runtime.messages import (
 )
 from monarch.runtime.seam import Backend, Cancellable, Connection
 from monarch.runtime.transport.bulk import Borrowed, Placement
+from monarch.runtime.transport.link import Traffic
 from monarch.runtime.transport.peering import Peer
 from monarch.runtime.transport.reader import Reader
 from monarch.runtime.util import OwnLock, Recent, guarding_locks, new_packer
@@ -107,6 +108,7 @@ class Mailbox:
         self.is_locked: Callable[[], bool] = self.lock._is_owned  # type: ignore[attr-defined]
         guarding_locks.add(self.lock)
         self.pack = new_packer()
+        self.traffic = Traffic()
         # By kind. `on` fills them for records, and calls and replies come as they are.
         self.handlers: dict[int, Handler] = {}
         self.placers: dict[int, Callable[[str, Any], Placement | None]] = {}

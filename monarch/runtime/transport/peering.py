@@ -127,7 +127,9 @@ class Peer:
 
     def _new_link(self) -> Link:
         mailbox = self.mailbox
-        return Link(mailbox.pack, self._deliver, mailbox.settings, self._place, self._soon)
+        return Link(
+            mailbox.pack, self._deliver, mailbox.settings, self._place, self._soon, mailbox.traffic
+        )
 
     def _deliver(self, envelope: Envelope) -> None:
         if not self.forgotten:

@@ -8,10 +8,9 @@ from typing import Any, Final
 
 from monarch.faults import calls
 from monarch.sim._backend import SimProc
-from monarch.sim._scheduler import NS_PER_S
+from monarch.sim._scheduler import EPOCH_NS, NS_PER_S
 from monarch.sim._stand_ins.registry import register_methods, viewer, virtualize
 
-EPOCH_NS: Final = 1_767_225_600 * NS_PER_S  # the wall clock starts at 2026-01-01 00:00 UTC
 _SLEEP_MIN_S: Final = 1e-6  # even sleep(0) lets time pass, or polling would stop it
 
 _real_strftime, _real_localtime = time.strftime, time.localtime

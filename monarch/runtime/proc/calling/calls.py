@@ -241,19 +241,21 @@ class Calls:
             wait_for_room(mailbox, target.uses_queue, sender.key, target.roster.name)
         extent = (target.itinerary or target.make_itinerary()).extent
         with mailbox.lock:
-            tag = 0
+            tag, baggage = 0, None
             if observer := mailbox.backend.observer:
                 tag = observer.sent(sender.id, what := f"{target.roster.name}.{method}", 0)
+                baggage = observer.addressed(sender.id, target, method, tag)
                 if call is not None:
                     call.on_finished = partial(observer.answered, sender.id, what, tag)
             if call is None:
-                detail = (method, extent, None, explicit_port, tag, gate, 0)
+                detail = (method, extent, None, explicit_port, tag, gate, 0, baggage)
                 self._tell(sender, target, method, detail, payload)
             else:
                 floor = 0
                 if target.count > DIRECT_REPLIES_MAX and call.is_poolable:
                     floor = self._proc.tree.floor(next(self._proc.port_numbers))
-                full_detail = (method, extent, call.redirect, explicit_port, tag, gate, floor)
+                port = call.redirect
+                full_detail = (method, extent, port, explicit_port, tag, gate, floor, baggage)
                 self.start(sender, call, CALL, full_detail, payload)
         if held_back:
             run_held_back()

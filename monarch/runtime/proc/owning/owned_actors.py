@@ -73,6 +73,8 @@ class OwnedActors(Owned):
         if rank in self.ended:
             return False
         self.ended[rank] = cause
+        if observer := self.proc.backend.observer:
+            observer.rank_ended(self.roster, rank, cause)
         if cause.kind == STOPPED:
             self._stopped_ranks += 1
             if cause.detail == ABANDONED:
@@ -129,7 +131,10 @@ class OwnedActors(Owned):
         return dataclasses.replace(procs, replaced=procs.replaced | fresh)
 
     def _start(self, targets: list[Target], gate: str | None = None) -> None:
-        procs = (self.roster.procs.proc(rank) for target in targets for rank in target.ranks)
+        ranks = [rank for target in targets for rank in target.ranks]
+        if observer := self.proc.backend.observer:
+            observer.ranks_started(self.owner.id, self.roster, ranks)
+        procs = map(self.roster.procs.proc, ranks)
         for launch in dict.fromkeys(map(ids.launch_of, procs)):
             self.proc.owned.place(self, launch)
         for rank, cause in send_spawn(self.owner, targets, self._interleave, self._spawn, gate):

@@ -6,7 +6,7 @@ stops its launch and kills what is left.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from monarch.runtime import ids
 from monarch.runtime.errors import BOOTSTRAP, STOPPED, Cause
@@ -47,7 +47,7 @@ class OwnedProcs(Owned):
         self._crashes: dict[int, dict[Cause, str]] = {}  # reasons, by rank
         self._timer: Cancellable | None = None
         self.proc.owned.procs[roster.launch] = self
-        self._tell_observer()
+        self._tell_observer(roster.shape.ndslice)
         for index, host in enumerate(roster.hosts):
             first = index * roster.per_host
             self._launch(host, roster.launch, list(range(first, first + roster.per_host)))
@@ -59,6 +59,8 @@ class OwnedProcs(Owned):
         if rank in self.ended:
             return
         self.ended[rank] = cause
+        if observer := self.proc.backend.observer:
+            observer.rank_ended(Roster.of_procs(self.roster), rank, cause)
         if cause.presumed:  # in the lane of our launches, so that it comes before any replacement
             proc = self.roster.proc(rank)
             if not self.mailbox.send(ids.host_of(proc), Kill(proc), self.roster.launch):
@@ -122,7 +124,7 @@ class OwnedProcs(Owned):
         launch, now_s = self.proc.backend.unique_name(), self.proc.backend.now()
         fresh = {rank: ids.proc_id(hosts[rank], launch, rank) for rank in dead}
         self.roster = dataclasses.replace(self.roster, replaced=self.roster.replaced | fresh)
-        self._tell_observer()
+        self._tell_observer(dead)
         for rank in dead:
             self.seen(rank)
             del self.ended[rank]
@@ -137,9 +139,11 @@ class OwnedProcs(Owned):
         self.proc.owned.leave_past_launches(self, self.roster)
         return dead
 
-    def _tell_observer(self) -> None:
+    def _tell_observer(self, started: Iterable[int] | None = None) -> None:
         if observer := self.proc.backend.observer:
             observer.procs_changed(self.roster, self.stopping is None)
+            if started is not None:
+                observer.ranks_started(self.owner.id, Roster.of_procs(self.roster), started)
 
     def _hosts_for(self, dead: list[int], spares: Sequence[str]) -> dict[int, str]:
         hosts = {rank: ids.host_of(self.roster.proc(rank)) for rank in dead}

@@ -121,7 +121,7 @@ class Cell(Instance):
             self._open_calls += 1
         self._gauge.add(call[ORIGIN], call[PAYLOAD])
         if observer := self.proc.backend.observer:
-            observer.delivered(self.id, call[DETAIL][METHOD], call[DETAIL][TAG])
+            observer.delivered(self.id, call[DETAIL][METHOD], call[DETAIL][TAG], call[SENDER])
         if call[DETAIL][FLOOR] and call[ROUTE] == messages.RELAYED:
             self.proc.answers.expect(call[ORIGIN], call[PORT], call[DETAIL][FLOOR])
         if self.at_gate and call[SENDER] in self.at_gate:
@@ -194,6 +194,8 @@ class Cell(Instance):
         with self._mailbox.lock:
             if self.ending is None or self.ending.kind == STOPPED:
                 pings, self._pings = self._pings or [], None
+                if observer := self.proc.backend.observer:
+                    observer.actor_started(self.id)
                 for message in pings:
                     self.proc.answer_ping(message)
 

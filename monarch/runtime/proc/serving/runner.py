@@ -112,7 +112,7 @@ class Runner:
 
     def _begin(self, call: Envelope, method: Callable[..., Any]) -> Any:
         context.call_var.set(call)
-        name, _, redirect, explicit_port, tag, gate, _ = call[DETAIL]
+        name, _, redirect, explicit_port, tag, gate, _, _ = call[DETAIL]
         self._cell.active[id(call)] = (name, self._backend.now())
         if observer := self._backend.observer:
             observer.call_started(self._cell.id, name, tag)
@@ -128,7 +128,7 @@ class Runner:
     def _returned(self, call: Envelope, value: object) -> None:
         if self._proc.is_inherited:
             end_fork(None)
-        method, _, redirect, explicit_port, tag, gate, _ = call[DETAIL]
+        method, _, redirect, explicit_port, tag, gate, _, _ = call[DETAIL]
         is_kept = gate and self._proc.feature(Gates).keeps_outcome(gate)
         wanted = call[PORT] != NO_REPLY and not explicit_port
         to = "" if redirect else call[ORIGIN]
@@ -146,7 +146,7 @@ class Runner:
         if self._proc.is_inherited:
             end_fork(error)
         cell = self._cell
-        method, _, redirect, explicit_port, tag, gate, _ = call[DETAIL]
+        method, _, redirect, explicit_port, tag, gate, _, _ = call[DETAIL]
         if (on_raise := context.on_raise_var.get()) and on_raise[0] is call:
             context.on_raise_var.set(None)
             on_raise[1](error)
