@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import sys
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -64,6 +65,8 @@ class HostMesh(Mesh[OwnedHosts]):
     Get one from `this_host`, `local_host_mesh`, `attach_to_workers` or a job's `state()`.
     `async with hosts:` shuts them down at the end of the block.
     """
+
+    _spawned: weakref.WeakSet[OwnedProcs] | None = None  # if set, `stop` ends only these
 
     def __init__(
         self,
@@ -136,6 +139,8 @@ class HostMesh(Mesh[OwnedHosts]):
         with proc.mailbox.lock:
             self._require_running()
             owned = OwnedProcs(owner, roster, spec, options, payload, escalate)
+            if self._spawned is not None:
+                self._spawned.add(owned)
         return ProcMesh(proc, roster, shape, Options(interleave, escalate), Deed(owned))
 
     def sync_workspace(
@@ -167,6 +172,8 @@ class HostMesh(Mesh[OwnedHosts]):
     def stop(self) -> Future[None]:
         """Stops the caller's proc meshes that run on these hosts. The hosts can then spawn more.
 
+        A mesh from a job's `state()` stops only those that were spawned through it or its slices.
+
         Returns:
             A Future that resolves when those procs have ended.
 
@@ -179,7 +186,7 @@ class HostMesh(Mesh[OwnedHosts]):
             stops = [
                 procs.stop("its hosts were told to stop", caller.proc.settings.stop_timeout)
                 for procs in procs_on(caller, self._hosts)
-                if procs.owner is caller
+                if procs.owner is caller and (self._spawned is None or procs in self._spawned)
             ]
             return all_done(caller.proc.backend, f"{self!r} to stop", stops)
 
@@ -223,6 +230,17 @@ class HostMesh(Mesh[OwnedHosts]):
     def _require_running(self) -> None:
         if self._deed is not None and self._deed.owned.stopping is not None:
             raise RuntimeError("HostMesh has already been shut down")
+
+    def _apart(self) -> Self:
+        """The same hosts, as a mesh whose `stop` ends only what it has spawned itself."""
+        view = object.__new__(type(self))
+        vars(view).update(vars(self), _spawned=weakref.WeakSet())
+        return view
+
+    def _new_with_shape(self, shape: Shape) -> Self:
+        view = super()._new_with_shape(shape)
+        view._spawned = self._spawned
+        return view
 
     def _with_shape(self, shape: Shape) -> Self:
         return type(self)(self._home, self._all_hosts, shape, self._deed)
