@@ -27,6 +27,7 @@ class Tenancy(NamedTuple):
     host: str
     owner: str
     settings: dict[str, Any]
+    under_faults: Any = None
 
 
 class HostProcess:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import json
 import os
 import pickle
 import sys
@@ -15,22 +14,31 @@ from contextvars import ContextVar
 from queue import SimpleQueue
 from typing import Any, Final
 
-from monarch.backends.net import Network, SocketConnection
+from monarch.backends.injection.from_afar import DirectorLine, Signaller
+from monarch.backends.injection.kinds import (
+    ANSWER,
+    CALL,
+    HELLO,
+    HOLD,
+    MESH,
+    MOMENT,
+    OBEYED,
+    RESET,
+    SPRING,
+    TAKE,
+)
+from monarch.backends.net import SocketConnection
 from monarch.backends.node import RealBackend
 from monarch.backends.trust import handshake
 from monarch.faults import calls, files, gradients, moments, writers
 from monarch.faults.imports import ImportWatcher
 from monarch.faults.kinds import AtWrite, BadGradient, DiskError, Fault
 from monarch.faults.slowdowns import stretch
+from monarch.runtime import ids
 from monarch.runtime.proc import context
 from monarch.runtime.roster import ProcRoster
 from monarch.runtime.seam import Doorbell, Observer
 from monarch.runtime.util import Buffer, new_packer, new_unpacker, set_attribute, uninterrupted
-
-# To the director. The last four are requests, whose first field is a number for the ANSWER.
-HELLO, MESH, OBEYED, CALL, SPRING, MOMENT, TAKE = range(7)
-# From it.
-ANSWER, HOLD, RESET = range(3)
 
 _stretch_var: ContextVar[tuple[float, Any]] = ContextVar("monarch_stretch", default=(0.0, ()))
 _real_sleep: Final = time.sleep
@@ -39,9 +47,8 @@ _real_sleep: Final = time.sleep
 class FaultAgent(Observer):
     """Observes the node's calls, and receives the director's messages."""
 
-    def __init__(self, backend: RealBackend, id: str, director: str) -> None:
-        address, token, scratch = director.split(" ", 2)
-        self.scratch: list[str] = json.loads(scratch)
+    def __init__(self, backend: RealBackend, id: str, line: DirectorLine) -> None:
+        self.scratch = line.scratch
         self.open_traps: list[calls.Traps] = []
         self._backend = backend
         self._id = id
@@ -56,9 +63,15 @@ class FaultAgent(Observer):
             HOLD: self._on_hold,
             RESET: self._on_reset,
         }
-        network = Network(backend.io, bytes.fromhex(token))
-        self._connection = network.dial(address, handshake.FAULTS, self)
-        self._tell(HELLO, id, os.getpid(), backend.address)
+        self._is_closed = False
+        self._connection = line.dial(backend, self)
+        is_far = line.job is not None
+        self._tell(HELLO, id, os.getpid(), backend.address, is_far)
+        backend.network.under_faults = {"scratch": line.scratch, "job": backend.job}
+        if ids.is_host(id):
+            backend.network.services[handshake.FAULTS] = functools.partial(line.relay, backend)
+            if is_far:
+                Signaller(backend, id, line)
         backend.add_observer(self)
         backend.network.on_dial = self._hold
 
@@ -82,6 +95,7 @@ class FaultAgent(Observer):
         self._tell(OBEYED)
 
     def closed(self, refused: bool, why: str = "") -> None:
+        self._is_closed = True
         while self._answers:
             self._answers.popitem()[1].put(None)
 
@@ -142,11 +156,13 @@ class FaultAgent(Observer):
         self._connection.write(new_packer()(message))
 
     def _ask(self, kind: int, *fields: object) -> Any:
+        if self._is_closed:
+            return None
         number = next(self._numbers)
         answer = self._answers[number] = SimpleQueue()
         self._backend.io.flush_all()  # what the call has sent so far is out before it is struck
         self._tell(kind, number, *fields)
-        return answer.get()
+        return None if self._is_closed else answer.get()
 
 
 class _Disk:

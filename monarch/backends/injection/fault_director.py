@@ -1,4 +1,4 @@
-"""Carries out a fault plan on the real processes of a job that runs on this machine.
+"""Carries out a fault plan on the real processes of a job.
 
 Every node connects to the director, apart from the job's own links, so that a partition cannot
 cut that off. Actors ask it at the start of each call what is in store for them.
@@ -20,7 +20,7 @@ from typing import Any, Final
 
 import cloudpickle
 
-from monarch.backends.injection import fault_agent
+from monarch.backends.injection import kinds
 from monarch.backends.net import Network, addresses
 from monarch.backends.node import FAULT_DIRECTOR_VARIABLE
 from monarch.backends.system import IoLoop, Timer
@@ -41,6 +41,7 @@ class _Node:
     id = ""
     pid = 0
     address = ""
+    is_far = False  # on a worker, where its pid means another process than it does here
     orders_due = 0
 
     def __init__(self, director: "FaultDirector", connection: Connection) -> None:
@@ -66,9 +67,19 @@ class _Node:
     def obeyed(self) -> None:
         self.orders_due -= 1
 
-    def signal(self, number: int) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(self.pid, number)
+    def signal(self, number: signal.Signals) -> None:
+        if self.is_far:  # by name, since the numbers differ between systems
+            self._director.on_node(
+                _signaller_of(ids.host_of(self.id)),
+                lambda signaller: signaller.order(kinds.SIGNAL, self.pid, number.name),
+            )
+        else:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+
+def _signaller_of(host: str) -> str:
+    return f"signaller of {host}"
 
 
 class FaultDirector:
@@ -91,18 +102,21 @@ class FaultDirector:
         self._lost: set[str] = set()
         self._controllers_host = ""
         self.handlers: dict[int, Callable[..., None]] = {
-            fault_agent.HELLO: self._on_hello,
-            fault_agent.MESH: self._on_mesh,
-            fault_agent.OBEYED: _Node.obeyed,
-            fault_agent.CALL: self._on_call,
-            fault_agent.SPRING: self._on_spring,
-            fault_agent.MOMENT: self._on_moment,
-            fault_agent.TAKE: self._on_take,
+            kinds.HELLO: self._on_hello,
+            kinds.SIGNALLER: self._on_signaller,
+            kinds.MESH: self._on_mesh,
+            kinds.OBEYED: _Node.obeyed,
+            kinds.CALL: self._on_call,
+            kinds.SPRING: self._on_spring,
+            kinds.MOMENT: self._on_moment,
+            kinds.TAKE: self._on_take,
         }
         token = secrets.token_bytes(32)
         listener, address = addresses.bind(addresses.LOOPBACK)
         Network(self._io, token).serve(listener, {handshake.FAULTS: partial(_Node, self)})
-        os.environ[FAULT_DIRECTOR_VARIABLE] = f"{address} {token.hex()} {json.dumps(scratch)}"
+        os.environ[FAULT_DIRECTOR_VARIABLE] = json.dumps(
+            {"address": address, "scratch": list(scratch), "token": token.hex()}
+        )
         self._io.start_thread()
         atexit.register(self._io.stop_thread)  # after the job's own shutdown
 
@@ -111,10 +125,6 @@ class FaultDirector:
         self._injector.stop()
         if self._started_s is None:
             return [(fault, "the run made no proc mesh", False) for fault in self._plan]
-        meshes = self._injector.meshes.values()
-        if any(ids.worker_of(host) for mesh in meshes for host in mesh.roster.hosts):
-            note = "; --faults does not reach procs on attached workers or a job's hosts"
-            return [(fault, why + note, unfit) for fault, why, unfit in self._injector.misses()]
         return list(self._injector.misses())
 
     def forget(self, node: _Node) -> None:
@@ -135,10 +145,10 @@ class FaultDirector:
 
     def crash(self, proc: str) -> None:
         self._ended.add(proc)
-        self._on_node(proc, lambda node: node.signal(signal.SIGKILL))
+        self.on_node(proc, lambda node: node.signal(signal.SIGKILL))
 
     def terminate(self, proc: str) -> None:
-        self._on_node(proc, lambda node: node.signal(signal.SIGTERM))
+        self.on_node(proc, lambda node: node.signal(signal.SIGTERM))
 
     def end_grace(self, proc: str) -> None:
         self.crash(proc)
@@ -148,11 +158,11 @@ class FaultDirector:
             self._freezes[proc] += change
             node.signal(signal.SIGSTOP if self._freezes[proc] else signal.SIGCONT)
 
-        self._on_node(proc, partial(count, 1))
-        return lambda: self._on_node(proc, partial(count, -1))
+        self.on_node(proc, partial(count, 1))
+        return lambda: self.on_node(proc, partial(count, -1))
 
     def disconnect(self, proc: str) -> None:
-        self._on_node(proc, lambda node: node.order(fault_agent.RESET))
+        self.on_node(proc, lambda node: node.order(kinds.RESET))
 
     def lose_host(self, host: str) -> Undo:
         self._lost.add(host)
@@ -172,7 +182,7 @@ class FaultDirector:
     def record(self, fault: Fault, procs: Sequence[str]) -> None:
         self._announce(f"at {self.now():.3f} s: {fault}")
 
-    def _on_node(self, id: str, action: Callable[[_Node], None]) -> None:
+    def on_node(self, id: str, action: Callable[[_Node], None]) -> None:
         if id in self._nodes:
             action(self._nodes[id])
         else:
@@ -186,22 +196,30 @@ class FaultDirector:
         return False
 
     def _send_holds(self) -> None:
-        nodes = self._nodes.values()
+        nodes = [node for node in self._nodes.values() if node.address]
         for node in nodes:
             outward = [other.address for other in nodes if self._stops(node, other)]
             inward = [other.address for other in nodes if self._stops(other, node)]
-            node.order(fault_agent.HOLD, outward, inward)
+            node.order(kinds.HOLD, outward, inward)
 
-    def _on_hello(self, node: _Node, id: str, pid: int, address: str) -> None:
-        node.id, node.pid, node.address = id, pid, address
+    def _on_hello(self, node: _Node, id: str, pid: int, address: str, is_far: bool) -> None:
+        node.id, node.pid, node.address, node.is_far = id, pid, address, is_far
         self._nodes[id] = node
-        if pid == os.getpid():
+        if pid == os.getpid() and not is_far:
             self._controllers_host = ids.host_of(id)
         if self._cuts:
             self._send_holds()
         if ids.host_of(id) in self._lost:
             self.freeze(id)
-        for action in self._awaited.pop(id, ()):
+        self._greet(node)
+
+    def _on_signaller(self, node: _Node, host: str) -> None:
+        node.id = _signaller_of(host)
+        self._nodes[node.id] = node
+        self._greet(node)
+
+    def _greet(self, node: _Node) -> None:
+        for action in self._awaited.pop(node.id, ()):
             action(node)
 
     def _on_mesh(self, node: _Node, roster: bytes, running: bool) -> None:
@@ -217,7 +235,7 @@ class FaultDirector:
             self._injector.spring(fault)
         raises, traps = self._injector.call_started(proc, endpoint)
         error = raises and cloudpickle.dumps(raises.error)
-        answer = (fault_agent.ANSWER, number, (error, traps, self._injector.slowdowns(proc)))
+        answer = (kinds.ANSWER, number, (error, traps, self._injector.slowdowns(proc)))
         if due:
             self._when_settled(lambda: node.tell(*answer))
         else:
@@ -226,16 +244,16 @@ class FaultDirector:
     def _on_moment(self, node: _Node, number: int, proc: str, moment: str, path: bytes) -> None:
         raises, traps = self._injector.reached(proc, moment, os.fsdecode(bytes(path)))
         error = raises and cloudpickle.dumps(raises.error)
-        node.tell(fault_agent.ANSWER, number, (error, traps, ()))
+        node.tell(kinds.ANSWER, number, (error, traps, ()))
 
     def _on_take(self, node: _Node, number: int, proc: str, kind: str, takes: bool) -> None:
         fault = self._injector.take(proc, kind, takes)
         fields = {"error": fault.error} if isinstance(fault, FaultWithError) else {}
-        node.tell(fault_agent.ANSWER, number, fault and cloudpickle.dumps(fields))
+        node.tell(kinds.ANSWER, number, fault and cloudpickle.dumps(fields))
 
     def _on_spring(self, node: _Node, number: int, fault: int) -> None:
         self._injector.spring(fault)
-        self._when_settled(lambda: node.tell(fault_agent.ANSWER, number, None))
+        self._when_settled(lambda: node.tell(kinds.ANSWER, number, None))
 
     def _when_settled(self, action: Callable[[], None], left_s: float = _SETTLE_MAX_S) -> None:
         def check() -> None:

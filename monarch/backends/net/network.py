@@ -3,7 +3,7 @@
 import errno
 import socket
 from collections.abc import Callable
-from typing import Final
+from typing import Any, Final
 
 from monarch.backends.net import addresses, handover, overflow
 from monarch.backends.net.connection import SocketConnection
@@ -37,17 +37,18 @@ class Network:
         self.worker: str | None = None  # the one that this node is on
         self.connections: dict[SocketConnection, str | None] = {}  # with the address dialled
         self.on_dial: Callable[[SocketConnection, str], None] | None = None
+        self.services: dict[int, Accept] = {}
+        self.under_faults: Any = None  # what hosts on workers are told of `monarch run --faults`
         self.closed = False
         self._listener: socket.socket | None = None
         self._reserve: overflow.Reserve | None = None
-        self._services: dict[int, Accept] = {}
         self._handshakes: dict[SocketConnection, Timer] = {}
 
     def serve(self, listener: socket.socket, services: dict[int, Accept]) -> None:
         listener.setblocking(False)
         self._listener = close_in_forks(listener)
         self._reserve = overflow.Reserve()
-        self._services = services
+        self.services |= services
         self.io.call_soon(self._start_accepting)
 
     def dial(self, address: str, service: int, receiver: Receiver) -> Connection:
@@ -163,7 +164,7 @@ class Network:
     def _on_trusted(self, connection: SocketConnection) -> Receiver | None:
         self._end_handshake(connection)
         assert connection.handshake is not None and connection.handshake.service is not None
-        accept = self._services.get(connection.handshake.service)
+        accept = self.services.get(connection.handshake.service)
         if accept is None or self.tls is None:
             return accept(connection) if accept else None
         layer = TlsLayer(self.tls.server)

@@ -19,7 +19,7 @@ from monarch.backends.hosts import Tenancy, template
 from monarch.backends.net import SocketConnection, addresses
 from monarch.backends.node import RealBackend
 from monarch.backends.programs import proc_main
-from monarch.backends.programs.under_faults import submit_to_faults
+from monarch.backends.programs.under_faults import submit_to_faults, take_clients_faults
 from monarch.backends.system import IoLoop, notices, processes
 from monarch.backends.trust import Credentials
 from monarch.runtime import ids
@@ -134,6 +134,8 @@ def main(lifeline_descriptor: int) -> None:
     credentials, host, bind, listener_descriptor, tenancy = msgpack.unpackb(lifeline.recv(1 << 16))
     listener = socket.socket(fileno=listener_descriptor)
     del sys.argv[1:]
+    if tenancy:
+        take_clients_faults(Tenancy(*tenancy))
     standard_streams.replace_missing()
     processes.allow_many_descriptors()  # a host holds a few for each proc
     ours, agents = socket.socketpair()

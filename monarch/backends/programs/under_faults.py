@@ -1,12 +1,25 @@
 """How a node learns that it runs under a fault plan. Without one, it imports no more than this."""
 
+import json
 import os
 
+from monarch.backends.hosts import Tenancy
 from monarch.backends.node import FAULT_DIRECTOR_VARIABLE, RealBackend
+from monarch.runtime import ids
 
 
 def submit_to_faults(backend: RealBackend, id: str) -> None:
-    if director := os.environ.get(FAULT_DIRECTOR_VARIABLE):
-        from monarch.backends.injection import FaultAgent
+    if text := os.environ.get(FAULT_DIRECTOR_VARIABLE):
+        from monarch.backends.injection import DirectorLine, FaultAgent
 
-        FaultAgent(backend, id, director)
+        line = DirectorLine(**json.loads(text))
+        if line.job in (None, backend.job):  # not a job that a program on a worker began itself
+            FaultAgent(backend, id, line)
+
+
+def take_clients_faults(tenancy: Tenancy) -> None:
+    """A host on a worker is under its client's plan, and not that of the worker's starter."""
+    os.environ.pop(FAULT_DIRECTOR_VARIABLE, None)
+    if tenancy.under_faults is not None:
+        relay = ids.host_address(ids.host_of(tenancy.owner))
+        os.environ[FAULT_DIRECTOR_VARIABLE] = json.dumps(tenancy.under_faults | {"address": relay})

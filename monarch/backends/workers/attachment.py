@@ -80,6 +80,7 @@ class Attachment:
             "owner": owner,
             "settings": settings.for_new_procs(),
             "timeout_s": self._timeout_s,
+            "under_faults": network.under_faults,
         }
         network.io.call_soon(lambda: self._start(self._attach(request, on_attached)))
 

@@ -164,7 +164,7 @@ class WorkerServer:
         credentials = Credentials(request["job"], token, os.getpid(), self._files)
         self._hosts = {id: process for id, process in self._hosts.items() if process.running}
         if host not in self._hosts:  # else our answer was lost, and the client is asking again
-            tenancy = Tenancy(host, owner, request["settings"])
+            tenancy = Tenancy(host, owner, request["settings"], request.get("under_faults"))
             try:
                 self._hosts[host] = HostProcess(
                     self._io, credentials, ids.host_address(host), tenancy
