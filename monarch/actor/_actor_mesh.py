@@ -9,7 +9,7 @@ from monarch.actor._mesh import Deed, Mesh
 from monarch.runtime.errors import FAILED
 from monarch.runtime.proc import Future, Mapped, Proc, all_done, context
 from monarch.runtime.proc.calling import Readiness
-from monarch.runtime.proc.owning import OwnedActors
+from monarch.runtime.proc.owning import OwnedActors, once_hosts_are_found
 from monarch.runtime.roster import Roster, Target
 from monarch.runtime.util import one_line, report
 from monarch.shape import Shape
@@ -80,7 +80,8 @@ class ActorMesh(Mesh[OwnedActors], Generic[T]):
         caller owns the procs. Only ranks that are already known to have failed are replaced.
 
         Args:
-            spares: Hosts for the ranks whose own host was lost.
+            spares: Hosts for the ranks whose own host was lost. Without one, a host that can come
+                back, such as a `KubernetesJob`'s pod, is waited for.
 
         Returns:
             A Future of a mesh of the same shape. Use it from then on, and send it to peers:
@@ -88,17 +89,23 @@ class ActorMesh(Mesh[OwnedActors], Generic[T]):
 
         Raises:
             ValueError: This is a slice, a reference, or a mesh that has already been replaced.
-            RuntimeError: A host was lost, and `spares` has no unused host for it.
+            RuntimeError: A host was lost for good, and `spares` has no unused host for it.
         """
         deed = self._require_deed("replace the failed ranks of", ValueError)
         owned = deed.owned
-        with owned.mailbox.lock:
+
+        def replace() -> Future[Self]:
             targets = owned.replace_failed(self._spare_hosts(spares))
             ready: list[Future[None]] = [
                 owned.proc.calls.readiness(owned.owner, t) for t in targets
             ]
             heir = type(self)(self._home, owned.roster, self._shape, self._interface, Deed(owned))
             return deed.pass_on(ready, all_done(owned.proc.backend, owned, ready), heir)
+
+        with owned.mailbox.lock:
+            return once_hosts_are_found(
+                owned, lambda: owned.hosts_to_find(self._spare_hosts(spares)), replace
+            )
 
     def __getattr__(self, name: str) -> Any:
         method = vars(self).get("_interface", {}).get(name)

@@ -77,7 +77,12 @@ class HostMesh(Mesh[OwnedHosts]):
     ) -> None:
         super().__init__(home, shape, deed)
         self._all_hosts = hosts
-        self._hosts = tuple(hosts[rank] for rank in shape.ndslice)
+
+    @property
+    def _hosts(self) -> tuple[str, ...]:
+        """By position. A host that has come back stands in place of the one that was lost."""
+        hosts, latest = self._all_hosts, self._home.owned.latest
+        return tuple(latest(hosts[rank]) for rank in self._shape.ndslice)
 
     def spawn_procs(
         self,
@@ -218,7 +223,8 @@ class HostMesh(Mesh[OwnedHosts]):
         return f"<HostMesh {self._shape.extent}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _receive, (self._home.job, self._all_hosts, self._shape)
+        hosts = tuple(map(self._home.owned.latest, self._all_hosts))
+        return _receive, (self._home.job, hosts, self._shape)
 
     def _node_ids(self) -> list[str]:
         return list(self._hosts)

@@ -13,7 +13,7 @@ from monarch.actor._mesh import Deed, Mesh
 from monarch.actor._monitor import Monitor
 from monarch.runtime import ids
 from monarch.runtime.proc import Future, Mapped, Proc, all_done, context, resolved
-from monarch.runtime.proc.owning import OwnedActors, OwnedProcs
+from monarch.runtime.proc.owning import OwnedActors, OwnedProcs, once_hosts_are_found
 from monarch.runtime.proc.pickling import NeedsGate
 from monarch.runtime.roster import ProcRoster, Roster, Target, one_rank
 from monarch.runtime.util import Payload, one_line
@@ -183,18 +183,20 @@ class ProcMesh(Mesh[OwnedProcs]):
         Only procs that are already known to be dead are replaced.
 
         Args:
-            spares: Hosts for the ranks whose own host was lost.
+            spares: Hosts for the ranks whose own host was lost. Without one, a host that can come
+                back, such as a `KubernetesJob`'s pod, is waited for.
 
         Returns:
             A Future of a mesh of the same shape. Use it from then on: ownership moves to it.
 
         Raises:
             ValueError: This is a slice, a reference, or a mesh that has already been replaced.
-            RuntimeError: A host was lost, and `spares` has no unused host for it.
+            RuntimeError: A host was lost for good, and `spares` has no unused host for it.
         """
         deed = self._require_deed("replace the failed ranks of", ValueError)
         owned = deed.owned
-        with owned.mailbox.lock:
+
+        def replace() -> Future[Self]:
             ranks = owned.replace_failed(self._spare_hosts(spares))
             roster = Roster.of_procs(owned.roster)
             ready: list[Future[None]] = [
@@ -202,6 +204,11 @@ class ProcMesh(Mesh[OwnedProcs]):
             ]
             heir = type(self)(self._home, owned.roster, self._shape, self._options, Deed(owned))
             return deed.pass_on(ready, all_done(owned.proc.backend, owned, ready), heir)
+
+        with owned.mailbox.lock:
+            return once_hosts_are_found(
+                owned, lambda: owned.hosts_to_find(self._spare_hosts(spares)), replace
+            )
 
     def monitor(self) -> Future[Monitor]:
         """Starts to report each of these procs that crashes or stops. A failed actor is a crash.

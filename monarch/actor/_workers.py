@@ -12,6 +12,7 @@ from monarch.actor import _backend_choice
 from monarch.actor._backend_choice import File
 from monarch.actor._host_mesh import HostMesh
 from monarch.actor._mesh import Deed
+from monarch.actor._worker_finder import WorkerFinder
 from monarch.runtime.proc import Future, Promise, context
 from monarch.runtime.proc.owning import AttachedHosts, OwnedHosts
 from monarch.runtime.util import standard_streams
@@ -136,6 +137,7 @@ def attach_to_workers(
     ca: File | None = None,
     name: str | None = None,
     private_key: File | None = None,
+    find_worker: Callable[[int], str] | None = None,
 ) -> HostMesh:
     """Connects to running workers (see `monarch worker`), and returns a `HostMesh` with a host on
     each.
@@ -150,6 +152,9 @@ def attach_to_workers(
             "trust_all_connections" means no TLS.
         name: The mesh's name in errors.
         private_key: For TLS, a PEM file with a key and then its certificate.
+        find_worker: For workers that come back when they are lost, a function from a host's rank
+            to its worker's address now, which waits until there is one. With it, `replace_failed`
+            needs no spares.
 
     Returns:
         A mesh with the one dimension "hosts", without waiting for the workers to answer. Its
@@ -165,11 +170,13 @@ def attach_to_workers(
     given = [worker if isinstance(worker, Future) else _address(worker) for worker in workers]
     if not given:
         raise ValueError("workers is empty: give the address of at least one")
+    if find_worker is not None and not callable(find_worker):
+        raise TypeError(f"find_worker must be a function of a host's rank, not {find_worker!r}")
     tls = _backend_choice.tls_files(ca, private_key)
     known = [worker for worker in given if isinstance(worker, str)]
     if len(known) == len(given):
-        return _attach(known, tls, name)
-    return _AwaitedHosts(given, lambda addresses: _attach(addresses, tls, name))
+        return _attach(known, tls, name, find_worker)
+    return _AwaitedHosts(given, lambda addresses: _attach(addresses, tls, name, find_worker))
 
 
 def _address(worker: object) -> str:
@@ -178,17 +185,24 @@ def _address(worker: object) -> str:
     return _backend_choice.dialled_address(worker)
 
 
-def _attach(workers: Sequence[str], tls: tuple[str, str] | None, name: str | None) -> HostMesh:
+def _attach(
+    workers: Sequence[str],
+    tls: tuple[str, str] | None,
+    name: str | None,
+    find_worker: Callable[[int], str] | None,
+) -> HostMesh:
     owner = _backend_choice.for_meshes(workers, tls)
     with owner.proc.mailbox.lock:
         owned = AttachedHosts(owner, name)
     deed: Deed[OwnedHosts] = Deed(owned)
     try:
-        for worker in workers:
-            owned.attach(worker, tls)
+        owned.current = [owned.attach(worker, tls) for worker in workers]
     except BaseException:
         deed.stop("attaching failed")
         raise
+    if find_worker is not None:
+        finder = WorkerFinder(owned, workers, tls, lambda rank: _address(find_worker(rank)))
+        owned.find_again = finder.find_again
     return HostMesh(owner.proc, owned.hosts, Shape.from_sizes({"hosts": len(workers)}), deed)
 
 

@@ -29,6 +29,22 @@ _MODULE_SUFFIXES: Final = tuple(importlib.machinery.all_suffixes())
 Fingerprint = tuple[bytes, bool]  # the digest, and whether it can be run
 
 
+class _Synced:
+    """What a proc has asked to copy to each worker: by folder, its `exclude` and `max_bytes`."""
+
+    def __init__(self, proc: object) -> None:
+        self.by_worker: dict[str, dict[Path, tuple[Sequence[str], int]]] = {}
+
+
+def sync_again(lost: str, successor: HostMesh) -> None:
+    """Gives a host that has come back the folders that it had. It blocks."""
+    proc = successor._home
+    with proc.mailbox.lock:
+        folders = dict(proc.feature(_Synced).by_worker.get(ids.worker_of(lost), {}))
+    for folder, (exclude, max_bytes) in folders.items():
+        sync(successor, [folder], exclude, max_bytes).get()
+
+
 def sync(
     hosts: HostMesh, given: Sequence[Any], exclude: Sequence[str], max_bytes: int
 ) -> Future[int]:
@@ -47,6 +63,10 @@ def sync(
     by_machine.pop(ids.worker_of(proc.id), None)
     if not by_machine:
         return resolved(proc.backend, 0)
+    with proc.mailbox.lock:
+        for worker in by_machine:
+            its = proc.feature(_Synced).by_worker.setdefault(worker, {})
+            its |= dict.fromkeys(folders, (tuple(exclude), max_bytes))
     others = HostMesh(proc, (*by_machine.values(),), Shape.from_sizes({"hosts": len(by_machine)}))
     done: Promise[int] = Promise(proc.backend, f"the workspace to reach {hosts!r}")
 

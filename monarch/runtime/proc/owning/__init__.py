@@ -2,7 +2,8 @@
 
 Whoever makes a mesh owns it, hears of its failures and stops it. `supervision` brings the news of
 each death to the right mesh. `ownership` is what all meshes share, and the `owned_` modules start,
-replace and stop each kind. `attached_hosts` and `remote_launch` serve hosts on other machines.
+replace and stop each kind. `attached_hosts` and `remote_launch` serve hosts on other machines,
+and `replacing` waits for those that can come back.
 
 Threads: the owner's thread starts, stops and replaces. News of deaths comes on the I/O thread.
 
@@ -15,6 +16,7 @@ from monarch.runtime.proc.owning.owned_actors import OwnedActors, send_spawn
 from monarch.runtime.proc.owning.owned_hosts import OwnedHosts, procs_on
 from monarch.runtime.proc.owning.owned_procs import OwnedProcs
 from monarch.runtime.proc.owning.ownership import ACTORS_SHARE, Owned
+from monarch.runtime.proc.owning.replacing import once_hosts_are_found
 from monarch.runtime.proc.owning.supervision import OwnedMeshes
 
 __all__ = [
@@ -25,6 +27,7 @@ __all__ = [
     "OwnedHosts",
     "OwnedMeshes",
     "OwnedProcs",
+    "once_hosts_are_found",
     "procs_on",
     "remote_launch",
     "send_spawn",

@@ -13,18 +13,22 @@ _PROBLEMS_SHOWN_MAX = 8
 
 
 class AttachedHosts(OwnedHosts):
-    """When their owner ends, the hosts do. The workers stay, unless they were shut down."""
+    """When their owner ends, the hosts do. The workers stay, unless they were shut down.
+
+    With `find_again`, a host that is lost can have a successor: a new host, in the same rank.
+    """
 
     def __init__(self, owner: Instance, name: str | None) -> None:
         super().__init__(owner, transient=False)
+        self.current: list[str] = []  # by rank
         self._name = name or "hosts"
         self._problems: dict[str, Promise[str | None]] = {}
 
     def __str__(self) -> str:
         return f"host mesh {self._name}"
 
-    def attach(self, worker: str, tls: tuple[str, str] | None) -> None:
-        """Call it without the lock, since looking up a name may block."""
+    def attach(self, worker: str, tls: tuple[str, str] | None) -> str:
+        """Returns the new host. Call it without the lock, since looking up a name may block."""
         assert not self.mailbox.is_locked()
         problem: Promise[str | None] = Promise(self.proc.backend, f"the worker at {worker}")
 
@@ -37,6 +41,18 @@ class AttachedHosts(OwnedHosts):
             self._adopt(host)
             self._problems[host] = problem
             on_done(problem, lambda: self._on_attached(host, problem.get()))
+        return host
+
+    def succeed(self, lost: str, successor: str) -> None:
+        self.current[self.current.index(lost)] = successor
+        self.proc.owned.successors[lost] = successor
+
+    def declare_lost(self, host: str, summary: str, detail: str = "", *, presumed: bool) -> None:
+        """On news from outside the job, such as a scheduler's."""
+        if not self.mailbox.fate(host):
+            cause = Cause(LOST, summary, detail, ids.host_name(host), presumed=presumed)
+            self.mailbox.send(self.mailbox.host, Gone(host, cause))
+            self.mailbox.mark_gone(host, cause)
 
     def readiness(self, hosts: Sequence[str]) -> Future[bool]:
         outcomes: list[Future[str | None]] = [self._problems[host] for host in hosts]
@@ -54,11 +70,11 @@ class AttachedHosts(OwnedHosts):
     def _on_attached(self, host: str, problem: str | None) -> None:
         if problem is None:
             self.mailbox.watch(host)  # so that a spare that was lost is not chosen
-        elif not self.mailbox.fate(host):
-            cause = Cause(LOST, problem, host=ids.host_name(host), presumed=True)
-            self.mailbox.send(self.mailbox.host, Gone(host, cause))
-            self.mailbox.mark_gone(host, cause)
+        else:
+            self.declare_lost(host, problem, presumed=True)
 
     def _end_host(self, host: str, on_ended: Callable[[], None]) -> None:
         backend = self.proc.backend
-        (backend.end_worker if self.shutting_down else backend.end_host)(host, on_ended)
+        # The address of a host that has a successor may be another worker's by now.
+        with_worker = self.shutting_down and host in self.current
+        (backend.end_worker if with_worker else backend.end_host)(host, on_ended)

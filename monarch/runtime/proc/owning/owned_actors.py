@@ -91,12 +91,20 @@ class OwnedActors(Owned):
             report(failure.report())
         return True
 
+    def hosts_to_find(self, spares: tuple[str, ...]) -> list[str]:
+        """As `OwnedProcs.hosts_to_find`."""
+        procs = self.proc.owned.procs.get(self.roster.procs.launch)
+        if self.stopping is not None or procs is None or procs.owner is not self.owner:
+            return []
+        dead = [rank for rank in self._failed() if rank in self._on_dead_procs]
+        return procs.hosts_to_find(spares, dead)
+
     def replace_failed(self, spares: tuple[str, ...]) -> list[Target]:
         """Starts the failed ranks again, on fresh procs where theirs died, and returns them."""
         if self.stopping is not None:
             raise RuntimeError(f"{self} has already been stopped")
         old = self.roster
-        failed = sorted(rank for rank, cause in self.ended.items() if cause.kind != STOPPED)
+        failed = self._failed()
         if not failed:
             return []
         procs = self._procs_for(failed, spares)
@@ -114,6 +122,9 @@ class OwnedActors(Owned):
         self._start(targets)
         self.proc.owned.leave_past_launches(self, procs)
         return targets
+
+    def _failed(self) -> list[int]:
+        return sorted(rank for rank, cause in self.ended.items() if cause.kind != STOPPED)
 
     def _procs_for(self, failed: list[int], spares: tuple[str, ...]) -> ProcRoster:
         procs = self.roster.procs

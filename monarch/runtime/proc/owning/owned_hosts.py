@@ -19,6 +19,8 @@ class OwnedHosts(Owned):
         self.hosts: tuple[str, ...] = ()
         self.transient = transient
         self.shutting_down = False  # by request, rather than with their owner
+        # Looks for a host's worker anew. Once that is done, a host that is lost has a successor.
+        self.find_again: Callable[[str], Future[None]] | None = None
 
     def __str__(self) -> str:
         return f"a mesh of {len(self.hosts)} hosts"
@@ -71,5 +73,6 @@ class OwnedHosts(Owned):
 
 def procs_on(instance: Instance, hosts: Sequence[str]) -> list[OwnedProcs]:
     """The proc meshes owned from this proc that have, or had, a rank on any of `hosts`."""
-    at = instance.proc.owned.at
-    return list({procs: None for host in hosts for procs in at(host, OwnedProcs)})
+    owned, now = instance.proc.owned, set(hosts)
+    before = [host for host in owned.successors if owned.latest(host) in now]
+    return list({procs: None for host in (*before, *hosts) for procs in owned.at(host, OwnedProcs)})

@@ -114,12 +114,28 @@ class OwnedProcs(Owned):
         if self.stopping is not None:
             raise RuntimeError(f"`ProcMesh` has already been stopped: {self.roster.name}")
 
+    def hosts_to_find(self, spares: Sequence[str], ranks: Sequence[int] | None = None) -> list[str]:
+        """Those whose workers should be looked for before `replace_failed` is called.
+
+        One that is not known to be lost is among them, since it may be on its way out.
+        """
+        owned = self.proc.owned
+        hosts = self._homes(self._dead(ranks))
+        moves, unmoved = self._moves(hosts, spares)
+        if self.stopping is not None or not all(map(owned.can_come_back, unmoved)):
+            return []
+        if len(moves) < len(self._free(spares)):
+            return []  # a spare is better than a wait
+        return [
+            h for h in dict.fromkeys(hosts.values()) if h not in moves and owned.can_come_back(h)
+        ]
+
     def replace_failed(
         self, spares: Sequence[str], ranks: Sequence[int] | None = None
     ) -> list[int]:
         """Launches fresh procs for the dead among `ranks`, and returns those."""
         self.require_running()
-        dead = sorted(self.ended if ranks is None else self.ended.keys() & set(ranks))
+        dead = self._dead(ranks)
         hosts = self._hosts_for(dead, spares)
         launch, now_s = self.proc.backend.unique_name(), self.proc.backend.now()
         fresh = {rank: ids.proc_id(hosts[rank], launch, rank) for rank in dead}
@@ -145,18 +161,36 @@ class OwnedProcs(Owned):
             if started is not None:
                 observer.ranks_started(self.owner.id, Roster.of_procs(self.roster), started)
 
+    def _dead(self, ranks: Sequence[int] | None) -> list[int]:
+        return sorted(self.ended if ranks is None else self.ended.keys() & set(ranks))
+
+    def _homes(self, ranks: list[int]) -> dict[int, str]:
+        return {rank: self.proc.owned.latest(ids.host_of(self.roster.proc(rank))) for rank in ranks}
+
+    def _free(self, spares: Sequence[str]) -> list[str]:
+        owned = self.proc.owned
+        used = (*self.roster.hosts, *map(ids.host_of, self.roster.replaced.values()))
+        in_use = set(map(owned.latest, used))
+        return [host for host in spares if host not in in_use and not owned.is_lost(host)]
+
+    def _moves(
+        self, hosts: dict[int, str], spares: Sequence[str]
+    ) -> tuple[dict[str, str], list[str]]:
+        """A spare for each lost host, and the lost hosts that are left without one."""
+        owned = self.proc.owned
+        lost = sorted(filter(owned.is_lost, dict.fromkeys(hosts.values())), key=owned.can_come_back)
+        moves = dict(zip(lost, self._free(spares), strict=False))
+        return moves, lost[len(moves) :]
+
     def _hosts_for(self, dead: list[int], spares: Sequence[str]) -> dict[int, str]:
-        hosts = {rank: ids.host_of(self.roster.proc(rank)) for rank in dead}
-        is_lost = self.proc.owned.is_lost
-        lost = list(filter(is_lost, dict.fromkeys(hosts.values())))
-        in_use = {*self.roster.hosts, *map(ids.host_of, self.roster.replaced.values())}
-        free = [host for host in spares if host not in in_use and not is_lost(host)]
-        if len(free) < len(lost):
+        hosts = self._homes(dead)
+        moves, unmoved = self._moves(hosts, spares)
+        if unmoved:
+            lost = [*moves, *unmoved]
             raise RuntimeError(
                 f"{self} lost host {', '.join(map(ids.host_name, lost))}, whose ranks need"
-                f" {len(lost)} spare host(s); spares= has {len(free)} free"
+                f" {len(lost)} spare host(s); spares= has {len(moves)} free"
             )
-        moves = dict(zip(lost, free, strict=False))
         return {rank: moves.get(host, host) for rank, host in hosts.items()}
 
     def _launch_later(self, wait_s: float, host: str, name: str, ranks: list[int]) -> None:

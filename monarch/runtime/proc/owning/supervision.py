@@ -34,6 +34,7 @@ class OwnedMeshes:
         self.actors: dict[str, OwnedActors] = {}  # by first key
         self.procs: dict[str, OwnedProcs] = {}  # by first launch
         self.hosts: dict[str, OwnedHosts] = {}  # by each host's id
+        self.successors: dict[str, str] = {}  # of the lost hosts whose workers have come back
         self._at: dict[str, dict[Owned, None]] = {}
         self._mailbox = proc.mailbox
         proc.mailbox.on_gone.append(self._on_gone)
@@ -85,6 +86,15 @@ class OwnedMeshes:
         """For a host that any mesh here has used, this holds however long ago it was lost."""
         recorded = any(host in mesh.lost_hosts for mesh in self._at.get(host, ()))
         return recorded or self._mailbox.fate(host) is not None
+
+    def latest(self, host: str) -> str:
+        """That host, or whichever has last taken its place."""
+        while host in self.successors:
+            host = self.successors[host]
+        return host
+
+    def can_come_back(self, host: str) -> bool:
+        return host in self.hosts and self.hosts[host].find_again is not None
 
     def has_losses(self, host: str) -> bool:
         """Whether it is lost, or a mesh there has a dead proc, as after a scheduler's SIGTERM."""
