@@ -37,6 +37,7 @@ from monarch.actor._singletons import get_or_spawn_controller
 from monarch.actor._status import MeshStatus
 from monarch.actor._value_mesh import ValueMesh
 from monarch.actor._workers import (
+    attach,
     attach_to_workers,
     run_worker_loop_forever,
     run_worker_loop_until_shutdown,
@@ -78,6 +79,7 @@ __all__ = [
     "SupervisionError",
     "ValueMesh",
     "as_endpoint",
+    "attach",
     "attach_to_workers",
     "concurrent_endpoint",
     "config",

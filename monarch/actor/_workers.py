@@ -5,20 +5,23 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
-from typing import Any, NoReturn
+from functools import cached_property, partial
+from typing import Any, NamedTuple, NoReturn
+from weakref import WeakKeyDictionary
 
 from monarch.actor import _backend_choice
 from monarch.actor._backend_choice import File
 from monarch.actor._host_mesh import HostMesh
 from monarch.actor._mesh import Deed
 from monarch.actor._worker_finder import WorkerFinder
-from monarch.runtime.proc import Future, Promise, context
+from monarch.runtime import ids
+from monarch.runtime.proc import Future, Proc, Promise, context
 from monarch.runtime.proc.owning import AttachedHosts, OwnedHosts
 from monarch.runtime.util import standard_streams
 from monarch.shape import Shape
 
 __all__ = [
+    "attach",
     "attach_to_workers",
     "run_worker_loop_forever",
     "run_worker_loop_until_shutdown",
@@ -138,6 +141,7 @@ def attach_to_workers(
     name: str | None = None,
     private_key: File | None = None,
     find_worker: Callable[[int], str] | None = None,
+    attach_to: str | None = None,
 ) -> HostMesh:
     """Connects to running workers (see `monarch worker`), and returns a `HostMesh` with a host on
     each.
@@ -155,6 +159,8 @@ def attach_to_workers(
         find_worker: For workers that come back when they are lost, a function from a host's rank
             to its worker's address now, which waits until there is one. With it, `replace_failed`
             needs no spares.
+        attach_to: The address of a gateway, for workers that this machine cannot reach or that
+            cannot reach it. See `attach`.
 
     Returns:
         A mesh with the one dimension "hosts", without waiting for the workers to answer. Its
@@ -174,9 +180,47 @@ def attach_to_workers(
         raise TypeError(f"find_worker must be a function of a host's rank, not {find_worker!r}")
     tls = _backend_choice.tls_files(ca, private_key)
     known = [worker for worker in given if isinstance(worker, str)]
+    gateway = _current_gateway() if attach_to is None else _Gateway(_address(attach_to))
+    attach_all = partial(_attach, tls=tls, name=name, find_worker=find_worker, gateway=gateway)
     if len(known) == len(given):
-        return _attach(known, tls, name, find_worker)
-    return _AwaitedHosts(given, lambda addresses: _attach(addresses, tls, name, find_worker))
+        return attach_all(known)
+    return _AwaitedHosts(given, attach_all)
+
+
+def attach(address: str, *, ca: File | None = None, private_key: File | None = None) -> None:
+    """Names a gateway, through which this job reaches the workers that it attaches to from now on.
+
+    A gateway is any one worker that this machine can connect to, as through `kubectl port-forward`
+    or `ssh -L`. All traffic with the workers then goes over connections that are opened from here,
+    so nothing need be able to dial this machine. The workers' own addresses are the ones that they
+    have for each other.
+
+    Args:
+        address: Where this machine reaches that worker, such as "tcp://127.0.0.1:22222".
+        ca: For TLS, a PEM file with the certificate of the authority. None or
+            "trust_all_connections" means no TLS.
+        private_key: For TLS, a PEM file with a key and then its certificate.
+
+    Raises:
+        ValueError: The address is malformed, or only one of the TLS files is given.
+    """
+    gateway = _Gateway(_address(address), _backend_choice.tls_files(ca, private_key))
+    _gateways[_backend_choice.for_meshes((), gateway.tls).proc] = gateway
+
+
+class _Gateway(NamedTuple):
+    address: str
+    tls: tuple[str, str] | None = None
+
+
+_gateways: WeakKeyDictionary[Proc, _Gateway] = WeakKeyDictionary()
+
+
+def _current_gateway() -> _Gateway:
+    """The one that `attach` named, or else the one that this proc is behind."""
+    if (running := context.running()) is None:
+        return _Gateway("")
+    return _gateways.get(running.proc) or _Gateway(ids.gateway_of(running.proc.id))
 
 
 def _address(worker: object) -> str:
@@ -190,8 +234,12 @@ def _attach(
     tls: tuple[str, str] | None,
     name: str | None,
     find_worker: Callable[[int], str] | None,
+    gateway: _Gateway,
 ) -> HostMesh:
-    owner = _backend_choice.for_meshes(workers, tls)
+    tls = tls or gateway.tls
+    owner = _backend_choice.for_meshes(() if gateway.address else workers, tls)
+    as_reached = partial(ids.behind_gateway, gateway=gateway.address)
+    workers = list(map(as_reached, workers))
     with owner.proc.mailbox.lock:
         owned = AttachedHosts(owner, name)
     deed: Deed[OwnedHosts] = Deed(owned)
@@ -201,7 +249,9 @@ def _attach(
         deed.stop("attaching failed")
         raise
     if find_worker is not None:
-        finder = WorkerFinder(owned, workers, tls, lambda rank: _address(find_worker(rank)))
+        finder = WorkerFinder(
+            owned, workers, tls, lambda rank: as_reached(_address(find_worker(rank)))
+        )
         owned.find_again = finder.find_again
     return HostMesh(owner.proc, owned.hosts, Shape.from_sizes({"hosts": len(workers)}), deed)
 

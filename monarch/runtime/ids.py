@@ -5,12 +5,14 @@
     proc    HOST|LAUNCH|RANK      one incarnation: a replacement has a new LAUNCH
 
 Ids are never reused, and each begins with the ids of whatever contains it. On a worker, an
-ADDRESS is the worker's own, then `?` and an extension.
+ADDRESS is the worker's own, then `?` and an extension. If the client reaches that worker only
+through a gateway, ` via ` and the gateway's address come before the `?`.
 """
 
 import re
 
 _EXTENDED = re.compile(r"(.*)\?([0-9a-f]{16})")
+_VIA = " via "
 
 
 def host_id(name: str, address: str) -> str:
@@ -58,10 +60,30 @@ def split_extension(address: str) -> tuple[str, str]:
     return (extended[1], extended[2]) if extended else (address, "")
 
 
+def behind_gateway(worker: str, gateway: str) -> str:
+    """With no gateway, that is the worker's address as it was."""
+    return f"{worker}{_VIA}{gateway}" if gateway else worker
+
+
+def split_gateway(address: str) -> tuple[str, str]:
+    """What its neighbours dial, and its gateway if it has one. The extension is dropped."""
+    near, _, gateway = split_extension(address)[0].partition(_VIA)
+    return near, gateway
+
+
+def gateway_of(id: str) -> str:
+    return split_gateway(host_address(host_of(id)))[1]
+
+
+def can_dial(dialler: str, id: str) -> bool:
+    """A node behind a gateway cannot dial one that is not."""
+    return _VIA not in dialler or _VIA in id
+
+
 def worker_of(id: str) -> str:
     """The address of the worker that it is on. Empty on the controller's machine."""
-    worker, extension = split_extension(host_address(host_of(id)))
-    return worker if extension else ""
+    address = host_address(host_of(id))
+    return split_gateway(address)[0] if split_extension(address)[1] else ""
 
 
 def contains(outer: str, id: str) -> bool:

@@ -242,6 +242,14 @@ class GaveUp(NamedTuple):
     cause: Cause
 
 
+@_kind(40)
+class CallBack(NamedTuple):
+    """A node behind a gateway asks to be dialled by one that it cannot dial. Agents pass it on."""
+
+    outsider: str
+    insider: str
+
+
 # RDMA, between procs. A request names a buffer by its number, and the actor that lent it.
 
 

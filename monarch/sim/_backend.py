@@ -119,7 +119,7 @@ class SimProc(Node, Backend, Stays):
         self.host = host
         self.job = world.job
         self.add_observer(world.observer)
-        self.address = f"{host.name}:{self.pid - FIRST_PID}"
+        self.address = ids.behind_gateway(f"{host.name}:{self.pid - FIRST_PID}", host.gateway)
         self.has_exited = False  # as opposed to being killed
         self.unwaited: set[object] = set()  # collectives, only to keep them alive
         self.is_controller = False
@@ -234,7 +234,20 @@ class SimProc(Node, Backend, Stays):
         return SilenceWatch(self, self.world.hosts[ids.host_name(host)], timeout_s, on_silent)
 
     def start_host(self, in_process: bool) -> str:
-        host = SimHost(self.world)
+        return self._start_host(self.host.gateway)
+
+    def attach_host(
+        self,
+        worker: str,
+        owner: str,
+        tls: tuple[str, str] | None,
+        on_attached: Callable[[str | None], None],
+    ) -> str:
+        self.call_later(0, lambda: on_attached(None))
+        return self._start_host(ids.split_gateway(worker)[1])
+
+    def _start_host(self, gateway: str) -> str:
+        host = SimHost(self.world, gateway)
         self._hosts[host.id] = host
         return host.id
 
@@ -358,8 +371,9 @@ def _as_main(body: Callable[[], None]) -> Callable[[], None]:
 
 
 class SimHost(Launcher, Stays):
-    def __init__(self, world: "World") -> None:
+    def __init__(self, world: "World", gateway: str = "") -> None:
         self.world = world
+        self.gateway = gateway
         self.name = f"host{len(world.hosts)}"
         world.hosts[self.name] = self
         self.procs: dict[str, SimProc] = {}

@@ -231,6 +231,7 @@ class Fabric(Stays):
 
     def connect(self, proc: "SimProc", address: str, receiver: Receiver) -> Connection:
         host = self.world.host_at(address)
+        assert host.gateway or not proc.host.gateway, "no connection leads out through a gateway"
         listener, _ = self._listeners.get(address) or (host.kernel, None)
         ours = SimConnection(self, proc, host)
         theirs = SimConnection(self, listener, proc.host)

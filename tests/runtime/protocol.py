@@ -30,6 +30,7 @@ MODULES = [
     "monarch.runtime.observe.status",
     "monarch.runtime.observe.log_forwarding",
     "monarch.backends.trust.handshake",
+    "monarch.backends.net.gateway",
     "monarch.backends.workers.protocol",
     "monarch.actor._interface",
     "monarch.rdma._requests",

@@ -6,9 +6,9 @@ Lock: the mailbox's may be held by a writer, so nothing here blocks. Each connec
 its own for writes, which is taken after the mailbox's and never before it.
 """
 
-from monarch.backends.net import addresses, handover, heartbeat, overflow
+from monarch.backends.net import addresses, gateway, handover, heartbeat, overflow
 from monarch.backends.net.connection import SocketConnection
-from monarch.backends.net.heartbeat import BEATS_PER_TIMEOUT, Echo, Heartbeat
+from monarch.backends.net.heartbeat import BEATS_PER_TIMEOUT, Echo, Heartbeat, OutsidersBeats
 from monarch.backends.net.network import HANDSHAKE_TIMEOUT_S, HANDSHAKES_MAX, Accept, Network
 
 __all__ = [
@@ -19,8 +19,10 @@ __all__ = [
     "Echo",
     "Heartbeat",
     "Network",
+    "OutsidersBeats",
     "SocketConnection",
     "addresses",
+    "gateway",
     "handover",
     "heartbeat",
     "overflow",

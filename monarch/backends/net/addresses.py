@@ -14,7 +14,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from monarch.backends.net import handover
-from monarch.runtime.ids import split_extension
+from monarch.runtime.ids import split_extension, split_gateway
 from monarch.runtime.util import standard_streams
 
 LOOPBACK = "tcp://127.0.0.1:0"
@@ -35,7 +35,7 @@ def tcp(host: str, port: int) -> str:
 
 
 def parse(address: str) -> tuple[socket.AddressFamily, Any]:
-    address, _ = split_extension(address)
+    address, _ = split_gateway(address)
     if address.startswith(_ABSTRACT):
         return socket.AF_UNIX, "\0" + address.removeprefix(_ABSTRACT)
     if address.startswith("ipc://") and address != "ipc://" and "|" not in address:

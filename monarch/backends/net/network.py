@@ -3,12 +3,14 @@
 import errno
 import socket
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, Final
 
 from monarch.backends.net import addresses, handover, overflow
 from monarch.backends.net.connection import SocketConnection
+from monarch.backends.net.gateway import Passage
 from monarch.backends.system import IoLoop, Timer, close_in_forks
-from monarch.backends.trust import Contexts, Handshake, TlsLayer
+from monarch.backends.trust import Contexts, Handshake, TlsLayer, user_token
 from monarch.runtime import ids
 from monarch.runtime.seam import Connection, Receiver
 from monarch.runtime.util import Buffer, open_files, standard_streams
@@ -60,27 +62,41 @@ class Network:
         layer.start()
         return layer
 
+    def passage_to(self, address: str, then: Handshake | None = None) -> Passage | None:
+        """None if it is dialled directly. Only the client's own machine uses a gateway."""
+        if self.worker is None and ids.split_gateway(address)[1]:
+            return Passage(self._users_token, address, then)
+        return None
+
+    @cached_property
+    def _users_token(self) -> bytes:
+        return user_token()
+
     def _dial(self, address: str, service: int, receiver: Receiver) -> Connection:
         def on_close(connection: SocketConnection, refused: bool) -> None:
             self.connections.pop(connection, None)
             if not self.closed:
                 why = overflow.reason(handshake.heard, address)
+                why = why or (passage.problem if passage else "")
                 receiver.closed(refused and not why, why)
 
         if self.closed:
             return _NoConnection()
-        family, location = addresses.parse(address)
         worker, extension = ids.split_extension(address)
         # A worker's address may lead to it only from outside, so neighbours do without it.
         next_door = worker == self.worker
+        handshake = Handshake(self.token, service, "" if next_door else extension)
         standard_streams.plug()
         try:
+            passage = self.passage_to(address, handshake)
+            family, location = addresses.parse(passage.gateway if passage else address)
             sock, theirs = socket.socketpair() if next_door else (socket.socket(family), None)
         except OSError as error:
             self.io.call_soon(receiver.closed, False, open_files.shortage(error) or str(error))
             return _NoConnection()
-        handshake = Handshake(self.token, service, "" if next_door else extension)
-        connection = SocketConnection(self.io, sock, handshake, lambda _: receiver, on_close)
+        connection = SocketConnection(
+            self.io, sock, passage or handshake, lambda _: receiver, on_close
+        )
         self.connections[connection] = address
         if self.on_dial is not None:
             self.on_dial(connection, address)

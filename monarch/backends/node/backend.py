@@ -12,7 +12,15 @@ from functools import cached_property
 import uvloop
 
 from monarch.backends.hosts import IN_PROCESS_PREFIX, HostProcess, InProcessBackend, InProcessHost
-from monarch.backends.net import BEATS_PER_TIMEOUT, Accept, Echo, Heartbeat, Network, addresses
+from monarch.backends.net import (
+    BEATS_PER_TIMEOUT,
+    Accept,
+    Echo,
+    Heartbeat,
+    Network,
+    OutsidersBeats,
+    addresses,
+)
 from monarch.backends.node import shared_memory
 from monarch.backends.node.inspection import ProcessInspector
 from monarch.backends.node.shared_memory import SharedMemory
@@ -79,6 +87,7 @@ class RealBackend(InProcessBackend):
         self._listener, self.address = listener or addresses.bind(bind)
         worker, extension = ids.split_extension(self.address)
         self.network.worker = worker if extension else None
+        self._outsiders_beats = OutsidersBeats(self.network)
         self._hosts: dict[str, HostProcess | InProcessHost] = {}
         self._attachments: dict[str, Attachment] = {}
 
@@ -118,7 +127,12 @@ class RealBackend(InProcessBackend):
         return Timer(self.io, delay_s, callback)
 
     def listen(self, accept: Accept) -> str:
-        self.network.serve(self._listener, {handshake.MAILBOX: accept, handshake.HEARTBEAT: Echo})
+        services: dict[int, Accept] = {
+            handshake.MAILBOX: accept,
+            handshake.HEARTBEAT: Echo,
+            handshake.OUTSIDERS_HEARTBEAT: self._outsiders_beats.accept,
+        }
+        self.network.serve(self._listener, services)
         return self.address
 
     def connect(self, address: str, receiver: Receiver) -> Connection:
@@ -127,7 +141,11 @@ class RealBackend(InProcessBackend):
     def watch_host(self, host: str, timeout_s: float, on_silent: Callable[[], None]) -> Cancellable:
         if host.startswith(IN_PROCESS_PREFIX):
             return _Unwatched()  # its answers would need a user's GIL
-        return Heartbeat(self.network, ids.host_address(host), timeout_s, on_silent)
+        address = ids.host_address(host)
+        if not ids.can_dial(self.address, address):
+            return self._outsiders_beats.watch(address, timeout_s, on_silent)
+        outsider = "" if ids.can_dial(address, self.address) else self.address
+        return Heartbeat(self.network, address, timeout_s, on_silent, outsider)
 
     def fence_host(self, host: str) -> None:
         if isinstance(started := self._hosts.get(host), HostProcess):

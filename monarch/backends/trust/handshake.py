@@ -18,6 +18,8 @@ MAILBOX: Final = 0
 HEARTBEAT: Final = 1
 FAULTS: Final = 2
 WORKER: Final = 3
+GATEWAY: Final = 4
+OUTSIDERS_HEARTBEAT: Final = 5
 _NONCE_BYTES: Final = 16
 _PROOF_BYTES: Final = 32
 

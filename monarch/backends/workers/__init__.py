@@ -1,6 +1,7 @@
 """Workers: the daemons that lend their machines as hosts.
 
 `server` is the worker, `attachment` is a client's hold on one, and `protocol` is what they say.
+`passages` is what a worker does as a gateway.
 
 Threads: both sides run as asyncio tasks on an I/O thread. Making an `Attachment` looks up a name on
 the caller's thread.

@@ -10,7 +10,7 @@ import ssl
 from collections.abc import Callable, Iterable
 from typing import Any, Final
 
-from monarch.backends.net import Network, addresses, handover, heartbeat, overflow
+from monarch.backends.net import Network, addresses, gateway, handover, heartbeat, overflow
 from monarch.backends.trust import (
     BANNER,
     BANNER_BYTES,
@@ -49,18 +49,26 @@ class Attachment:
         """Looks up the worker's name, which may block. The rest happens on the I/O thread."""
         self._network = network
         self._credentials = credentials
+        worker, via = ids.split_gateway(worker)
         self._worker = worker
         self._token = user_token()
         self._timeout_s = settings.attach_timeout
         self._tasks: list[asyncio.Task[None]] = []
         self._asked = False
         self._unresolved: str | None = None
+        self._is_private = self._is_remote = False
         try:
-            self._address = _locate(worker, ids.host_address(ids.host_of(owner)))
+            if via:  # the worker's name may mean nothing here
+                self._address = ids.behind_gateway(worker, addresses.resolve(via))
+            else:
+                self._is_private = addresses.is_private_to_machine(worker)
+                self._address = _locate(worker, ids.host_address(ids.host_of(owner)))
+                self._is_private = addresses.is_private_to_machine(self._address)
+                self._is_remote = _is_remote(self._address)
         except OSError as error:
-            self._address, self._unresolved = worker, open_files.shortage(error) or error.strerror
-        self._is_private = addresses.is_private_to_machine(self._address)
-        self._is_remote = _is_remote(self._address) if self._unresolved is None else False
+            whose = f"the name of its gateway, {via}," if via else "its name"
+            why = open_files.shortage(error) or error.strerror
+            self._address, self._unresolved = worker, f"{whose} does not resolve ({why})"
         for other in others:
             for near, far in ((self, other), (other, self)):
                 if near._is_private and far._is_remote:
@@ -109,9 +117,7 @@ class Attachment:
         problem: str | None = "it was detached first"
         try:
             if self._unresolved:
-                raise Problem(
-                    f"its name does not resolve ({self._unresolved}). Give its IP address instead"
-                )
+                raise Problem(f"{self._unresolved}. Give its IP address instead")
             await self._keep_asking(request)
             if not await heartbeat.answers(
                 self._network, ids.host_address(self.id), self._timeout_s
@@ -179,12 +185,16 @@ class Attachment:
                     raise Problem(problem)
 
     async def _connect(self) -> Conversation:
-        family, location = addresses.parse(self._address)
+        passage = self._network.passage_to(self._address)
+        family, location = addresses.parse(passage.gateway if passage else self._address)
         contexts = self._network.tls
         standard_streams.plug()
         with socket.socket(family) as sock, contextlib.ExitStack() as on_failure:
             sock.setblocking(False)
-            await self._network.io.loop.sock_connect(sock, location)
+            if passage:
+                await _pass_through(sock, location, passage)
+            else:
+                await self._network.io.loop.sock_connect(sock, location)
             banner = await protocol.receive_exactly(sock, BANNER_BYTES)
             if why := overflow.reason(banner, self._worker):
                 raise Problem(why)
@@ -212,6 +222,16 @@ class Attachment:
                 ) from None
             on_failure.pop_all()
         return worker
+
+
+async def _pass_through(sock: socket.socket, location: Any, passage: gateway.Passage) -> None:
+    try:
+        await asyncio.get_running_loop().sock_connect(sock, location)
+        await protocol.shake_hands(sock, passage)
+    except (OSError, Rejected):
+        if passage.verdict == gateway.REFUSED:
+            raise ConnectionRefusedError from None
+        raise (Problem if passage.is_rejected else ConnectionError)(passage.problem) from None
 
 
 def _is_remote(resolved: str) -> bool:

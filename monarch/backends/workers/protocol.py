@@ -75,3 +75,15 @@ async def receive_exactly(sock: socket.socket, size: int) -> bytes:
             raise ConnectionResetError("it hung up")
         data += more
     return data
+
+
+async def shake_hands(sock: socket.socket, ours: Handshake) -> None:
+    """On a bare socket, of which it reads no more than the handshake. Raises Rejected."""
+    send = asyncio.get_running_loop().sock_sendall
+    await send(sock, ours.opening)
+    try:
+        while ours.wanted:
+            await send(sock, ours.step(await receive_exactly(sock, ours.wanted)))
+    except Rejected as rejection:
+        await send(sock, rejection.reply)
+        raise

@@ -18,13 +18,15 @@ from monarch.backends.net import (
     HANDSHAKES_MAX,
     Network,
     addresses,
+    gateway,
     handover,
     heartbeat,
     overflow,
 )
 from monarch.backends.system import IoLoop, notices, processes
-from monarch.backends.trust import BANNER, Credentials, Rejected, tls
+from monarch.backends.trust import BANNER, Credentials, Handshake, Rejected, handshake, tls
 from monarch.backends.workers import protocol
+from monarch.backends.workers.passages import Passages
 from monarch.backends.workers.protocol import Conversation, Problem
 from monarch.runtime import ids
 from monarch.runtime.util import open_files
@@ -50,6 +52,7 @@ class WorkerServer:
         self._hosts: dict[str, HostProcess] = {}
         self._visits: set[asyncio.Task[None]] = set()
         self._strangers: dict[asyncio.Task[None], None] = {}  # those not yet trusted, oldest first
+        self._passages = Passages()
         self._is_draining = False
         self._ending = False
         processes.allow_many_descriptors()
@@ -117,9 +120,18 @@ class WorkerServer:
                 extension = await protocol.receive_exactly(sock, handover.EXTENSION_BYTES)
             if extension == handover.TO_THE_WORKER:
                 await self._converse(sock)
+            elif extension == gateway.THROUGH:
+                await self._pass_on(sock)
             else:
                 with _telling_of_shortage(sock):
                     await _hand_over(sock, extension.hex())
+
+    async def _pass_on(self, sock: socket.socket) -> None:
+        async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
+            await protocol.shake_hands(sock, ours := Handshake(self._token))
+        if ours.service == handshake.GATEWAY:
+            self._strangers.pop(asyncio.current_task(), None)  # type: ignore[arg-type]
+            await self._passages.serve(sock)
 
     async def _converse(self, sock: socket.socket) -> None:
         loop, reader = self._io.loop, asyncio.StreamReader()
@@ -137,6 +149,10 @@ class WorkerServer:
                 deadline.reschedule(None)
                 client.send(await self._answer(client, request))
         if request["do"] == protocol.SHUT_DOWN:
+            if not self._ending:
+                sock.close()
+                await self._passages.wait_until_unused()
+                await self._end_everything()
             self._finish()
 
     async def _answer(self, client: Conversation, request: dict[str, Any]) -> str | None:
@@ -145,6 +161,9 @@ class WorkerServer:
                 await self._attach(request, client.mask(request["token"]))
             elif request["do"] == protocol.DETACH:
                 await self._end_host(request["host"])
+            elif request["do"] == protocol.SHUT_DOWN and self._passages.open:
+                self._is_draining = True  # a gateway stays for those who are reached through it
+                await asyncio.gather(*map(self._end_host, self._hosts))
             elif request["do"] == protocol.SHUT_DOWN:
                 await self._end_everything()
         except Problem as problem:
@@ -172,6 +191,8 @@ class WorkerServer:
             except OSError as error:
                 why = open_files.shortage(error) or error
                 raise Problem(f"it could not start a host: {why}") from None
+        if ids.gateway_of(host):
+            return
         address = ids.host_address(ids.host_of(owner))
         network = Network(self._io, token, self._tls)
         try:
@@ -184,7 +205,7 @@ class WorkerServer:
             raise Problem(
                 f"it cannot reach this program back at {address}. Let that through the firewall,"
                 ' or call enable_transport("tcp://ADDRESS:0") first, with an address of this'
-                " machine that the workers can reach"
+                " machine that the workers can reach, or attach through a gateway with attach_to="
             )
 
     async def _end_host(self, host: str) -> None:

@@ -19,6 +19,7 @@ from monarch.runtime.messages import (
     RELAY_QUEUE,
     STOP,
     Addressed,
+    CallBack,
     Dying,
     Gone,
     Kill,
@@ -73,6 +74,8 @@ class HostAgent:
         self.mailbox.on(Relay, lambda _, relay: self._relay(relay))
         self.mailbox.on(Listening, self._on_listening)
         self.mailbox.on(Dying, self._on_dying)
+        self.mailbox.on(CallBack, lambda _, request: self._ask_for_call(request))
+        self.mailbox.ask_for_call = self._ask_for_call
         self.mailbox.on_gone.append(self._on_gone)
         self.mailbox.on_broken = self._on_broken
         self.mailbox.open()
@@ -116,6 +119,23 @@ class HostAgent:
         if launch is not None and proc in launch.running:
             launch.running[proc] = launch.running[proc] or dying.cause
             self.mailbox.call_later(dying.budget_s, partial(self._launcher.kill, proc))
+
+    def _ask_for_call(self, request: CallBack) -> None:
+        """Takes the request one step nearer to the outsider.
+
+        From behind a gateway, the way out is by the owner of our oldest launch. That proc is
+        outside, and its agent has dialled us, or else it runs in a launch that is older still.
+        """
+        us, host = self.mailbox.id, ids.host_of(request.outsider)
+        if request.outsider == us:
+            self.mailbox.call_back(request.insider)
+        elif host == us:
+            self.mailbox.send(request.outsider, request)
+        elif ids.can_dial(us, host):
+            self.mailbox.send(host, request)
+        else:
+            owners = (ids.host_of(launch.owner) for launch in self._launches.values())
+            self.mailbox.send(next((it for it in owners if it != us), host), request)
 
     def _on_stop(self, owner: str, request: StopLaunch) -> None:
         id, reason, budget_s = request

@@ -94,6 +94,8 @@ class Directory:
             if id == host:
                 self._heartbeats[host] = topic
                 self._listen_for(host, topic)
+                if not (ids.can_dial(mailbox.id, host) and ids.can_dial(host, mailbox.id)):
+                    mailbox.connect(host)  # the insider's heartbeat and requests both need that
             else:
                 mailbox.send(host, Watch(id, timeout_s))
         elif id != host:

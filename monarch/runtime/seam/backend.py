@@ -87,6 +87,7 @@ class Backend(Threads, ABC):
     def end_host(self, host: str, on_ended: Callable[[], None]) -> None:
         """Kills a host from `start_host`, with all that is left on it."""
 
+    @abstractmethod
     def attach_host(
         self,
         worker: str,
@@ -95,8 +96,6 @@ class Backend(Threads, ABC):
         on_attached: Callable[[str | None], None],
     ) -> str:
         """Like `start_host`, on the worker at that address. Calls back with the problem, if any."""
-        self.call_later(0, lambda: on_attached(None))
-        return self.start_host(False)
 
     def end_worker(self, host: str, on_ended: Callable[[], None]) -> None:
         """Like `end_host`, and also ends the worker that the host is on, if any."""

@@ -34,8 +34,10 @@ from monarch.runtime.messages import (
     KINDS,
     LINK_QUEUE,
     Addressed,
+    CallBack,
     Envelope,
     Found,
+    GaveUp,
     Gone,
     Listening,
     M,
@@ -116,6 +118,8 @@ class Mailbox:
         self.on(Gone, lambda _, gone: self.mark_gone(gone.id, gone.cause))
         self.on(Pause, lambda _, pause: self._pause(pause.proc, pause.queue))
         self.on(Resume, lambda _, resume: self.unblock(resume.proc, resume.queue))
+        self.on(CallBack, lambda _, request: self.call_back(request.insider))
+        self.ask_for_call: Callable[[CallBack], object] = partial(self.send, self.host)
         self.on_gone: list[Callable[[str, Cause], None]] = []
         self.subscribe: Callable[[str], None] = self._ask_agent
         self.full: dict[tuple[str, str | int], None] = {}  # (peer, queue) that senders wait for
@@ -164,7 +168,7 @@ class Mailbox:
                 return False
             try:
                 peer = self._add_peer(peer_id)
-                peer.dial()
+                peer.connect()
             except BaseException:
                 self.call_later(0, partial(self._dial_again, peer_id))  # Ctrl-C cut it short
                 raise
@@ -179,6 +183,17 @@ class Mailbox:
             self.full[peer_id, LINK_QUEUE] = None
             link.request_ack()
         return True
+
+    def connect(self, peer_id: str) -> None:
+        """Opens a link with nothing to send on it yet."""
+        assert self.is_locked()
+        if not self.fate(peer_id):
+            (self._peers.get(peer_id) or self._add_peer(peer_id)).connect()
+
+    def call_back(self, insider: str) -> None:
+        if cause := self.fate(insider):
+            self.tell_given_up(insider, f"it gave this side up for dead: {cause.summary}")
+        self.connect(insider)
 
     def recall(self, peer_id: str, payload: Borrowed) -> None:
         assert self.is_locked()
@@ -280,6 +295,14 @@ class Mailbox:
             summary = f"Monarch could not handle a message in {self.id}: {headline(error)}"
             detail, host = clip("".join(traceback.format_exception(error))), ids.host_name(self.id)
             self.on_broken(Cause(DIED, summary, detail, host, self.backend.pid))
+
+    def tell_given_up(self, id: str, why: str) -> None:
+        """Through the agents. It may have reached us by relay alone, and would wait for ever."""
+        if ids.is_proc(id) and ids.is_proc(self.id):
+            cause = Cause(
+                DIED, why, host=ids.host_name(self.id), pid=self.backend.pid, presumed=True
+            )
+            self.send(self.host, GaveUp(id, self.id, cause))
 
     def acknowledged(self, peer: Peer) -> None:
         if peer.link.queued_bytes <= self.settings.max_queued_bytes // 2:

@@ -2,6 +2,9 @@
 
 The side that first dialled a link always redials it. If two mailboxes dial each other at once,
 they have two links, and each sends on one only.
+
+A node behind a gateway cannot dial one outside it. It asks to be dialled instead, so every
+connection between the two sides is opened from outside, and is redialled from there as any other.
 """
 
 from collections.abc import Callable
@@ -9,7 +12,7 @@ from typing import TYPE_CHECKING, Final
 
 from monarch.runtime import ids
 from monarch.runtime.errors import DIED, LOST, Cause
-from monarch.runtime.messages import KIND, REPLY, Envelope, GaveUp, to_record
+from monarch.runtime.messages import KIND, REPLY, CallBack, Envelope, to_record
 from monarch.runtime.seam import Connection
 from monarch.runtime.transport import wire
 from monarch.runtime.transport.bulk import Placement
@@ -21,6 +24,7 @@ if TYPE_CHECKING:
 
 ACK_DELAY_S: Final = 0.05
 REDIAL_DELAY_MAX_S: Final = 1.0
+_ASK_AGAIN_MAX_S: Final = 60.0
 
 
 class Peer:
@@ -35,6 +39,7 @@ class Peer:
         self._dialled: Link | None = None
         self._accepted: Link | None = None
         self._awaits_address = False
+        self._awaits_call = False
         # A host on a worker has its id before it listens, so at first a refusal proves nothing.
         self._has_listened = not ids.worker_of(id)
         self._our_attempt = 0
@@ -43,9 +48,18 @@ class Peer:
         self._because = ""  # why dialling fails, if the backend knows
         self.ack_timer_set = False
 
+    def connect(self) -> None:
+        """Dials, unless we have."""
+        if self._dialled is None:
+            self.dial()
+
     def dial(self) -> None:
         """Connects, or asks for the address and is called again."""
         if self.forgotten:
+            return
+        if not ids.can_dial(self.mailbox.id, self.id):
+            if not self._awaits_call:
+                self._ask_for_call(REDIAL_DELAY_MAX_S)
             return
         self._awaits_address = self.address is None
         if self.address is None:
@@ -93,7 +107,8 @@ class Peer:
             # A dead proc is reported by its agent, with the cause, long before this.
             why = f"{self.address} could not be reached within message_delivery_timeout"
             self.give_up(why + self._because)
-            self._tell_by_agents()
+            why = f"it could not reach us at {self.address} within message_delivery_timeout"
+            self.mailbox.tell_given_up(self.id, why + self._because)
         else:
             delay_s = min(max(self._redialling_for_s, 0.001), REDIAL_DELAY_MAX_S)
             self._redialling_for_s += delay_s
@@ -116,14 +131,14 @@ class Peer:
                 link.connection.close()
                 link.connection = None
 
-    def _tell_by_agents(self) -> None:
-        """It may have reached us by relay alone, and would wait for our answer for ever."""
-        us = self.mailbox
-        if ids.is_proc(self.id) and ids.is_proc(us.id):
-            why = f"it could not reach us at {self.address} within message_delivery_timeout"
-            why += self._because
-            cause = Cause(DIED, why, host=ids.host_name(us.id), pid=us.backend.pid, presumed=True)
-            us.send(us.host, GaveUp(self.id, us.id, cause))
+    def _ask_for_call(self, again_s: float) -> None:
+        """Until it comes, since an agent that was to pass the request on may be lost."""
+        self._awaits_call = not self.forgotten and self.link.connection is None
+        if self._awaits_call:
+            us = self.mailbox
+            us.call_later(again_s, lambda: self._ask_for_call(min(2 * again_s, _ASK_AGAIN_MAX_S)))
+            us.watch(self.id)
+            us.ask_for_call(CallBack(self.id, us.id))
 
     def _new_link(self) -> Link:
         mailbox = self.mailbox

@@ -132,6 +132,7 @@ class IsolatedProc(SimProc):
 
 _DONE_BY_ITS_NODE: Final = (
     *("unique_name", "call_later", "watch_host", "start_host", "end_host", "fence_host"),
+    "attach_host",
     *("pause", "resume", "die", "die_in_good_order"),
 )
 
