@@ -149,5 +149,7 @@ _SHADOWABLE = {name for name in dir(ActorMesh) if not name.startswith("_")}
 
 
 def _receive(roster: Roster, shape: Shape, interface: Interface) -> ActorMesh[Any]:
-    home = context.receiving_proc(roster.procs.job, f"actor mesh {roster.name}")
+    home = context.receiving_proc(
+        roster.procs.job, f"actor mesh {roster.name}", roster.procs.nodes()
+    )
     return ActorMesh(home, roster, shape, interface)

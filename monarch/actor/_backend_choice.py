@@ -1,5 +1,6 @@
 """Picks the backend: which job a new mesh belongs to. Nothing else imports a backend."""
 
+import contextlib
 import enum
 import os
 import threading
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Final
 
 from monarch._public import public
 from monarch.runtime.nodes import Controller
-from monarch.runtime.proc import Future, Instance, context, resolved
+from monarch.runtime.proc import Future, Instance, Proc, context, resolved
 from monarch.runtime.settings import settings
 from monarch.runtime.util import open_files, uninterrupted
 
@@ -48,13 +49,22 @@ _ambient_controller: weakref.ref[Instance] | None = None  # set if it made the n
 def for_meshes(workers: Sequence[str] = (), tls: tuple[str, str] | None = None) -> Instance:
     """Whoever is running. If that is nothing yet, a real controller that suits those workers."""
     global _ambient_controller
-    running = context.running() or _start_controller(workers, tls)
+    running = _able_to_send(context.running() or _start_controller(workers, tls))
     if _is_real_controller(running):
         _ambient_controller = None
     return running
 
 
 def latest() -> Instance:
+    """`current()`, for something that is about to send or be owned."""
+    return _able_to_send(current())
+
+
+def _able_to_send(running: Instance) -> Instance:
+    return context.joined(running.proc) if running.proc.is_inherited else running
+
+
+def current() -> Instance:
     """Whoever is running; where that may be two controllers, the one that made the newest mesh."""
     running = context.running()
     ambient = _ambient_controller and _ambient_controller()
@@ -195,13 +205,40 @@ def shutdown_context() -> Future[None]:
 @uninterrupted
 def _start_controller(workers: Sequence[str] = (), tls: tuple[str, str] | None = None) -> Instance:
     from monarch.backends.programs import ControllerProcess
+    from monarch.backends.trust import Credentials
+
+    global _process
+    # What this process makes is most likely for the actors whose handle it was given.
+    for home in [] if workers else list(context.unjoined.values())[-1:]:
+        with contextlib.suppress(ConnectionError):
+            return context.joined(home)
+    with _starting:
+        if _process is None:
+            _process = ControllerProcess(_where_to_listen(workers), Credentials.new(_tls or tls))
+            context.default_roots.insert(0, _process.controller)
+        return _process.controller
+
+
+@open_files.explained()
+@uninterrupted
+def _join(home: Proc | context.Unjoined) -> Instance:
+    from monarch.backends.programs import join
 
     global _process
     with _starting:
-        if _process is None:
-            _process = ControllerProcess(_where_to_listen(workers), _tls or tls)
-            context.default_roots.insert(0, _process.controller)
-        return _process.controller
+        root = context.job_roots.get(home.job)
+        if root is not None and not (root.proc.is_inherited or root.ending):
+            return root  # another thread was first
+        process = join(home, _tls)
+        if (running := context.instance_var.get()) is not None and running.proc.is_inherited:
+            context.instance_var.set(None)
+        if _process is None and not context.default_roots:
+            _process = process
+            context.default_roots.append(process.controller)
+        return process.controller
+
+
+context.join = _join
 
 
 def _where_to_listen(workers: Sequence[str]) -> str:

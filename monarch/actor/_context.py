@@ -95,7 +95,7 @@ def context() -> Context:
 
     Outside any actor, it describes the controller.
     """
-    return Context(ActorInstance(_backend_choice.latest()), current_rank())
+    return Context(ActorInstance(_backend_choice.current()), current_rank())
 
 
 def current_rank() -> Point:
@@ -120,7 +120,7 @@ def current_size() -> dict[str, int]:
 
 def current_actor_name() -> str:
     """Returns the running actor's unique id, which contains the name that was given to `spawn`."""
-    return _backend_choice.latest().id
+    return _backend_choice.current().id
 
 
 class _MailboxView(NamedTuple):
@@ -146,7 +146,7 @@ class MonarchContext(NamedTuple):
     @staticmethod
     def get() -> "MonarchContext":
         """Returns the context of the running actor, or of the controller outside any actor."""
-        running = _backend_choice.latest()
+        running = _backend_choice.current()
         return MonarchContext(current_rank(), running.proc.id, _MailboxView(running.id))
 
 

@@ -268,7 +268,8 @@ class Endpoint(Generic[P, R]):
 
 
 def _receive(roster: Roster, shape: Shape, method: Method) -> Endpoint[..., Any]:
-    home = context.receiving_proc(roster.procs.job, f"endpoint {roster.name}.{method.name}")
+    what = f"endpoint {roster.name}.{method.name}"
+    home = context.receiving_proc(roster.procs.job, what, roster.procs.nodes())
     return Endpoint(home, Target(roster, shape), method)
 
 

@@ -303,4 +303,4 @@ def _options_per_rank(
 
 
 def _receive(job: str, hosts: tuple[str, ...], shape: Shape) -> HostMesh:
-    return HostMesh(context.receiving_proc(job, "this host mesh"), hosts, shape)
+    return HostMesh(context.receiving_proc(job, "this host mesh", hosts), hosts, shape)

@@ -9,7 +9,7 @@ from typing import Any, Generic, Self, SupportsIndex, TypeVar
 from monarch.actor._status import TIMEOUT_S, MeshStatus, Survey
 from monarch.runtime.errors import STOPPED
 from monarch.runtime.observe import rank_list, record_if_asked
-from monarch.runtime.proc import Future, Mapped, Proc
+from monarch.runtime.proc import Future, Mapped, Proc, context
 from monarch.runtime.proc.owning import Owned
 from monarch.runtime.roster import Target
 from monarch.shape import MeshTrait, Shape
@@ -104,7 +104,7 @@ class Mesh(MeshTrait, Generic[OwnedT]):
         Returns:
             A Future of a `MeshStatus`, which prints as a tree.
         """
-        survey = Survey(self._home, stacks, timeout)
+        survey = Survey(context.speaker(self._home).proc, stacks, timeout)
         if "_target" not in vars(self):
             return survey.of_hosts(self._node_ids())
         roster = self._target.roster

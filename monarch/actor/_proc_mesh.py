@@ -277,5 +277,5 @@ def _true_or_raise(ready: Future[None]) -> bool:
 
 
 def _receive(roster: ProcRoster, shape: Shape, options: Options) -> ProcMesh:
-    home = context.receiving_proc(roster.job, f"proc mesh {roster.name}")
+    home = context.receiving_proc(roster.job, f"proc mesh {roster.name}", roster.nodes())
     return ProcMesh(home, roster, shape, options)

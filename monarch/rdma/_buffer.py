@@ -162,5 +162,5 @@ def lend(memory: Memory) -> RDMABuffer:
 
 def _receive(job: str, handle: Handle) -> RDMABuffer:
     buffer = RDMABuffer.__new__(RDMABuffer)
-    buffer._home, buffer._handle = context.receiving_proc(job, str(handle)), handle
+    buffer._home, buffer._handle = context.receiving_proc(job, str(handle), [handle.proc]), handle
     return buffer

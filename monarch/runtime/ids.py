@@ -13,6 +13,7 @@ import re
 
 _EXTENDED = re.compile(r"(.*)\?([0-9a-f]{16})")
 _VIA = " via "
+REAL_JOB = "real job"  # begins the name of every job that a process can join
 
 
 def host_id(name: str, address: str) -> str:
@@ -25,6 +26,11 @@ def launch_id(host: str, launch: str) -> str:
 
 def proc_id(host: str, launch: str, rank: int) -> str:
     return f"{host}|{launch}|{rank}"
+
+
+def client_of(host: str) -> str:
+    """The proc that started that host as its own: a controller, or a process that joined."""
+    return proc_id(host, "client", 0)
 
 
 def is_host(id: str) -> bool:

@@ -7,6 +7,7 @@ is a place within one such shape.
 import pickle
 import zlib
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from functools import cached_property, lru_cache
 from typing import Any, Final, NamedTuple
@@ -43,6 +44,11 @@ class ProcRoster:
         return self.replaced.get(rank) or ids.proc_id(
             self.hosts[rank // self.per_host], self.launch, rank
         )
+
+    def nodes(self) -> Iterator[str]:
+        """Its hosts, and the procs that are on others."""
+        yield from self.hosts
+        yield from self.replaced.values()
 
     @cached_property
     def _host_indices(self) -> dict[str, int]:

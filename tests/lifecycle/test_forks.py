@@ -1,4 +1,4 @@
-"""A child that user code forks is no part of the job."""
+"""A child that user code forks is no part of the job, until it uses a handle and so joins."""
 
 import multiprocessing
 import os
@@ -50,11 +50,12 @@ def use_in_fork(procs, peer, use):
 
 
 @pytest.mark.parametrize("parent", ["controller", "actor"])
-def test_handles_name_the_fork_and_the_parent_is_undisturbed(backend, parent):
+def test_what_a_fork_cannot_use_names_it_and_the_parent_is_undisturbed(backend, parent):
     procs = backend.proc_mesh(gpus=2)
     workers = procs.spawn("workers", Worker)
     first, peer = workers.slice(gpus=0), workers.slice(gpus=1)
-    for count, use in enumerate(["call", "broadcast", "wait", "send", "spawn"], start=1):
+    uses = ["call", "broadcast", "wait", "send", "spawn"] if backend.sim else ["wait"]
+    for count, use in enumerate(uses, start=1):
         if parent == "actor":
             outcome, *rest = first.run.call_one(use_in_fork, procs, peer, use).get(PATIENCE_S)
         else:

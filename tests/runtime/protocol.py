@@ -30,6 +30,8 @@ MODULES = [
     "monarch.runtime.observe.status",
     "monarch.runtime.observe.log_forwarding",
     "monarch.backends.trust.handshake",
+    "monarch.backends.trust.credentials",
+    "monarch.backends.net.admission",
     "monarch.backends.net.gateway",
     "monarch.backends.workers.protocol",
     "monarch.actor._interface",

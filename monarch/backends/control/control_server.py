@@ -1,4 +1,4 @@
-"""Both sides of a controller's door: see `runtime/door.py`.
+"""Both sides of a controller's door: see `runtime/seam/control.py`.
 
 After the handshake each side sends msgpack pairs of a kind and a body. The visitor's first
 message names the service. Nothing here is ever unpickled.
@@ -19,9 +19,15 @@ from typing import Any, Final
 import msgpack
 
 from monarch.backends.control.discovery import Listing, RunningJob, running_jobs
-from monarch.backends.net import HANDSHAKE_TIMEOUT_S, Network, addresses
+from monarch.backends.net import (
+    HANDSHAKE_TIMEOUT_S,
+    Accept,
+    Network,
+    addresses,
+    blocking,
+)
 from monarch.backends.system import IoLoop
-from monarch.backends.trust import TOKEN_VARIABLE, Handshake, Rejected, user_token
+from monarch.backends.trust import JOIN, TOKEN_VARIABLE, Handshake, Rejected, user_token
 from monarch.runtime.proc import Instance, context
 from monarch.runtime.seam import Connection, Visit, services
 from monarch.runtime.util import Buffer, new_packer
@@ -92,8 +98,9 @@ class _Visit:
 class RealControlServer:
     """A job that cannot be listed still runs. It just cannot be found."""
 
-    def __init__(self, io: IoLoop, controller: Instance, bind: str) -> None:
+    def __init__(self, io: IoLoop, controller: Instance, bind: str, admit: Accept) -> None:
         self._io = io
+        self._admit = admit
         self._controller = controller
         self._networks: list[Network] = []
         self._listing: Listing | None = None
@@ -132,7 +139,8 @@ class RealControlServer:
 
         listener, address = addresses.bind(bind)
         network = Network(self._io, token)
-        network.serve(listener, {_HANDSHAKE_SERVICE: accept})
+        joining = {JOIN: self._admit} if only is None else {}
+        network.serve(listener, {_HANDSHAKE_SERVICE: accept, **joining})
         self._networks.append(network)
         return address
 
@@ -161,7 +169,7 @@ def visit_address(address: str, service: str, token: bytes) -> Visit:
     try:
         sock.settimeout(HANDSHAKE_TIMEOUT_S)
         sock.connect(location)
-        _shake_hands(sock, token)
+        blocking.shake_hands(sock, Handshake(token, _HANDSHAKE_SERVICE))
     except (OSError, Rejected) as error:
         sock.close()
         raise ControlError(f"cannot enter the job at {address}: {_why(error)}") from None
@@ -171,17 +179,6 @@ def visit_address(address: str, service: str, token: bytes) -> Visit:
     threading.Thread(target=connection.read_into, args=[entered], daemon=True).start()
     entered.send(service)
     return entered
-
-
-def _shake_hands(sock: socket.socket, token: bytes) -> None:
-    handshake = Handshake(token, _HANDSHAKE_SERVICE)
-    while handshake.wanted:
-        data = b""
-        while len(data) < handshake.wanted:
-            if not (more := sock.recv(handshake.wanted - len(data))):
-                raise ConnectionResetError("it hung up")
-            data += more
-        sock.sendall(handshake.step(data))
 
 
 def _why(error: Exception) -> str:

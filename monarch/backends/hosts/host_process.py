@@ -27,6 +27,7 @@ class Tenancy(NamedTuple):
     host: str
     owner: str
     settings: dict[str, Any]
+    join_key: bytes  # since the worker's token may be in no file
     under_faults: Any = None
 
 
@@ -44,7 +45,9 @@ class HostProcess:
         close_in_forks(self._lifeline)
         with listener, theirs, notices.held_for_children():
             self._lifeline.sendall(
-                msgpack.packb((credentials, self.id, bind, listener.fileno(), tenancy))
+                msgpack.packb(
+                    (credentials.started_on(self.id), self.id, bind, listener.fileno(), tenancy)
+                )
             )
             self.process = subprocess.Popen(
                 python_command(

@@ -6,7 +6,15 @@ Lock: the mailbox's may be held by a writer, so nothing here blocks. Each connec
 its own for writes, which is taken after the mailbox's and never before it.
 """
 
-from monarch.backends.net import addresses, gateway, handover, heartbeat, overflow
+from monarch.backends.net import (
+    addresses,
+    admission,
+    blocking,
+    gateway,
+    handover,
+    heartbeat,
+    overflow,
+)
 from monarch.backends.net.connection import SocketConnection
 from monarch.backends.net.heartbeat import BEATS_PER_TIMEOUT, Echo, Heartbeat, OutsidersBeats
 from monarch.backends.net.network import HANDSHAKE_TIMEOUT_S, HANDSHAKES_MAX, Accept, Network
@@ -22,6 +30,8 @@ __all__ = [
     "OutsidersBeats",
     "SocketConnection",
     "addresses",
+    "admission",
+    "blocking",
     "gateway",
     "handover",
     "heartbeat",

@@ -10,7 +10,7 @@ from monarch.backends.net import addresses, handover, overflow
 from monarch.backends.net.connection import SocketConnection
 from monarch.backends.net.gateway import Passage
 from monarch.backends.system import IoLoop, Timer, close_in_forks
-from monarch.backends.trust import Contexts, Handshake, TlsLayer, user_token
+from monarch.backends.trust import JOIN, Contexts, Handshake, TlsLayer, user_token
 from monarch.runtime import ids
 from monarch.runtime.seam import Connection, Receiver
 from monarch.runtime.util import Buffer, open_files, standard_streams
@@ -41,6 +41,7 @@ class Network:
         self.on_dial: Callable[[SocketConnection, str], None] | None = None
         self.services: dict[int, Accept] = {}
         self.under_faults: Any = None  # what hosts on workers are told of `monarch run --faults`
+        self.join_key: Callable[[], bytes] | None = None
         self.closed = False
         self._listener: socket.socket | None = None
         self._reserve: overflow.Reserve | None = None
@@ -168,6 +169,7 @@ class Network:
             self._end_handshake(oldest)
             oldest.close()
         handshake = Handshake(self.token)
+        handshake.join_key = self.join_key
         connection = SocketConnection(self.io, sock, handshake, self._on_trusted, self._on_close)
         self.connections[connection] = None
         self._handshakes[connection] = Timer(self.io, HANDSHAKE_TIMEOUT_S, connection.close)
@@ -181,7 +183,8 @@ class Network:
         self._end_handshake(connection)
         assert connection.handshake is not None and connection.handshake.service is not None
         accept = self.services.get(connection.handshake.service)
-        if accept is None or self.tls is None:
+        # One who joins has yet to learn of TLS, and without a certificate the token is no use.
+        if accept is None or self.tls is None or connection.handshake.service == JOIN:
             return accept(connection) if accept else None
         layer = TlsLayer(self.tls.server)
         layer.below = connection

@@ -20,6 +20,7 @@ from monarch.backends.net import (
     Network,
     OutsidersBeats,
     addresses,
+    admission,
 )
 from monarch.backends.node import shared_memory
 from monarch.backends.node.inspection import ProcessInspector
@@ -81,7 +82,7 @@ class RealBackend(InProcessBackend):
         self.remote_memory = (
             SharedMemory(io, credentials.controller_pid) if shared_memory.is_supported() else None
         )
-        self._credentials = credentials
+        self.credentials = credentials
         self._bind = bind
         self._on_exit = on_exit
         self._listener, self.address = listener or addresses.bind(bind)
@@ -100,7 +101,7 @@ class RealBackend(InProcessBackend):
     @open_files.explained()
     def sibling(self, on_exit: Callable[[int], None]) -> "RealBackend":
         """The backend of another node in this process."""
-        sibling = RealBackend(self.io, self._credentials, addresses.beside(self._bind), on_exit)
+        sibling = RealBackend(self.io, self.credentials, addresses.beside(self._bind), on_exit)
         sibling.machine = self.machine
         return sibling
 
@@ -132,8 +133,17 @@ class RealBackend(InProcessBackend):
             handshake.HEARTBEAT: Echo,
             handshake.OUTSIDERS_HEARTBEAT: self._outsiders_beats.accept,
         }
+        if self.network.join_key is not None:
+            services[handshake.JOIN] = self.admit
         self.network.serve(self._listener, services)
         return self.address
+
+    @property
+    def invitation(self) -> admission.Admission:
+        return admission.Admission(self.credentials, self._bind)
+
+    def admit(self, connection: Connection) -> Receiver:
+        return admission.Admitting(self.invitation, connection)
 
     def connect(self, address: str, receiver: Receiver) -> Connection:
         return self.network.dial(address, handshake.MAILBOX, receiver)
@@ -162,8 +172,9 @@ class RealBackend(InProcessBackend):
         if in_process:
             host = InProcessHost(self.io, self.sibling)
         else:
-            host = HostProcess(self.io, self._credentials, addresses.beside(self._bind))
+            host = HostProcess(self.io, self.credentials, addresses.beside(self._bind))
         self._hosts[host.id] = host
+        self.credentials = self.credentials.started_on(host.id)
         return host.id
 
     def end_host(self, host: str, on_ended: Callable[[], None]) -> None:
@@ -177,8 +188,8 @@ class RealBackend(InProcessBackend):
         tls: tuple[str, str] | None,
         on_attached: Callable[[str | None], None],
     ) -> str:
-        if tls is not None and tls != tuple(self._credentials.tls or ()):
-            how = "with other TLS files" if self._credentials.tls else "without TLS"
+        if tls is not None and tls != tuple(self.credentials.tls or ()):
+            how = "with other TLS files" if self.credentials.tls else "without TLS"
             raise RuntimeError(
                 f"this job has started {how}."
                 " Call attach_to_workers() before making any other mesh, or start with"
@@ -186,7 +197,7 @@ class RealBackend(InProcessBackend):
             )
         others = list(self._attachments.values())
         attachment = Attachment(
-            self.network, self._credentials, self.settings, worker, owner, on_attached, others
+            self.network, self.credentials, self.settings, worker, owner, on_attached, others
         )
         self._attachments[attachment.id] = attachment
         return attachment.id

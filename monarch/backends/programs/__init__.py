@@ -10,5 +10,6 @@ Lock: take it to touch a mailbox once that is open.
 """
 
 from monarch.backends.programs.controller_process import ControllerProcess
+from monarch.backends.programs.joining import join
 
-__all__ = ["ControllerProcess"]
+__all__ = ["ControllerProcess", "join"]

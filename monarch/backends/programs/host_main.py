@@ -11,6 +11,7 @@ import signal
 import socket
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import NoReturn
 
 import msgpack
@@ -21,7 +22,7 @@ from monarch.backends.node import RealBackend
 from monarch.backends.programs import proc_main
 from monarch.backends.programs.under_faults import submit_to_faults, take_clients_faults
 from monarch.backends.system import IoLoop, notices, processes
-from monarch.backends.trust import Credentials
+from monarch.backends.trust import Credentials, join_key
 from monarch.runtime import ids
 from monarch.runtime.errors import DIED, Cause, exit_cause
 from monarch.runtime.nodes import HostAgent
@@ -107,6 +108,7 @@ def _run_agent(
 ) -> None:
     io = IoLoop()
     backend = RealBackend(io, credentials, bind, listener=(listener, ids.host_address(host)))
+    backend.network.join_key = partial(_join_key, credentials.name, tenancy)
     submit_to_faults(backend, host)
     launcher = TemplateLauncher(io, sock, credentials, bind)
     mailbox = HostAgent(backend, host, launcher).mailbox
@@ -114,6 +116,13 @@ def _run_agent(
         _end_with_owner(mailbox, tenancy, launcher)
     io.loop.add_reader(lifeline.fileno(), launcher.watch_lifeline, lifeline)
     io.loop.run_forever()
+
+
+def _join_key(job: str, tenancy: Tenancy | None) -> bytes:
+    try:
+        return tenancy.join_key if tenancy else join_key(job)
+    except (OSError, ValueError):
+        return os.urandom(32)  # this user has no token, so nobody can prove it
 
 
 def _end_with_owner(mailbox: Mailbox, tenancy: Tenancy, launcher: TemplateLauncher) -> None:

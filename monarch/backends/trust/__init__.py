@@ -8,13 +8,14 @@ Lock: the mailbox's is not used. A TLS layer has a lock of its own, as a connect
 from monarch.backends.trust import handshake, tls, token
 from monarch.backends.trust.banner import BANNER, BANNER_BYTES, PRODUCT
 from monarch.backends.trust.credentials import Credentials
-from monarch.backends.trust.handshake import Handshake, Rejected
+from monarch.backends.trust.handshake import JOIN, Handshake, Rejected
 from monarch.backends.trust.tls import Contexts, TlsLayer
-from monarch.backends.trust.token import TOKEN_VARIABLE, user_token
+from monarch.backends.trust.token import TOKEN_VARIABLE, join_key, user_token
 
 __all__ = [
     "BANNER",
     "BANNER_BYTES",
+    "JOIN",
     "PRODUCT",
     "TOKEN_VARIABLE",
     "Contexts",
@@ -23,6 +24,7 @@ __all__ = [
     "Rejected",
     "TlsLayer",
     "handshake",
+    "join_key",
     "tls",
     "token",
     "user_token",

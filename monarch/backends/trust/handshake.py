@@ -9,6 +9,7 @@ Every message has a fixed size. No I/O happens here.
 
 import hmac
 import os
+from collections.abc import Callable
 from typing import Final
 
 from monarch.backends.trust.banner import BANNER, BANNER_BYTES
@@ -20,6 +21,7 @@ FAULTS: Final = 2
 WORKER: Final = 3
 GATEWAY: Final = 4
 OUTSIDERS_HEARTBEAT: Final = 5
+JOIN: Final = 6
 _NONCE_BYTES: Final = 16
 _PROOF_BYTES: Final = 32
 
@@ -39,6 +41,7 @@ class Handshake:
         self._dialling = service is not None
         self._greeting = MAGIC + os.urandom(_NONCE_BYTES)
         self._expected = b""
+        self.join_key: Callable[[], bytes] | None = None  # a listener's token for JOIN
         self._extension = extension
         self.pad = b""  # at the end, a secret that is this connection's alone
         self.heard = b""  # the latest message, which may say why it is no greeting
@@ -63,6 +66,10 @@ class Handshake:
             raise Rejected
         return self._answer(data) if self._dialling else self._verify(data)
 
+    def mask(self, secret: bytes) -> bytes:
+        """Hides a job's token under a pad that only this connection's ends know, or reveals it."""
+        return bytes(a ^ b for a, b in zip(secret, self.pad, strict=True))
+
     def _answer(self, challenge: bytes) -> bytes:
         assert self.service is not None
         claim = self._greeting + bytes([self.service])
@@ -73,6 +80,8 @@ class Handshake:
 
     def _verify(self, answer: bytes) -> bytes:
         claim, proof = answer[:-_PROOF_BYTES], answer[-_PROOF_BYTES:]
+        if claim[-1] == JOIN and self.join_key is not None:
+            self._token = self.join_key()
         if not hmac.compare_digest(proof, self._proof(b"dialler", self._greeting + claim)):
             raise Rejected(bytes(_PROOF_BYTES))
         self.service, self.wanted = claim[-1], 0

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import hmac
 import io
 import json
 import os
@@ -22,7 +23,13 @@ def user_token() -> bytes:
     return token_from_text(user_token_text(), TOKEN_VARIABLE)
 
 
-def user_token_text() -> str:
+def join_key(job: str, users_token: bytes | None = None) -> bytes:
+    """What lets a process join that one job. It makes no token file, and so may raise OSError."""
+    token = users_token or token_from_text(user_token_text(create=False), TOKEN_VARIABLE)
+    return hmac.digest(token, b"join " + job.encode(), "sha256")
+
+
+def user_token_text(create: bool = True) -> str:
     """`MONARCH_TOKEN`, or else the line in `~/.monarch/token`, which is made on first use."""
     if TOKEN_VARIABLE in os.environ:
         value = io.BytesIO(os.fsencode(os.environ[TOKEN_VARIABLE]))
@@ -31,7 +38,7 @@ def user_token_text() -> str:
     try:
         if not path.is_absolute():
             raise FileNotFoundError("this user has no home folder")
-        if not path.exists():
+        if create and not path.exists():
             _create(path)
         return _read(path)
     except OSError as error:

@@ -84,6 +84,7 @@ class Attachment:
             "do": protocol.ATTACH,
             "versions": versions(),
             "job": credentials.name,
+            "controller": credentials.controller,
             "host": self.id,
             "owner": owner,
             "settings": settings.for_new_procs(),

@@ -52,8 +52,7 @@ class Conversation:
             raise Rejected
 
     def mask(self, secret: bytes) -> bytes:
-        """Hides a job's token under a pad that only this connection's ends know, or reveals it."""
-        return bytes(a ^ b for a, b in zip(secret, self._handshake.pad, strict=True))
+        return self._handshake.mask(secret)
 
     def send(self, message: object) -> None:
         body = new_packer()(message)

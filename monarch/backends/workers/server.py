@@ -24,7 +24,15 @@ from monarch.backends.net import (
     overflow,
 )
 from monarch.backends.system import IoLoop, notices, processes
-from monarch.backends.trust import BANNER, Credentials, Handshake, Rejected, handshake, tls
+from monarch.backends.trust import (
+    BANNER,
+    Credentials,
+    Handshake,
+    Rejected,
+    handshake,
+    join_key,
+    tls,
+)
 from monarch.backends.workers import protocol
 from monarch.backends.workers.passages import Passages
 from monarch.backends.workers.protocol import Conversation, Problem
@@ -180,10 +188,13 @@ class WorkerServer:
                 )
         if self._ending or self._is_draining:
             raise Problem("it is shutting down")
-        credentials = Credentials(request["job"], token, os.getpid(), self._files)
+        credentials = Credentials(
+            request["job"], token, os.getpid(), self._files, request["controller"]
+        )
         self._hosts = {id: process for id, process in self._hosts.items() if process.running}
         if host not in self._hosts:  # else our answer was lost, and the client is asking again
-            tenancy = Tenancy(host, owner, request["settings"], request.get("under_faults"))
+            key = join_key(request["job"], self._token)
+            tenancy = Tenancy(host, owner, request["settings"], key, request.get("under_faults"))
             try:
                 self._hosts[host] = HostProcess(
                     self._io, credentials, ids.host_address(host), tenancy

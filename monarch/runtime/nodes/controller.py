@@ -3,12 +3,14 @@
 import sys
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 from monarch.runtime import ids
 from monarch.runtime.errors import STOPPED, Cause, MeshFailure, ProcHalted, format_traceback
 from monarch.runtime.messages import TraceBatch
 from monarch.runtime.observe import Collector, answer_questions
 from monarch.runtime.proc import Future, Instance, Proc, Promise, context, on_done
+from monarch.runtime.proc.pickling import Scripts
 from monarch.runtime.seam import Backend
 from monarch.runtime.util import report
 
@@ -37,8 +39,11 @@ def _current_hook() -> Callable[[MeshFailure], object]:
 
 
 class Controller(Instance):
+    """Also the root of a process that has joined the job, which is not its `proc.controller`."""
+
     def __init__(self, proc: Proc) -> None:
-        super().__init__(proc, "root", "root")
+        self.has_joined = proc.id != proc.controller
+        super().__init__(proc, proc.id if self.has_joined else "root", "root")
         self._faults: deque[MeshFailure] = deque()  # the first is with the hook
         self._last_interrupt: tuple[object, float] = (None, 0.0)  # for which mesh, and when
         self._script_died_of_it = False  # so its traceback is all the report that is needed
@@ -75,7 +80,10 @@ class Controller(Instance):
             proc.backend.end_host(proc.mailbox.host, finish)
 
         def hear_faults() -> None:
-            self._hook_idle = proc.mailbox.once_within(budget_s, end_host)
+            # What a process that joined has sent must arrive, since its receivers live on.
+            drain = partial(proc.mailbox.when_drained, budget_s, end_host)
+            last_step = drain if self.has_joined else end_host
+            self._hook_idle = proc.mailbox.once_within(budget_s, last_step)
             if not self._faults:
                 self._hook_idle()
 
@@ -118,9 +126,14 @@ class Controller(Instance):
             backend.interrupt_controller(failure, is_over=self.ending is not None)
 
 
-def start_controller(backend: Backend, host: str) -> Controller:
-    id = ids.proc_id(host, "client", 0)
-    proc = Proc(backend, id, id, id, Controller)
+def start_controller(
+    backend: Backend, host: str, joining: str = "", inherited: Scripts | None = None
+) -> Controller:
+    """`joining` is the controller of a job that is running, and `inherited` a parent's code."""
+    id = ids.client_of(host)
+    proc = Proc(backend, id, joining or id, joining or id, Controller)
+    if inherited is not None:
+        proc.serializer.scripts = inherited.inherited_by(id)
     answer_questions(proc)
     proc.mailbox.open()
     proc.become_ready()

@@ -31,8 +31,9 @@ _DRAIN_TIMEOUT_S: Final = 1.0
 
 
 FORKED: Final = (
-    "this process is a fork, such as a DataLoader's worker, and cannot use the meshes, ports or"
-    " Futures that it inherited. Use them in its parent, and pass the results to the fork"
+    "this process is a fork, such as a DataLoader's worker. It can call its parent's actors, but"
+    " the Futures and receivers that it inherited, and the right to stop a mesh, stay with the"
+    " parent"
 )
 _procs: "weakref.WeakSet[Proc]" = weakref.WeakSet()
 
@@ -101,7 +102,7 @@ class Proc:
         return feature
 
     def disown(self) -> None:
-        """In a fork. A handle is of no use without the lock, a wait or a feature, so all raise."""
+        """In a fork, where a handle speaks as a new proc. What needs this one's lock raises."""
         self.is_inherited = True
         self._features = {}
         self.mailbox.lock._at_fork_reinit()  # type: ignore[attr-defined]

@@ -113,8 +113,8 @@ class Port(Generic[T]):
         return f"<Port {self._address[1]} of {self._address[0]}>"
 
 
-def _receive_port(job: str, used: bool, *fields: Any) -> Port[Any]:
-    port: Port[Any] = Port(context.receiving_proc(job, "this port"), *fields)
+def _receive_port(job: str, used: bool, address: tuple[str, int], *fields: Any) -> Port[Any]:
+    port: Port[Any] = Port(context.receiving_proc(job, "this port", address[:1]), address, *fields)
     if used:
         port._use()
     return port

@@ -13,7 +13,12 @@ Lock: it must not be held, since pickling runs the user's code.
 
 from monarch.runtime.proc.pickling.children import send_script_to_children
 from monarch.runtime.proc.pickling.reducing import displaced
-from monarch.runtime.proc.pickling.script import MainModule, share_main_between_procs
+from monarch.runtime.proc.pickling.script import (
+    MainModule,
+    Scripts,
+    outside_procs,
+    share_main_between_procs,
+)
 from monarch.runtime.proc.pickling.serialization import INLINE_BYTES_MAX, NONE, Serializer
 from monarch.runtime.proc.pickling.supplied_values import NeedsGate, Supplier, supplied, supplying
 from monarch.runtime.proc.pickling.tensors import TorchReducer
@@ -23,10 +28,12 @@ __all__ = [
     "NONE",
     "MainModule",
     "NeedsGate",
+    "Scripts",
     "Serializer",
     "Supplier",
     "TorchReducer",
     "displaced",
+    "outside_procs",
     "send_script_to_children",
     "share_main_between_procs",
     "supplied",

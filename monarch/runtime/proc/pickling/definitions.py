@@ -27,6 +27,11 @@ class Definitions:
         self._entries: WeakKeyDictionary[Any, Entry] = WeakKeyDictionary()
         self._by_id: WeakValueDictionary[str, Any] = WeakValueDictionary()
 
+    def inherited_by(self, proc: str) -> "Definitions":
+        heir = Definitions(proc)
+        heir._entries, heir._by_id = self._entries, self._by_id
+        return heir
+
     def __contains__(self, definition: object) -> bool:
         return definition in self._entries
 

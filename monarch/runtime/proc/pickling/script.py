@@ -17,6 +17,7 @@ Another `__main__`, such as a script that an actor runs, gets a namespace of its
 way.
 """
 
+import copy
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
@@ -129,6 +130,13 @@ class Scripts:
         if proc != controller:
             self.main_module = MainModule(MAIN)
             self._add(MAIN, controller, vars(self.main_module)).describe_module({})
+
+    def inherited_by(self, proc: str) -> "Scripts":
+        """For a child process that joins the job, and already holds the same code."""
+        heir = copy.copy(self)
+        heir.proc, heir.definitions = proc, self.definitions.inherited_by(proc)
+        heir.is_launcher = False
+        return heir
 
     def main_names(self) -> dict[str, Any]:
         return vars(self.main_module or sys.modules[MAIN])

@@ -133,13 +133,16 @@ class Cells:
             for waiting in early:
                 self._on_message("", waiting)
 
+    def _is_client(self) -> bool:
+        return self._proc.id == ids.client_of(self._mailbox.host)
+
     def _refusal(self, cell: Cell) -> Cause | None:
         if self._proc.root.ending is not None:
             return self._proc.root.ending
         if cause := self._mailbox.fate(cell.owner_proc):
             return Cause(REFUSED, f"its owner is gone: {cause.summary}")
         is_replacement = cell.key != cell.roster.key
-        if self.failed and not is_replacement and self._proc.id != self._proc.controller:
+        if self.failed and not is_replacement and not self._is_client():
             failed = next(iter(self.failed.values()))
             summary = (
                 f"error spawning actor mesh: {failed} has failed on this proc;"
