@@ -6,6 +6,7 @@ It lies outside `monarch.job` so that it starts without importing the runtime.
 """
 
 import contextlib
+import errno
 import json
 import os
 import re
@@ -35,6 +36,10 @@ def this_python(code: str) -> list[str]:
     """Runs `code` with this copy of Monarch, installed or not."""
     root = str(Path(__file__).parents[1])
     return [sys.executable, "-P", "-c", f"import sys; sys.path.append({root!r}); {code}"]
+
+
+def tcp_address(host: str, port: int) -> str:
+    return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
 
 
 def tls_options(**files: str) -> list[str]:
@@ -68,7 +73,7 @@ def _start(
     tls: dict[str, str] | None = None,
 ) -> list[Worker]:
     host = host or _address_that_ssh_reached()
-    listen = f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+    listen = "@".join(tcp_address(part, port) for part in host.split("@"))
     command = this_python("from monarch.cli import main; main(prog_name='monarch')")
     if log_dir is not None:
         log_dir = os.path.abspath(os.path.expanduser(log_dir))
@@ -138,7 +143,12 @@ def _address_that_ssh_reached() -> str:
 def _announced_address(worker: Worker, deadline_s: float) -> str:
     while not (found := re.search(r"monarch worker listening at (\S+)\n", _output(worker))):
         if not _is_running(worker):
-            raise RuntimeError(f"a worker ended as it started:{indented(_output(worker))}")
+            output = _output(worker)
+            if os.strerror(errno.EADDRNOTAVAIL) in output:
+                output += (
+                    "(in addresses=, write an address that only leads here as OUTSIDE@0.0.0.0)"
+                )
+            raise RuntimeError(f"a worker ended as it started:{indented(output)}")
         if time.monotonic() > deadline_s:
             raise RuntimeError(
                 f"a worker did not listen within {START_TIMEOUT_S:g} s{indented(_output(worker))}"

@@ -46,6 +46,7 @@ MODULES = {
 LAZY = {"monarch": names_in("monarch"), "monarch.sim": ["SimulationMachine", "settings"]}
 # These cannot have a docstring.
 NOTES = {
+    "DEFAULT_JOB_PATH": "The file in which `state()` remembers a job, unless it is told another.",
     "DEVICES": "The built-in `Device` of each name.",
     "function_resolvers": "The forms in which `remote` takes a function.",
 }

@@ -1,12 +1,11 @@
 """`monarch apply`, `exec`, `shell`, `kill` and `context`: the job that this folder has cached."""
 
 import contextlib
-import importlib
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO
 
 import click
 
@@ -14,8 +13,8 @@ from monarch.cli._output import echo
 from monarch.runtime.util import one_line
 
 if TYPE_CHECKING:
-    from monarch.actor import HostMesh
     from monarch.job import JobTrait
+    from monarch.job._console import Place
 
 
 @contextlib.contextmanager
@@ -50,42 +49,28 @@ def _current_job() -> "JobTrait":
 @_in_this_folder()
 def apply(name: str) -> None:
     """Starts the job that a module defines, unless it is running, and waits for its hosts."""
-    job = _import_job(name)
+    from monarch.job import _current
+
+    try:
+        job = _current.import_job(name)
+    except _current.NoSuchJob as error:
+        raise click.UsageError(str(error)) from None
+    _current.set_current_job(name)
     for mesh, hosts in job.state()._hosts.items():
         echo(f"{one_line(mesh)}: {hosts.size()} host{'s' * (hosts.size() != 1)}")
-
-
-def _import_job(name: str) -> "JobTrait":
-    from monarch.job import JobTrait
-
-    module_name, _, attribute = name.replace(":", ".").rpartition(".")
-    if not all(part.isidentifier() for part in (*module_name.split("."), attribute)) or (
-        attribute == "py"
-    ):
-        raise click.UsageError(f"{name!r} is not like cluster.job, for `job` in cluster.py")
-    try:
-        module = importlib.import_module(module_name)
-    except ModuleNotFoundError as error:
-        if not f"{module_name}.".startswith(f"{error.name}."):
-            raise  # the module's own import
-        raise click.UsageError(f"there is no module {module_name!r} in {os.getcwd()}") from None
-    job = getattr(module, attribute, None)
-    if not isinstance(job, JobTrait):
-        jobs = [key for key, value in vars(module).items() if isinstance(value, JobTrait)]
-        raise click.UsageError(
-            f"{name} is not a job; {module_name} has {', '.join(jobs) or 'no JobTrait instance'}"
-        )
-    return job
 
 
 @click.command()
 @_in_this_folder()
 def kill() -> None:
     """Ends the current job, and gives its hosts back."""
-    job = _current_job()
+    echo(_kill(_current_job()))
+
+
+def _kill(job: "JobTrait") -> str:
     name = job._describe()
     job.kill()
-    echo(f"killed {one_line(name)}")
+    return f"killed {one_line(name)}"
 
 
 def _pairs(_: object, __: object, words: tuple[str, ...]) -> dict[str, str]:
@@ -103,8 +88,20 @@ def _rank(_: object, __: object, text: str | None) -> int | None:
     return int(found[1])
 
 
+def _sizes(_: object, __: object, texts: tuple[str, ...]) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for text in (part for whole in texts for part in whole.split(",")):
+        if (found := re.fullmatch(r"\s*([^\W\d]\w*)\s*=\s*([1-9][0-9]*)\s*", text)) is None:
+            raise click.BadParameter(f"{text!r} is not like gpus=4")
+        if found[1] in ("hosts", *sizes):
+            raise click.BadParameter(f"there is already a dimension {found[1]!r}")
+        sizes[found[1]] = int(found[2])
+    return sizes
+
+
 def _placement(function: Callable[..., None]) -> Callable[..., None]:
     for option in (
+        click.option("--kill", "then_kill", is_flag=True, help="Kill the job afterwards."),
         click.option("--workdir", metavar="FOLDER", help="On the host."),
         click.option("--env", "-e", metavar="NAME=VALUE", multiple=True, callback=_pairs),
         click.option("--point", metavar="hosts=N", callback=_rank, help="That host of the mesh."),
@@ -114,11 +111,16 @@ def _placement(function: Callable[..., None]) -> Callable[..., None]:
     return function
 
 
-def _hosts(
-    every_mesh: bool, mesh: str | None, point: int | None, first_only: bool
-) -> "dict[str, HostMesh]":
-    """Single hosts, by label."""
-    meshes = _current_job()._each_host()
+@contextlib.contextmanager
+def _places(
+    every_mesh: bool, mesh: str | None, point: int | None, first_only: bool, then_kill: bool
+) -> "Iterator[dict[str, Place]]":
+    """Single hosts, by label. A mistake in choosing them does not kill the job."""
+    from monarch.job._console import Place
+    from monarch.shape import Point, Shape
+
+    job = _current_job()
+    meshes = job._each_host()
     if mesh is not None and mesh not in meshes:
         raise click.UsageError(f"the job has no mesh {mesh!r}; it has: {', '.join(meshes)}")
     chosen = {}
@@ -127,47 +129,76 @@ def _hosts(
         if point is not None and point >= size:
             raise click.UsageError(f"--point does not fit mesh {name}, whose size is {size}")
         for rank in [point or 0] if first_only or point is not None else range(size):
-            chosen[f"{name}/{rank}"] = meshes[name][rank]()
-    return chosen
+            where = Point(rank, Shape.from_sizes({"hosts": size}))
+            chosen[f"{name}/{rank}"] = Place(meshes[name][rank](), where)
+    try:
+        yield chosen
+    finally:
+        if then_kill:
+            echo(f"monarch: {_kill(job)}", err=True)
 
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
 @click.option("--one", is_flag=True, help="On the first host only. The default without --mesh.")
 @click.option("--all", "every", is_flag=True, help="On every host of every mesh.")
+@click.option(
+    "--per-host", metavar="NAME=N", multiple=True, callback=_sizes, help="N times on each host."
+)
+@click.option("--script", type=click.File("rb"), help="A bash script of this machine; - is stdin.")
+@click.option("-m", "module", metavar="MODULE", help="Run a module with the host's Python.")
 @_placement
-@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+@click.argument("command", nargs=-1, type=click.UNPROCESSED)
 @_in_this_folder()
 def exec_(
     one: bool,
     every: bool,
+    per_host: dict[str, int],
+    script: BinaryIO | None,
+    module: str | None,
     mesh: str | None,
     point: int | None,
     env: dict[str, str],
     workdir: str | None,
+    then_kill: bool,
     command: tuple[str, ...],
 ) -> None:
     """Runs COMMAND on the current job's hosts, and exits with its highest status.
 
-    A COMMAND of one word goes to sh, so it may hold pipes and variables.
+    A COMMAND of one word goes to sh, so it may hold pipes and variables, and a .py file to the
+    host's Python. After --script or -m, COMMAND is the arguments; put -- before any option there.
     """
+    import asyncio
+
     from monarch.job import _console
+    from monarch.job._commands import Program
 
     if every and (one or mesh or point is not None):
         raise click.UsageError("--all goes with none of --one, --mesh and --point")
-    hosts = _hosts(every, mesh, point, first_only=one or not (every or mesh))
-    argv = command if len(command) > 1 else ("sh", "-c", *command)
-    sys.exit(_console.run_everywhere(hosts, argv, env, workdir))
+    if script is not None and module is not None:
+        raise click.UsageError("give --script or -m, not both")
+    if module is not None:
+        command = ("-m", module, *command)
+    elif script is None and not command:
+        raise click.UsageError("give a COMMAND, --script or -m")
+    elif script is None and len(command) == 1 and not re.fullmatch(r"[\w./-]+\.py", command[0]):
+        command = ("sh", "-c", *command)
+    program = Program(command, env, workdir, None if script is None else script.read())
+    with _places(every, mesh, point, one or not (every or mesh), then_kill) as places:
+        sys.exit(asyncio.run(_console.run_everywhere(places, program, per_host)))
 
 
 @click.command()
 @_placement
 @_in_this_folder()
-def shell(mesh: str | None, point: int | None, env: dict[str, str], workdir: str | None) -> None:
+def shell(
+    mesh: str | None, point: int | None, env: dict[str, str], workdir: str | None, then_kill: bool
+) -> None:
     """Opens a shell on one of the current job's hosts: by default, the first."""
     from monarch.job import _console
 
-    [host] = _hosts(False, mesh, point, first_only=True).values()
-    sys.exit(_console.run_shell(host, env, workdir))
+    with _places(False, mesh, point, True, then_kill) as places:
+        [place] = places.values()
+        sys.exit(_console.run_shell(place.host, env, workdir))
 
 
 @click.group()

@@ -1,12 +1,16 @@
 """Jobs: hosts from this machine, SSH or Slurm, kept between runs of a script. See docs/jobs.md."""
 
+from monarch.job._cache import DEFAULT_JOB_PATH
+from monarch.job._current import load_current_job, set_current_job
 from monarch.job._errors import JobError
+from monarch.job._exec import exec_command, shell
 from monarch.job._job import JobState, JobTrait, job_load, job_loads
 from monarch.job._local import LocalJob, ProcessJob
 from monarch.job._slurm import SlurmJob
 from monarch.job._ssh import SSHJob
 
 __all__ = [
+    "DEFAULT_JOB_PATH",
     "JobError",
     "JobState",
     "JobTrait",
@@ -14,6 +18,10 @@ __all__ = [
     "ProcessJob",
     "SSHJob",
     "SlurmJob",
+    "exec_command",
     "job_load",
     "job_loads",
+    "load_current_job",
+    "set_current_job",
+    "shell",
 ]

@@ -14,15 +14,15 @@ from monarch.job._errors import JobError
 
 StrPath = str | os.PathLike[str]
 
-DEFAULT_PATH: Final = ".monarch/job_state.pkl"
+DEFAULT_JOB_PATH: Final = ".monarch/job_state.pkl"
 DEFAULT_CONTEXT: Final = "default"
-_DEFAULT = Path(DEFAULT_PATH)
+_DEFAULT = Path(DEFAULT_JOB_PATH)
 _CONTEXTS = _DEFAULT.with_name("contexts")  # a folder for each
 _CURRENT = _DEFAULT.with_name("context")  # a link to one of those; absent for the default
 
 
 class Cache:
-    def __init__(self, path: StrPath = DEFAULT_PATH) -> None:
+    def __init__(self, path: StrPath = DEFAULT_JOB_PATH) -> None:
         chosen = context_path(current_context()) if Path(path) == _DEFAULT else Path(path)
         self.path = chosen.absolute()  # the script may change directory
 

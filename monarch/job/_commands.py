@@ -1,4 +1,4 @@
-"""Runs a program on a job's hosts, for `monarch exec` and `monarch shell`."""
+"""Runs a program on a job's hosts, for `exec_command`, `shell` and their commands."""
 
 import asyncio
 import contextlib
@@ -6,13 +6,16 @@ import errno
 import fcntl
 import os
 import select
+import shutil
 import subprocess
+import sys
+import tempfile
 import termios
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
-from monarch.actor import Actor, HostMesh, endpoint
+from monarch.actor import Actor, endpoint
 
 STDOUT: Final = 1
 STDERR: Final = 2
@@ -22,6 +25,14 @@ _POLL_S: Final = 0.1
 Size = tuple[int, int]  # rows and columns
 
 
+class Program(NamedTuple):
+    argv: Sequence[str] | None  # None means the user's shell
+    env: Mapping[str, str]
+    folder: str | None
+    script: bytes | None = None  # for bash, which then gets `argv` as its arguments
+    output_folder: str | None = None  # the output goes to files there, and not to the caller
+
+
 class Command(Actor):
     """The caller pulls its output, so a slow reader slows the program and nothing piles up."""
 
@@ -29,33 +40,38 @@ class Command(Actor):
         self._writer = ThreadPoolExecutor(1)  # one, so that input stays in order
 
     @endpoint
-    async def start(
-        self,
-        argv: Sequence[str] | None,
-        env: Mapping[str, str],
-        folder: str | None,
-        terminal: Size | None,
-    ) -> None:
-        """No `argv` means the user's shell."""
+    async def start(self, program: Program, terminal: Size | None = None) -> None:
+        folder = program.folder and os.path.expanduser(program.folder)
         streams: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        with contextlib.ExitStack() as theirs:
+            if terminal is not None:
+                ours, far_end = os.openpty()
+                theirs.callback(os.close, far_end)
+                termios.tcsetwinsize(ours, terminal)
+                streams = dict.fromkeys(streams, far_end)
+                streams |= {"start_new_session": True, "preexec_fn": _take_terminal}
+            if program.output_folder is not None:
+                outputs = os.path.expanduser(program.output_folder)
+                os.makedirs(outputs, exist_ok=True)
+                for name in ("stdout", "stderr"):
+                    streams[name] = theirs.enter_context(open(f"{outputs}/{name}.txt", "wb"))
+            if program.script is None:
+                argv = _words(program.argv, folder)
+            else:  # a file with no name, since arguments are limited in size and seen by all
+                script = theirs.enter_context(tempfile.TemporaryFile())
+                script.write(program.script)
+                script.seek(0)
+                argv = ["bash", f"/dev/fd/{script.fileno()}", *(program.argv or ())]
+                streams["pass_fds"] = [script.fileno()]
+            self._process = process = subprocess.Popen(
+                argv, env={**os.environ, **program.env}, cwd=folder, **streams
+            )
         if terminal is not None:
-            ours, theirs = os.openpty()
-            termios.tcsetwinsize(ours, terminal)
-            streams = dict.fromkeys(streams, theirs)
-            streams |= {"start_new_session": True, "preexec_fn": _take_terminal}
-        self._process = process = subprocess.Popen(
-            argv or [os.environ.get("SHELL") or "/bin/sh"],
-            env={**os.environ, **env},
-            cwd=folder and os.path.expanduser(folder),
-            **streams,
-        )
-        if terminal is not None:
-            os.close(theirs)
             self._input, self._outputs = open(ours, "wb"), {STDOUT: ours}  # noqa: SIM115
         else:
-            assert process.stdin and process.stdout and process.stderr
             self._input = process.stdin  # type: ignore[assignment]
-            self._outputs = {STDOUT: process.stdout.fileno(), STDERR: process.stderr.fileno()}
+            pipes = {STDOUT: process.stdout, STDERR: process.stderr}
+            self._outputs = {stream: pipe.fileno() for stream, pipe in pipes.items() if pipe}
 
     @endpoint
     async def read(self, stream: int) -> bytes:
@@ -111,8 +127,14 @@ def _take_terminal() -> None:
     fcntl.ioctl(0, termios.TIOCSCTTY, 0)
 
 
-def command_on(host: HostMesh) -> Command:
-    return host.spawn_procs(name="exec", interleave=True, escalate=False).spawn("command", Command)
+def _words(argv: Sequence[str] | None, folder: str | None) -> Sequence[str]:
+    """A module, or a Python file that is not itself a program, is run by this host's Python."""
+    if not argv:
+        return [os.environ.get("SHELL") or "/bin/sh"]
+    first = os.path.join(folder or "", argv[0]) if os.sep in argv[0] else argv[0]
+    if first == "-m" or (first.endswith(".py") and not shutil.which(first)):
+        return [sys.executable, *argv]
+    return argv
 
 
 async def finish(command: Command, show: Callable[[int, bytes], None]) -> int:

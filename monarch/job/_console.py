@@ -2,83 +2,133 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
+import select
 import signal
 import sys
 import termios
 import threading
 import tty
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Final
+from typing import Final, NamedTuple
 
-from monarch.actor import ActorError, HostMesh, SupervisionError
-from monarch.job._commands import STDERR, STDOUT, Command, command_on, finish
+from monarch.actor import ActorError, HostMesh, ProcMesh, SupervisionError
+from monarch.job._commands import STDERR, STDOUT, Command, Program, finish
 from monarch.job._errors import JobError, say
 from monarch.runtime.util import colours_only, one_line
+from monarch.shape import Point, Shape
 
 _NOT_STARTED: Final = 127  # as a shell has it
 _HOST_LOST: Final = 255  # as ssh has it
 _LINE_BYTES_MAX: Final = 1 << 16
 
 
-def run_everywhere(
-    hosts: Mapping[str, HostMesh], argv: Sequence[str], env: Mapping[str, str], folder: str | None
+class Place(NamedTuple):
+    host: HostMesh  # of one host
+    point: Point  # where that is in its mesh
+
+
+async def run_everywhere(
+    places: Mapping[str, Place], program: Program, per_host: Mapping[str, int]
 ) -> int:
-    """The highest exit status. With several hosts, each line begins with its host's label."""
+    """The highest exit status. With several programs, each line begins with a label."""
+    on_a_host = Shape.from_sizes(per_host)
+    are_several = len(places) * len(on_a_host) > 1
 
-    async def run(label: str) -> int:
-        prefix = f"[{label}] " if len(hosts) > 1 else ""
-        command = command_on(hosts[label])
+    async def run_on_host(label: str, place: Place) -> int:
+        procs = _procs_on(place.host, per_host)
         try:
-            await command.start.call_one(argv, env, folder, None)
-            await command.write.call_one(b"")
-            status = await finish(command, _Lines(prefix).show if prefix else _show)
-        except ActorError as error:
-            say(f"{prefix}{error.exception}")
-            return _NOT_STARTED
-        except SupervisionError as error:
-            say(f"{prefix}{error}")
-            return _HOST_LOST
-        if status and prefix:
-            say(f"{prefix}exit status {status}")
-        return status
+            commands = procs.flatten("rank").spawn("command", Command)
+            runs = []
+            for rank in range(len(on_a_host)):
+                point = Point(rank, on_a_host)
+                name = ",".join(filter(None, [label, label_of(point)])) if are_several else ""
+                its = _as_run_at(program, [place.point, point], name)
+                runs.append(_run(commands.slice(rank=rank), its, name and f"[{name}] "))
+            return max(await asyncio.gather(*runs))
+        finally:
+            await procs.stop()
 
-    async def run_all() -> int:
-        return max(await asyncio.gather(*map(run, hosts)))
+    return max(await asyncio.gather(*itertools.starmap(run_on_host, places.items())))
 
-    return asyncio.run(run_all())
+
+def label_of(point: Point) -> str:
+    return ",".join(f"{name}={index}" for name, index in point.items())
+
+
+def _procs_on(host: HostMesh, per_host: Mapping[str, int]) -> ProcMesh:
+    return host.spawn_procs(per_host, name="exec", interleave=True, escalate=False)
+
+
+def _as_run_at(program: Program, points: Sequence[Point], name: str) -> Program:
+    env = {}
+    for point in points:
+        for label, index in point.items():
+            env[f"MONARCH_RANK_{label}"] = str(index)
+            env[f"MONARCH_SIZE_{label}"] = str(point.size(label))
+    outputs = program.output_folder and os.path.join(program.output_folder, name)
+    return program._replace(env={**env, **program.env}, output_folder=outputs)
+
+
+async def _run(command: Command, program: Program, prefix: str) -> int:
+    try:
+        await command.start.call_one(program)
+        await command.write.call_one(b"")
+        status = await finish(command, _Lines(prefix).show if prefix else _show)
+    except ActorError as error:
+        say(f"{prefix}{error.exception}")
+        return _NOT_STARTED
+    except SupervisionError as error:
+        say(f"{prefix}{error}")
+        return _HOST_LOST
+    if status and prefix:
+        say(f"{prefix}exit status {status}")
+    return status
 
 
 def run_shell(host: HostMesh, env: Mapping[str, str], folder: str | None) -> int:
     """It gets a terminal if this process has one."""
-    command = command_on(host)
     size = termios.tcgetwinsize(0) if os.isatty(0) else None
     if size is not None and "TERM" in os.environ:
         env = {"TERM": os.environ["TERM"], **env}
-    try:
-        command.start.call_one(None, env, folder, size).get()
-    except ActorError as error:
-        raise JobError(f"cannot start a shell: {error.exception}") from None
 
     def resize() -> None:
         command.resize.broadcast(termios.tcgetwinsize(0))
 
     async def converse() -> int:
-        if size is not None:
+        if size is not None and threading.current_thread() is threading.main_thread():
             asyncio.get_running_loop().add_signal_handler(signal.SIGWINCH, resize)
-        threading.Thread(target=_forward_input, args=(command, size is None), daemon=True).start()
         return await finish(command, _show)
 
-    with _raw_terminal() if size is not None else contextlib.nullcontext():
+    with contextlib.ExitStack() as afterwards:
+        procs = _procs_on(host, {})
+        afterwards.callback(lambda: procs.stop().get())
+        command = procs.spawn("command", Command)
+        try:
+            command.start.call_one(Program(None, env, folder), size).get()
+        except ActorError as error:
+            raise JobError(f"cannot start a shell: {error.exception}") from None
+        if size is not None:
+            afterwards.enter_context(_raw_terminal())
+        ended, ending = os.pipe()
+        afterwards.callback(os.close, ending)
+        threading.Thread(
+            target=_forward_input, args=(command, size is None, ended), daemon=True
+        ).start()
         return asyncio.run(converse())
 
 
-def _forward_input(command: Command, forward_end: bool) -> None:
-    with contextlib.suppress(OSError, RuntimeError):  # the main thread reports a lost host
-        while data := os.read(0, 1 << 16):
-            command.write.call_one(data).get()
-        if forward_end:
-            command.write.call_one(b"").get()
+def _forward_input(command: Command, forward_end: bool, ended: int) -> None:
+    """Until `ended` can be read, since what is typed after that is for the script."""
+    # The main thread reports a lost host.
+    with open(ended, "rb"), contextlib.suppress(OSError, RuntimeError):
+        while ended not in select.select([0, ended], [], [])[0]:
+            data = os.read(0, 1 << 16)
+            if data or forward_end:
+                command.write.call_one(data).get()
+            if not data:
+                return
 
 
 @contextlib.contextmanager
@@ -92,8 +142,12 @@ def _raw_terminal() -> Iterator[None]:
 
 
 def _show(stream: int, data: bytes) -> None:
-    file = (sys.stdout if stream == STDOUT else sys.stderr).buffer
-    file.write(data)
+    file = sys.stdout if stream == STDOUT else sys.stderr
+    if hasattr(file, "buffer"):
+        file.flush()  # what the script has printed comes first
+        file.buffer.write(data)
+    else:  # as in a notebook
+        file.write(data.decode(errors="replace"))
     file.flush()
 
 

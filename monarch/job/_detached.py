@@ -122,12 +122,11 @@ class DetachedJob(WorkerJob):
             list(pool.map(ask, requests))
         return {machine: errors[machine] for machine in requests if machine in errors}
 
-    def _ask(self, machine: str, request: Mapping[str, Any]) -> Any:
-        command = self._keeper_command(machine)
+    def _run(self, command: list[str], request: str) -> subprocess.CompletedProcess[str]:
         try:
-            done = subprocess.run(
+            return subprocess.run(
                 command,
-                input=json.dumps(request),
+                input=request,
                 capture_output=True,
                 text=True,
                 errors="replace",
@@ -137,6 +136,9 @@ class DetachedJob(WorkerJob):
             raise JobError(f"cannot run {command[0]}: {error.strerror}") from None
         except subprocess.TimeoutExpired:
             raise JobError(f"no answer within {_REPLY_TIMEOUT_S:g} s") from None
+
+    def _ask(self, machine: str, request: Mapping[str, Any]) -> Any:
+        done = self._run(self._keeper_command(machine), json.dumps(request))
         _, mark, line = done.stdout.rpartition(keeper.REPLY_MARK)
         if not mark:
             output = keeper.indented(done.stderr or done.stdout)

@@ -1,6 +1,8 @@
 """What every job does: apply once, reuse what an earlier run cached, and stand in a simulation."""
 
+import copy
 import dataclasses
+import hashlib
 import os
 import secrets
 import warnings
@@ -12,8 +14,9 @@ from typing import Any, Self
 from monarch._public import public
 from monarch.actor import HostMesh, _backend_choice, local_host_mesh
 from monarch.job import _record
-from monarch.job._cache import DEFAULT_PATH, Cache, StrPath, write_private
+from monarch.job._cache import DEFAULT_JOB_PATH, Cache, StrPath, write_private
 from monarch.job._errors import JobError, say
+from monarch.runtime.util import without_loop
 
 
 @public("monarch.job")
@@ -40,10 +43,21 @@ class JobState:
     def __repr__(self) -> str:
         return f"JobState({self._hosts})"
 
+    def _apart(self) -> Self:
+        """With meshes that stop only what is spawned through them."""
+        state = copy.copy(self)
+        state._hosts = {
+            name: hosts._apart() if isinstance(hosts, HostMesh) else hosts
+            for name, hosts in self._hosts.items()
+        }
+        return state
+
     def _let_go(self, reason: str) -> None:
         """Stops this script's procs on the hosts, and its use of them. Workers stay."""
-        for stop in [hosts._deed.stop(reason) for hosts in self._hosts.values() if hosts._deed]:
-            stop.get()
+        stops = [hosts._deed.stop(reason) for hosts in self._hosts.values() if hosts._deed]
+        with without_loop():
+            for stop in stops:
+                stop.get()
 
 
 @dataclasses.dataclass
@@ -97,6 +111,19 @@ class JobTrait(ABC):
             return self.__simulated is not None and self.__simulated[0] == _simulation()
         return self.__run is not None
 
+    @property
+    def apply_id(self) -> str | None:
+        """A name for this allocation of hosts, the same in every run that reuses it; or None if the
+        job is not active."""
+        if not self.active:
+            return None
+        if _backend_choice.simulating():
+            assert self.__simulated is not None
+            hosts = [mesh._node_ids() for mesh in self.__simulated[1]._hosts.values()]
+            return hashlib.sha256(repr(hosts).encode()).hexdigest()[:16]
+        assert self.__run is not None
+        return self.__run.id
+
     def apply(self, client_script: str | None = None) -> None:
         """Asks the scheduler for the hosts, unless this job is active. It does not use the cache.
 
@@ -117,11 +144,14 @@ class JobTrait(ABC):
         else:
             raise JobError(f"a simulated job runs no client_script: simulate {client_script}")
 
-    def state(self, cached_path: StrPath | None = DEFAULT_PATH) -> JobState:
+    def state(self, cached_path: StrPath | None = DEFAULT_JOB_PATH) -> JobState:
         """Waits for this job's hosts and returns them, as a `JobState` of named `HostMesh`es.
 
         A job that is not active reuses the cached one if that can run it. Otherwise it kills the
         cached one, asks for new hosts, and takes its place in the cache.
+
+        Each call gives new meshes of the same hosts, whose `stop()` ends only the procs that were
+        spawned through them.
 
         Args:
             cached_path: The file in which the job is remembered between runs. With None, no cache
@@ -134,18 +164,19 @@ class JobTrait(ABC):
         if _backend_choice.simulating():
             self.apply()
             assert self.__simulated is not None
-            return self.__simulated[1]
+            return self.__simulated[1]._apart()
         if cached_path is not None and not self.active:
             self.__reuse_or_apply(Cache(cached_path))
         self.apply()
         assert self.__run is not None
         run = self.__run
-        state = run.holder._state()
+        with without_loop():  # it is meant to block, so async code gets no warning
+            state = run.holder._state()
         if run.cache is not None:
             with run.cache.locked():
                 if _is_cached(run):
                     self.__save(run.cache)  # waiting may have taught it where its hosts are
-        return state
+        return state._apart() if isinstance(state, JobState) else state
 
     def kill(self) -> None:
         """Stops this script's procs on the hosts, gives the hosts back, and uncaches the job.
@@ -161,7 +192,8 @@ class JobTrait(ABC):
             return
         assert self.__run is not None
         run = self.__run
-        run.holder._kill()
+        with without_loop():
+            run.holder._kill()
         self.__run = None
         if run.cache is not None and run.cache.path.exists():
             with run.cache.locked():
@@ -177,13 +209,16 @@ class JobTrait(ABC):
         run = self.__run
         return _record.encode(_record.Record(run.holder if run else self, run.id if run else None))
 
-    def dump(self, file: StrPath) -> None:
+    def dump(self, file: StrPath | None = None, *, filename: StrPath | None = None) -> None:
         """Writes this job to a file that `job_load` can read.
 
         Args:
             file: The path. Only this user will be able to read it.
+            filename: Another name for `file`.
         """
-        write_private(file, self.dumps())
+        if (file is None) == (filename is None):
+            raise TypeError("dump() takes one path, as file or as filename")
+        write_private(file or filename or "", self.dumps())
 
     def enable_telemetry(self, *args: object, **kwargs: object) -> Self:
         """Warns that job telemetry is not offered, and returns this job.
@@ -241,12 +276,21 @@ class JobTrait(ABC):
         job.__run, job.__simulated = _Run(run, job, cache) if run else None, None
         return job
 
+    def _reuse(self, cache: Cache) -> None:
+        """Becomes active if the cached job can run this one. It starts and kills nothing."""
+        if (cached := cached_job(cache)) is not None:
+            self.__reuses(cached, cache)
+
+    def __reuses(self, cached: "JobTrait", cache: Cache) -> bool:
+        assert cached.__run is not None
+        if fits := cached.can_run(self):
+            self.__run = _Run(cached.__run.id, self._take_over(cached), cache)
+        return fits
+
     def __reuse_or_apply(self, cache: Cache) -> None:
         with cache.locked():
             if (cached := cached_job(cache)) is not None:
-                assert cached.__run is not None
-                if cached.can_run(self):
-                    self.__run = _Run(cached.__run.id, self._take_over(cached), cache)
+                if self.__reuses(cached, cache):
                     return
                 if reason := cached._why_not(self):
                     say(f"replacing the cached {cached._describe()}: {reason}")
@@ -277,19 +321,24 @@ def job_loads(data: bytes | str) -> JobTrait:
     return JobTrait._load(data, "this data")
 
 
-def job_load(file: StrPath = DEFAULT_PATH) -> JobTrait:
+def job_load(file: StrPath = DEFAULT_JOB_PATH, *, filename: StrPath | None = None) -> JobTrait:
     """Returns the job that `JobTrait.dump` or `state` saved in a file. Load only what you trust,
     since a job names commands to run.
 
     Args:
         file: The path; by default, that of the cached job.
+        filename: Another name for `file`.
 
     Raises:
         OSError: The file cannot be read.
         JobError: It is not a job that this release can load.
     """
+    if filename is not None:
+        if file != DEFAULT_JOB_PATH:
+            raise TypeError("job_load() takes one path, as file or as filename")
+        file = filename
     cache = Cache(file)
-    is_cache = os.fspath(file) == DEFAULT_PATH  # a kill removes no file of the user's own
+    is_cache = os.fspath(file) == DEFAULT_JOB_PATH  # a kill removes no file of the user's own
     try:
         data = cache.path.read_bytes()
     except IsADirectoryError as error:

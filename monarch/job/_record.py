@@ -59,11 +59,11 @@ def encode(record: Record) -> bytes:
 
 
 def run_of(data: bytes) -> object:
-    return _fields(data, "the cached job").get("run")
+    return checked_fields(data, "the cached job").get("run")
 
 
 def decode(data: bytes | str, source: str) -> Record:
-    fields = _fields(data, source)
+    fields = checked_fields(data, source)
     try:
         run = fields["run"]
         if run is not None and not _field(fields, "run", str):
@@ -98,7 +98,9 @@ def _rebuild(fields: dict[str, Any]) -> Any:
     return job
 
 
-def _fields(data: bytes | str, source: str) -> dict[str, Any]:
+def checked_fields(
+    data: bytes | str, source: str, format: str = _FORMAT, version: int = _VERSION
+) -> dict[str, Any]:
     if data[:1] == pickle.PROTO:
         raise JobError(f"{source} is a pickle, as another Monarch writes, and this one reads JSON")
     try:
@@ -107,11 +109,11 @@ def _fields(data: bytes | str, source: str) -> dict[str, Any]:
         raise JobError(f"{source} is not valid JSON: {error}") from None
     except RecursionError:
         raise JobError(f"{source} is damaged: it is nested too deeply") from None
-    if not isinstance(fields, dict) or fields.get("format") != _FORMAT:
-        raise JobError(f'{source} is not a job: it lacks "format": "{_FORMAT}"')
-    if fields.get("version") != _VERSION:
-        version = reprlib.repr(fields.get("version"))
-        raise JobError(f"{source} has version {version}, and this Monarch reads {_VERSION}")
+    if not isinstance(fields, dict) or fields.get("format") != format:
+        raise JobError(f'{source} is not a job: it lacks "format": "{format}"')
+    if fields.get("version") != version:
+        found = reprlib.repr(fields.get("version"))
+        raise JobError(f"{source} has version {found}, and this Monarch reads {version}")
     return fields
 
 

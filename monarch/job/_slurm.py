@@ -17,11 +17,12 @@ from monarch._public import public
 from monarch.actor import _backend_choice
 from monarch.job import _record
 from monarch.job import _slurm_tools as slurm
-from monarch.job._cache import DEFAULT_PATH, StrPath
+from monarch.job._cache import DEFAULT_JOB_PATH, StrPath
 from monarch.job._errors import JobError, say
 from monarch.job._job import JobState
 from monarch.job._worker_job import (
     WorkerJob,
+    checked_names,
     checked_number,
     checked_sizes,
     checked_text,
@@ -35,6 +36,14 @@ _COMPLETING_S: Final = 10.0
 _FAILED_TASK: Final = re.compile(r"srun: error: (?:(?!srun: ).)*: tasks? ")
 _PROBE_TIMEOUT_S: Final = 10.0
 _SQUEUE_FAILURES_MAX: Final = 5
+# A node's one worker is to have all that the job has there, and not what one task has.
+_WHOLE_NODE: Final = """\
+if [ -n "$SLURM_GPUS_PER_TASK" ] && [ -z "$SLURM_GPUS_PER_NODE" ]; then
+    export SLURM_GPUS_PER_NODE=$((${SLURM_GPUS_PER_TASK##*:} * ${SLURM_NTASKS_PER_NODE:-1}))
+fi
+unset SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_GPUS_PER_TASK
+unset SLURM_GPU_BIND SLURM_TRES_BIND
+"""
 
 
 class _Allocation(TypedDict):
@@ -69,14 +78,17 @@ class SlurmJob(WorkerJob):
         partition: The value of `--partition`.
         log_dir: The folder of `slurm-JOBID.out`, which gets the output of the workers and their
             procs; by default, the current one.
-        exclusive: Whether to pass `--exclusive`.
+        exclusive: Whether to pass `--exclusive`, which gives all of a node's CPUs, but not
+            its memory.
         gpus_per_node: The value of `--gpus-per-node`.
         cpus_per_task: The value of `--cpus-per-task`.
-        mem: The value of `--mem`.
+        mem: The value of `--mem`. "0" is all of a node's memory.
         job_start_timeout: The seconds that `state()` waits in the queue before it cancels the job.
             None is no limit.
         account: The value of `--account`.
         qos: The value of `--qos`.
+        gpus_per_task: The value of `--gpus-per-task`. Unless it is `exclusive`, the job then asks
+            for the same share of a node's CPUs and memory, where those are not given.
         ca: For TLS, a PEM file with the certificate of the authority. Every host has it at
             that path too.
         private_key: For TLS, a PEM file with a key and then its certificate, likewise.
@@ -98,13 +110,16 @@ class SlurmJob(WorkerJob):
     job_start_timeout: float | None = None
     account: str | None = None
     qos: str | None = None
+    gpus_per_task: int | None = _record.added()
     ca: str | None = _record.added()
     private_key: str | None = _record.added()
 
     _NOT_COMPARED = ("job_start_timeout",)
 
     def __post_init__(self) -> None:
-        self.meshes = checked_sizes(self.meshes)
+        self.meshes = {} if self.meshes == {} else checked_sizes(self.meshes)  # see add_mesh
+        if self.gpus_per_task is not None:
+            checked_number("gpus_per_task", self.gpus_per_task, least=1)
         self.python_exe = checked_text("python_exe", self.python_exe)
         self.slurm_args = _checked_options(self.slurm_args)
         checked_number("monarch_port", self.monarch_port, least=1, most=65535)
@@ -124,7 +139,46 @@ class SlurmJob(WorkerJob):
         """Slurm's number for this job, as a string; or None if the job is not active."""
         return None if self._allocation is None else str(self._allocation["job"])
 
-    def state(self, cached_path: StrPath | None = DEFAULT_PATH) -> JobState:
+    def add_mesh(self, name: str, num_nodes: int) -> None:
+        """Adds a mesh to those that this job will ask for, or changes the size of one.
+
+        Args:
+            name: The mesh's name.
+            num_nodes: Its number of hosts.
+
+        Raises:
+            JobError: The job is active, so it has asked already.
+        """
+        self._require_inactive("add_mesh")
+        self.meshes = {**self.meshes, **checked_sizes({name: num_nodes})}
+
+    def share_node(self, tasks_per_node: int, gpus_per_task: int, partition: str) -> None:
+        """Makes this job ask for some of each node's GPUs, and leave the rest to other jobs.
+
+        It also asks for the same share of the CPUs and memory, unless `cpus_per_task` or `mem` is
+        set. Jobs that share a node need different values of `monarch_port`.
+
+        Args:
+            tasks_per_node: The value of `--ntasks-per-node`.
+            gpus_per_task: The value of `--gpus-per-task`.
+            partition: The value of `--partition`.
+
+        Raises:
+            JobError: The job is active, so it has asked already.
+        """
+        self._require_inactive("share_node")
+        self.ntasks_per_node, self.gpus_per_task, self.partition = (
+            checked_number("tasks_per_node", tasks_per_node, least=1),
+            checked_number("gpus_per_task", gpus_per_task, least=1),
+            checked_text("partition", partition),
+        )
+        self.exclusive, self.gpus_per_node = False, None
+
+    def _require_inactive(self, method: str) -> None:
+        if self.active:
+            raise JobError(f"call {method}() before state() or apply(), or kill() the job first")
+
+    def state(self, cached_path: StrPath | None = DEFAULT_JOB_PATH) -> JobState:
         """Waits in Slurm's queue for the nodes, and returns them as a `JobState` of `HostMesh`es.
 
         It reuses or replaces the cached job as `JobTrait.state` does.
@@ -138,6 +192,7 @@ class SlurmJob(WorkerJob):
                 Slurm's reason.
             ConnectionError: A worker cannot be attached.
         """
+        checked_names(self.meshes)  # before a cached job is killed to make way for this one
         return super().state(None if _BATCH_VARIABLE in os.environ else cached_path)
 
     def _describe(self) -> str:
@@ -154,11 +209,22 @@ class SlurmJob(WorkerJob):
             "time": self.time_limit,
             "partition": self.partition,
             "gpus-per-node": self.gpus_per_node,
+            "gpus-per-task": self.gpus_per_task,
             "cpus-per-task": self.cpus_per_task,
             "mem": self.mem,
             "account": self.account,
             "qos": self.qos,
         }
+
+    def _share(self) -> dict[str, object]:
+        """The options for CPUs and memory that go with this job's part of a node's GPUs."""
+        if self.exclusive or not self.gpus_per_task or (self.cpus_per_task and self.mem):
+            return {}
+        cpus, megabytes = (each * self.gpus_per_task for each in slurm.per_gpu(self.partition))
+        share: dict[str, object] = {"cpus-per-task": self.cpus_per_task or max(1, int(cpus))}
+        if any(word.startswith("--mem") for word in self.slurm_args):
+            return share  # sbatch refuses --mem beside --mem-per-cpu
+        return {**share, "mem": self.mem or f"{int(megabytes * int(self.ntasks_per_node or 1))}M"}
 
     def _script(self, client_script: str | None) -> str:
         python = os.path.expanduser(self.python_exe)
@@ -168,20 +234,22 @@ class SlurmJob(WorkerJob):
         srun += [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--export=ALL"]
         worker = ["-P", "-m", "monarch", "worker", "--listen", f"tcp://0.0.0.0:{self.monarch_port}"]
         worker += tls_options(**tls_here(self.ca, self.private_key))
-        workers = shlex.join([*srun, "--", python, *worker])
+        workers = f"{_WHOLE_NODE}exec {shlex.join([*srun, '--', python, *worker])}"
         if client_script is None:
-            return f"#!/bin/sh\nexec {workers}\n"
+            return f"#!/bin/sh\n{workers}\n"
         client = shlex.join([python, os.path.abspath(client_script)])
-        return f"#!/bin/sh\n{workers} &\n{_BATCH_VARIABLE}=$SLURM_JOB_ID exec {client}\n"
+        return f"#!/bin/sh\n({workers}) &\n{_BATCH_VARIABLE}=$SLURM_JOB_ID exec {client}\n"
 
     def _create(self, client_script: str | None) -> None:
+        checked_names(self.meshes)
         folder = Path(self.log_dir or ".").expanduser().absolute()
         job, cluster = os.environ.get(_BATCH_VARIABLE), None
         if job is None:
             if client_script is not None and not os.path.isfile(client_script):
                 raise JobError(f"there is no client_script {client_script}")
             folder.mkdir(parents=True, exist_ok=True)
-            options = self._options() | {"output": f"{str(folder).replace('%', '%%')}/slurm-%j.out"}
+            options = self._options() | self._share()
+            options["output"] = f"{str(folder).replace('%', '%%')}/slurm-%j.out"
             words = [f"--{name}={value}" for name, value in options.items() if value is not None]
             words += ["--no-kill", "--no-requeue", *["--exclusive"] * bool(self.exclusive)]
             token = {"MONARCH_TOKEN": _backend_choice.user_token_text()}
@@ -199,6 +267,7 @@ class SlurmJob(WorkerJob):
             raise
 
     def _restore(self, allocation: Any) -> None:
+        checked_names(self.meshes)
         if not isinstance(allocation, dict):
             raise ValueError("it has no allocation")
         if not checked_text("its job", allocation["job"]).isdecimal():
@@ -301,26 +370,44 @@ class SlurmJob(WorkerJob):
                 break
             if str(status) != told:
                 say(f"{self._describe()} is {(told := str(status))}")
-            limit_s = None if self._allocation["hosts"] else self.job_start_timeout
-            if limit_s is not None and waited_s >= limit_s:
-                raise _Useless(
-                    f"{self._describe()} was still {status} after job_start_timeout"
-                    f" ({limit_s:g} s), and has been cancelled"
-                )
+            self._require_patience(status, waited_s)
         return status
 
     def _wait_for_workers(self, hosts: list[str]) -> None:
+        """A job is RUNNING while its nodes' prologs are, and their health checks can be long."""
+        prolog_s = None  # how long they have been seen to last
         for waited_s in _polls(longest_s=2.0):
             if not (hosts := [host for host in hosts if not self._listens(host)]):
                 return
-            self._require_alive(self._status())
-            failed = _FAILED_TASK.search(end_of(self._allocation["log"]))
-            if failed or waited_s > START_TIMEOUT_S:
+            status = self._require_alive(self._status())
+            if status.reason == "Prolog":
+                if prolog_s is None:
+                    say(f"{self._describe()} is {status}")
+                prolog_s = waited_s
+                self._require_patience(status, waited_s)
+                continue
+            problem = f"{self._describe()} started no worker on {', '.join(hosts)}"
+            needs = (
+                f"python_exe, now {self.python_exe!r}, must be a Python there that has Monarch, and"
+                f" monarch_port ({self.monarch_port}) must be free"
+            )
+            if _FAILED_TASK.search(end_of(self._allocation["log"])):
+                raise _Useless(f"{problem}. {needs}{self._log_end()}")
+            limit_s = max(START_TIMEOUT_S, self.job_start_timeout or 0)
+            if waited_s - (prolog_s or 0) > limit_s:
                 raise _Useless(
-                    f"{self._describe()} started no worker on {', '.join(hosts)}. python_exe, now"
-                    f" {self.python_exe!r}, must be a Python there that has Monarch, and"
-                    f" monarch_port ({self.monarch_port}) must be free{self._log_end()}"
+                    f"{problem} within {limit_s:g} s, and has been cancelled. If nodes are that"
+                    f" slow to start a step, set a longer job_start_timeout. Otherwise {needs}"
+                    + self._log_end()
                 )
+
+    def _require_patience(self, status: slurm.Status, waited_s: float) -> None:
+        limit_s = None if self._allocation["hosts"] else self.job_start_timeout
+        if limit_s is not None and waited_s >= limit_s:
+            raise _Useless(
+                f"{self._describe()} was still {status} after job_start_timeout"
+                f" ({limit_s:g} s), and has been cancelled"
+            )
 
     def _listens(self, host: str) -> bool:
         try:

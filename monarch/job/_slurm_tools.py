@@ -18,6 +18,7 @@ _ENDED: Final = frozenset(
     {"BOOT_FAIL", "CANCELLED", "COMPLETED", "COMPLETING", "DEADLINE", "FAILED", "NODE_FAIL"}
     | {"OUT_OF_MEMORY", "PREEMPTED", "REVOKED", "SPECIAL_EXIT", "TIMEOUT"}
 )
+_WAY_TO_SLURM: Final = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 
 
 class Status(NamedTuple):
@@ -68,6 +69,22 @@ def hosts(nodes: str, cluster: str | None) -> list[str]:
     return [addresses.get(name, name) for name in names]
 
 
+def per_gpu(partition: str | None) -> tuple[float, float]:
+    """The CPUs and megabytes that there are for each GPU, on the nodes where they are fewest."""
+    command = ["sinfo", "--noheader", "--exact", "--format=%P|%c|%m|%G"]
+    shares = []
+    for line in _run(command + [f"--partition={partition}"] * bool(partition)).splitlines():
+        row = re.fullmatch(r"(.*)\|(\d+)\+?\|(\d+)\+?\|(.*)", line.strip())
+        if row and (partition or row[1].endswith("*")):  # which marks the default one
+            counts = re.findall(r"\bgpu(?::[^:,(]+)?:(\d+)(?=[(,]|$)", row[4])
+            if gpus := sum(map(int, counts)):
+                shares.append((int(row[2]) / gpus, int(row[3]) / gpus))
+    if not shares:
+        where = f"partition {partition!r}" if partition else "the default partition"
+        raise JobError(f"sinfo lists no node with GPUs in {where}")
+    return min(cpus for cpus, _ in shares), min(megabytes for _, megabytes in shares)
+
+
 def cancel(job: str, cluster: str | None) -> None:
     _run(["scancel", *_on(cluster), "--quiet", job])
 
@@ -78,8 +95,15 @@ def _on(cluster: str | None) -> list[str]:
 
 def _run(command: list[str], script: str = "", extra: Mapping[str, str] | None = None) -> str:
     # These hold a user's default filters, which would hide the job.
-    filters = ("SQUEUE_", "SINFO_", "SCANCEL_")
-    env = {name: value for name, value in os.environ.items() if not name.startswith(filters)}
+    filters: tuple[str, ...] = ("SQUEUE_", "SINFO_", "SCANCEL_")
+    if "SLURM_JOB_ID" in os.environ or "SLURM_JOBID" in os.environ:
+        # These describe the allocation that we are in. A new job's srun would obey them.
+        filters += ("SLURM_", "SLURMD_", "SRUN_")
+    env = {
+        name: value
+        for name, value in os.environ.items()
+        if name in _WAY_TO_SLURM or not name.startswith(filters)
+    }
     try:
         done = subprocess.run(
             command,

@@ -3,13 +3,14 @@
 import dataclasses
 import re
 import shlex
+import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Final
 
 from monarch import _job_keeper as keeper
 from monarch._public import public
 from monarch.job import _record
+from monarch.job import _ssh_tools as ssh
 from monarch.job._detached import DetachedJob
 from monarch.job._worker_job import (
     checked_env,
@@ -19,10 +20,6 @@ from monarch.job._worker_job import (
     checked_tls,
     checked_words,
 )
-
-# They follow the user's own options, and ssh heeds the first value that it is given.
-_OPTIONS: Final = ("-T", "-oBatchMode=yes", "-oConnectTimeout=20", "-oServerAliveInterval=10")
-_SSH_FAILED: Final = 255
 
 
 @public("monarch.job")
@@ -38,7 +35,8 @@ class SSHJob(DetachedJob):
         ssh_args: More words for `ssh`, such as `["-p", "2222"]`.
         monarch_port: The port at which each worker listens. 0 takes any free one.
         addresses: For some hosts, the name or IP address to listen on. By default a worker listens
-            where `ssh` reached it.
+            where `ssh` reached it. "OUTSIDE@INSIDE" is for a machine that others reach at an
+            address that is not its own, as in "203.0.113.5@0.0.0.0".
         env: Variables to add to the environment of the workers, and so of their procs.
         log_dir: A folder in which to keep the workers' output. By default it goes to temporary
             files, which `kill()` removes.
@@ -69,8 +67,12 @@ class SSHJob(DetachedJob):
         for host, address in self.addresses.items():
             if host not in self._machines():
                 raise ValueError(f"addresses names {host!r}, which is in no mesh")
-            if not re.fullmatch(r"[\w.:%-]+", checked_text(f"the address of {host}", address)):
-                raise ValueError(f"the address of {host} must be a name or an IP: {address!r}")
+            if not re.fullmatch(
+                r"([\w.:%-]+@)?[\w.:%-]+", checked_text(f"the address of {host}", address)
+            ):
+                raise ValueError(
+                    f"the address of {host} must be a name or an IP, or OUTSIDE@INSIDE: {address!r}"
+                )
         self.env = checked_env(self.env)
         self.log_dir = None if self.log_dir is None else checked_text("log_dir", self.log_dir)
         self.ca, self.private_key = checked_tls(self.ca, self.private_key)
@@ -85,13 +87,20 @@ class SSHJob(DetachedJob):
         # Quoting leaves "~" unexpanded, but the command starts in the home folder.
         python = re.sub("^~/", "./", str(self.python_exe))
         remote = shlex.join([python, "-P", "-c", keeper.CODE])
-        return ["ssh", *self.ssh_args, *_OPTIONS, "--", machine, remote]
+        return ssh.command(self.ssh_args, machine, remote)
+
+    def _run(self, command: list[str], request: str) -> subprocess.CompletedProcess[str]:
+        for _ in ssh.attempts():
+            done = super()._run(command, request)
+            if not ssh.was_turned_away(done.returncode, done.stderr):
+                break
+        return done
 
     def _listen_at(self, machine: str) -> tuple[str | None, int]:
         return (self.addresses or {}).get(machine), self.monarch_port
 
     def _remedy(self, status: int) -> str:
-        if status == _SSH_FAILED:
+        if status == ssh.FAILED:
             return "\n  (ssh must be able to log in without asking anything)"
         return f"\n  (python_exe, now {self.python_exe!r}, must be a Python there that has Monarch)"
 
@@ -100,11 +109,7 @@ def _hosts(mesh: str, hosts: Sequence[str]) -> list[str]:
     hosts = checked_words(f"the hosts of mesh {mesh!r}", hosts)
     if not hosts:
         raise ValueError(f"mesh {mesh!r} has no hosts")
-    for host in hosts:
-        # ssh may hand a host's name to a shell, in a ProxyCommand.
-        if not re.fullmatch(r"(?!-)[\w.@:%/\[\]+-]+", host):
-            raise ValueError(f"{host!r} is not a host for ssh, like 'gpu1' or 'me@10.0.0.1'")
-    return hosts
+    return [ssh.checked_host(host) for host in hosts]
 
 
 _record.KINDS.update(ssh=SSHJob)

@@ -3,6 +3,11 @@
 import os
 import subprocess
 import time
+from pathlib import Path
+
+import monarch
+
+CHECKOUT = Path(monarch.__file__).parents[1]
 
 
 def eventually(check, what, timeout_s=60):
@@ -39,7 +44,7 @@ def logged(folder, name, text):
 class Ssh:
     """An sshd on each host. `args` make ssh know them by their names, which DNS does not."""
 
-    def __init__(self, hosts, folder):
+    def __init__(self, hosts, folder, *sshd_options):
         self.names = [host.name for host in hosts]
         self.args = ["-F", str(folder / "ssh_config")]
         self.home = folder / "home"
@@ -69,12 +74,12 @@ class Ssh:
             PermitUserRC no
             StrictModes no
             PidFile none
-            SetEnv HOME={self.home} TMPDIR={self.home}
+            SetEnv HOME={self.home} TMPDIR={self.home} PYTHONPATH={CHECKOUT}
             """
         )
         for name, host in zip(self.names, hosts, strict=True):
             options = ["-D", "-e", "-f", folder / "sshd_config", f"-oListenAddress={host.ip}"]
-            serve(host, folder, f"sshd-{name}", ["/usr/sbin/sshd", *options])
+            serve(host, folder, f"sshd-{name}", ["/usr/sbin/sshd", *options, *sshd_options])
         for name in self.names:
             logged(folder, f"sshd-{name}", "Server listening")
 
@@ -82,7 +87,7 @@ class Ssh:
 class Slurm:
     """munged and slurmctld on `head`, and a slurmd on each host. `env` leads Slurm's commands."""
 
-    def __init__(self, head, hosts, folder):
+    def __init__(self, head, hosts, folder, node="CPUs=1", settings="SelectType=select/linear"):
         self.names = [host.name for host in hosts]
         self.env = {"SLURM_CONF": str(folder / "slurm.conf")}
         self._head = head
@@ -94,7 +99,7 @@ class Slurm:
         options += ["--foreground", "--force", f"--origin={head.ip}", "--group-update-time=-1"]
         serve(head, folder, "munged", ["munged", *options])
         nodes = "\n".join(
-            f"NodeName={name} NodeAddr={host.ip} CPUs=1 RealMemory=100"
+            f"NodeName={name} NodeAddr={host.ip} {node} RealMemory=100"
             for name, host in zip(self.names, hosts, strict=True)
         )
         (folder / "slurm.conf").write_text(
@@ -109,7 +114,7 @@ class Slurm:
             MailProg=/bin/true
             ProctrackType=proctrack/linuxproc
             TaskPlugin=task/none
-            SelectType=select/linear
+            {settings}
             SlurmdParameters=config_overrides
             SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
             KillWait=2

@@ -1,5 +1,7 @@
 """SlurmJob, on a real Slurm cluster of three nodes."""
 
+import os
+import stat
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +11,7 @@ import pytest
 from cluster import job_support as support
 from cluster.job_servers import Slurm, eventually
 from cluster.job_support import AWKWARD, has_worker, names, python
-from monarch.job import JobError, SlurmJob
+from monarch.job import JobError, SlurmJob, exec_command
 
 pytestmark = pytest.mark.cluster
 
@@ -133,3 +135,52 @@ def test_the_demo_trains_and_survives_the_loss_of_a_node(slurm, cluster, tmp_pat
     assert not job.can_run(job)
     job.kill()
     eventually(lambda: not any(map(has_worker, cluster.hosts)), "the workers to end")
+
+
+@pytest.fixture
+def slurm_with_gpus(cluster, tmp_path, monkeypatch, request):
+    """One node, whose four GPUs are files, and whose prolog lasts until `healthy` exists."""
+    monkeypatch.chdir(tmp_path)
+    for number in range(4):
+        os.mknod(f"gpu{number}", stat.S_IFCHR | 0o600, os.stat(os.devnull).st_rdev)
+    Path("gres.conf").write_text(f"Name=gpu File={tmp_path}/gpu[0-3]\n")
+    Path("prolog").write_text(
+        f"#!/bin/sh\nuntil [ -e {tmp_path}/healthy ]; do /bin/sleep 0.1; done"
+    )
+    Path("prolog").chmod(0o755)
+    settings = f"""SelectType=select/cons_tres
+        SelectTypeParameters=CR_CPU_Memory
+        GresTypes=gpu
+        Prolog={tmp_path}/prolog
+        PrologFlags=Alloc"""
+    servers = Slurm(cluster.head, cluster.hosts[:1], tmp_path, "CPUs=8 Gres=gpu:4", settings)
+    monkeypatch.setenv("SLURM_CONF", servers.env["SLURM_CONF"])
+    request.getfixturevalue("real_backend")
+    return servers
+
+
+def test_part_of_a_node_from_inside_an_allocation_and_after_a_prolog(
+    slurm_with_gpus, monkeypatch, capfd
+):
+    for name, value in {"JOB_ID": "99", "MEM_PER_CPU": "1", "MEM_PER_GPU": "1"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    said = []
+
+    def pass_the_health_check(text):
+        said.append(text)
+        if "Prolog" in text:
+            monkeypatch.setattr("monarch.job._slurm.START_TIMEOUT_S", 120)
+            Path("healthy").touch()
+
+    monkeypatch.setattr("monarch.job._slurm.say", pass_the_health_check)
+    monkeypatch.setattr("monarch.job._slurm.START_TIMEOUT_S", -1)
+    job = SlurmJob({}, sys.executable)
+    job.add_mesh("a", 1)
+    job.share_node(tasks_per_node=2, gpus_per_task=1, partition="main")
+    hosts = job.state().a
+
+    assert said[-1] == "Slurm job 1 is RUNNING (Prolog)"
+    assert field(slurm_with_gpus, 1, "%C %m") == "4 50M"
+    exec_command(hosts, ["printenv", "SLURM_CPUS_ON_NODE", "CUDA_VISIBLE_DEVICES"]).get()
+    assert capfd.readouterr().out.split() == ["4", "0,1"]
+    job.kill()

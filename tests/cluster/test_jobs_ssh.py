@@ -1,11 +1,13 @@
 """SSHJob, through OpenSSH's own client and server."""
 
+import socket
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from cluster import job_support as support
-from cluster.job_servers import Ssh
+from cluster.job_servers import Ssh, logged
 from cluster.job_support import AWKWARD, has_worker, names, python
 from monarch.job import JobError, SSHJob, job_load
 
@@ -66,3 +68,32 @@ def test_the_demo_trains_and_survives_the_loss_of_a_host(ssh, cluster, tmp_path,
     job.kill()
     assert "cannot stop the workers on node1" in capsys.readouterr().err
     assert not any(map(has_worker, cluster.hosts))
+
+
+def test_a_busy_jump_host_a_remote_command_and_an_outside_address(
+    cluster, tmp_path, monkeypatch, request
+):
+    monkeypatch.chdir(tmp_path)
+    jump, cloud, _ = cluster.hosts
+    ssh = Ssh([jump, cloud], tmp_path, "-oMaxStartups=2")
+    with open("ssh_config", "a") as config:
+        config.write(f"Host vm*\nHostName {cloud.ip}\nProxyJump node0\nRemoteCommand tmux\n")
+    outside = "10.88.0.1"  # it is no interface's, and leads there only by address translation
+    cluster.head.run(f"ip route add {outside} via {cloud.ip}")
+    chain = f"type nat hook prerouting priority -100; ip daddr {outside} dnat to {cloud.ip};"
+    cloud.run(f"nft 'table ip outside {{ chain in {{ {chain} }}; }}'")
+    request.getfixturevalue("real_backend")
+
+    with pytest.raises(JobError, match=r"as OUTSIDE@0\.0\.0\.0"):
+        SSHJob({"a": ["vm0"]}, ssh_args=ssh.args, addresses={"vm0": outside}).apply()
+    addresses = {"vm0": f"{outside}@0.0.0.0"}
+    job = SSHJob({"a": ["vm0"], "b": ["vm1"]}, ssh_args=ssh.args, addresses=addresses)
+    with ThreadPoolExecutor() as pool:
+        with socket.create_connection((jump.ip, 22)), socket.create_connection((jump.ip, 22)):
+            applied = pool.submit(job.apply)
+            logged(tmp_path, "sshd-node0", "MaxStartups")
+        applied.result()
+    assert names(job.state().a) == ["node1"]
+    assert f"tcp://{outside}:" in job.dumps().decode()
+    job.kill()
+    assert not has_worker(cloud)

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 from jobs.support import AWKWARD, CACHE, TOKEN, Ledger, ledger, python
 from monarch.cli import main
-from monarch.job import LocalJob
+from monarch.job import LocalJob, ProcessJob
 
 
 def monarch(*arguments, status=0):
@@ -32,6 +32,7 @@ def applied(tmp_path_factory):
     try:
         output = python("-m", "monarch", "apply", "cluster.job", **options).stdout
         assert output == "a: 2 hosts\nb: 1 host\n"
+        assert '"cluster.job"' in (folder / ".monarch/current_job.json").read_text()
         yield folder
     finally:
         assert python("-m", "monarch", "kill", **options).stdout == "killed ProcessJob\n"
@@ -59,6 +60,30 @@ def test_exec_passes_words_environment_folder_and_status(in_applied, folder):
     options = ["--point", "hosts=1", "-e", "A=b=c", "--workdir", str(folder)]
     assert monarch("exec", *options, 'echo "$A" "$PWD"; exit 3', status=3) == f"b=c {folder}\n"
     assert "No such file" in monarch("exec", "/no/program", "x", status=127)
+
+
+def test_exec_runs_a_script_or_a_module_several_times_on_a_host(in_applied, folder):
+    (folder / "run.sh").write_text(f'cat\necho "$MONARCH_RANK_gpus $1"\n#{"x" * 200_000}')
+    options = ["--point", "hosts=1", "--per-host", "gpus=2", "--script", str(folder / "run.sh")]
+    lines = monarch("exec", *options, "--", "-x").splitlines()
+    assert sorted(lines) == ["[a/1,gpus=0] 0 -x", "[a/1,gpus=1] 1 -x"]
+    (folder / "words.py").write_text("import sys; print(*sys.argv[1:], __name__)")
+    assert monarch("exec", "--workdir", str(folder), "-m", "words", "a") == "a __main__\n"
+    assert monarch("exec", "--workdir", str(folder), "words.py") == "__main__\n"
+
+
+def test_exec_kills_the_job_afterwards_whatever_the_status():
+    job = ProcessJob({"a": 1})
+    job.apply()
+    try:
+        job.dump(CACHE)
+        monarch("exec", "--kill", "--mesh", "absent", "true", status=2)
+        assert job.can_run(job)
+        done = python("-m", "monarch", "exec", "--kill", "--script", "-", input="exit 3", status=3)
+        assert done.stderr == "monarch: killed ProcessJob\n"
+        assert (CACHE.exists(), job.can_run(job)) == (False, False)
+    finally:
+        job.kill()
 
 
 def test_exec_refuses_hosts_that_the_job_lacks(in_applied):
@@ -125,6 +150,10 @@ def test_each_context_has_its_own_job():
         ("exec true", 1, "`monarch apply` starts one"),
         ("exec --all --one true", 2, "--all goes with none of"),
         ("exec --point hosts=x true", 2, "is not like hosts=1"),
+        ("exec", 2, "give a COMMAND, --script or -m"),
+        ("exec -m a --script no_jobs_here.py", 2, "not both"),
+        ("exec --per-host gpus=0 true", 2, "is not like gpus=4"),
+        ("exec --per-host hosts=2 true", 2, "already a dimension 'hosts'"),
         ("exec -e A true", 2, "is not like NAME=VALUE"),
         ("apply no_jobs_here.py", 2, "is not like cluster.job"),
         ("apply absent.job", 2, "there is no module 'absent'"),

@@ -37,7 +37,7 @@ def test_a_job_gives_simulated_hosts(make, monkeypatch):
             assert not job.active
             state = job.state()
             assert job.active
-            assert job.state().trainers is state.trainers
+            assert job.state().trainers._hosts == state.trainers._hosts
             assert (state.trainers.sizes, state.spares.sizes) == ({"hosts": 3}, {"hosts": 1})
             probes = state.trainers.spawn_procs({"gpus": 2}).spawn("probes", Probe)
             assert probes.getenv.call("LOCAL_RANK").get().values() == ["0", "1"] * 3

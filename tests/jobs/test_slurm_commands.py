@@ -1,13 +1,14 @@
 """What reaches Slurm's commands, and what is made of their answers."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
 
 from jobs.support import AWKWARD, CACHE, TOKEN
-from monarch.job import JobError, SlurmJob, job_load
+from monarch.job import JobError, SlurmJob, job_load, job_loads
 
 
 @pytest.fixture
@@ -99,3 +100,45 @@ def test_without_slurm_the_error_says_so(monkeypatch, folder):
     with pytest.raises(JobError, match=r"cannot run sbatch.*on PATH"):
         SlurmJob({"a": 1}).state()
     assert not CACHE.exists()
+
+
+def test_a_job_from_inside_an_allocation_takes_nothing_of_that_one(slurm, monkeypatch):
+    slurm.add("sbatch", "env > seen; echo 17")
+    for name in ("SLURM_MEM_PER_CPU", "SLURM_CONF", "SBATCH_ACCOUNT"):
+        monkeypatch.setenv(name, "1")
+    SlurmJob({"a": 1}).apply()
+    assert "SLURM_MEM_PER_CPU=1" in Path("seen").read_text()  # the user's own choice
+    monkeypatch.setenv("SLURM_JOB_ID", "5")
+    SlurmJob({"a": 1}).apply()
+    seen = re.findall(r"^S(?:LURM|BATCH)_\w+", Path("seen").read_text(), re.MULTILINE)
+    assert sorted(seen) == ["SBATCH_ACCOUNT", "SLURM_CONF"]
+
+
+def test_a_worker_gets_the_whole_node_and_not_one_tasks_part(slurm):
+    SlurmJob({"a": 1}).apply()
+    slurm.add("srun", "env | grep ^SLURM_ | sort")
+    given = {"CPUS_PER_TASK": "12", "TRES_PER_TASK": "cpu=12", "GPUS_PER_TASK": "h100:2"}
+    env = {f"SLURM_{name}": value for name, value in (given | {"NTASKS_PER_NODE": "4"}).items()}
+    script = ["sh", slurm.folder / "sbatch.script"]
+    seen = subprocess.check_output(script, env=env | {"PATH": os.environ["PATH"]}, text=True)
+    assert seen.split() == ["SLURM_GPUS_PER_NODE=8", "SLURM_NTASKS_PER_NODE=4"]
+
+
+def test_meshes_are_added_and_a_share_of_a_node_is_worked_out(slurm):
+    job = SlurmJob({})
+    with pytest.raises(ValueError, match="at least one mesh"):
+        job.state()
+    job.add_mesh("a", 2)
+    job.share_node(tasks_per_node=2, gpus_per_task=1, partition="gpu")
+    slurm.add("sinfo", "echo 'gpu|64|500000|(null)'")
+    with pytest.raises(JobError, match="no node with GPUs in partition 'gpu'"):
+        job.apply()
+
+    slurm.add("sinfo", "echo 'gpu|96|800000|gpu:h100:8(S:0-1)'; echo 'gpu|64|900000|gpu:4,nic:1'")
+    job.apply()
+    asked = {"--nodes=2", "--ntasks-per-node=2", "--partition=gpu", "--gpus-per-task=1"}
+    assert asked | {"--cpus-per-task=12", "--mem=200000M"} <= set(slurm.argv("sbatch"))
+    assert "--exclusive" not in slurm.argv("sbatch")
+    assert job_loads(job.dumps()).can_run(job)
+    with pytest.raises(JobError, match=r"call add_mesh\(\) before"):
+        job.add_mesh("b", 1)

@@ -53,7 +53,7 @@ def test_workers_outlive_a_script_and_serve_the_next_run():
     shutdown_context().get()
     state = job.state()
     assert pids(job) == workers
-    assert job.state().a is state.a
+    assert job.state().a._hosts == state.a._hosts  # not attached again
     assert (state.a.sizes, state.b.sizes) == ({"hosts": 1}, {"hosts": 1})
     probes = state.a.spawn_procs().spawn("probes", Probe)
     assert probes.getenv.call("COLOUR").get().values() == ["red"]
@@ -147,3 +147,17 @@ def test_a_missing_python_names_the_argument_to_change(programs):
     programs.add("ssh", SSH)
     with pytest.raises(JobError, match=r"(?s)exit status 127.*python_exe, now '/no/python'"):
         SSHJob({"a": ["gpu1"]}, python_exe="/no/python").apply()
+
+
+def test_a_login_that_a_busy_server_drops_is_tried_again(programs):
+    busy = "echo 'kex_exchange_identification: Connection closed by remote host' >&2; exit 255"
+    programs.add("ssh", f"[ -e tried ] || {{ touch tried; {busy}; }}; {SSH}")
+    job = SSHJob({"a": ["gpu1"]})
+    job.apply()
+    job.kill()
+
+    no_route = "echo 'channel 0: open failed: connect failed: No route to host' >&2"
+    programs.add("ssh", f"echo >> tries; {no_route}; {busy}")
+    with pytest.raises(JobError, match="No route to host"):
+        job.apply()
+    assert Path("tries").read_text() == "\n"

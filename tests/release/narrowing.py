@@ -74,7 +74,8 @@ def _signature_changes(was, now):
         key = "name" if before.by_keyword else "position"
         after = next((it for it in added if getattr(it, key) == getattr(before, key)), None)
         if after is None:
-            yield f"{before.name} is gone"
+            if before.by_keyword or not has_args:  # otherwise *args takes the same calls
+                yield f"{before.name} is gone"
             continue
         added.remove(after)
         if before.position not in (None, after.position):

@@ -68,6 +68,7 @@ def test_damage_to_the_real_surface_is_named(live, monkeypatch):
     [
         ("(a, b)", "(a)", "b is gone"),
         ("(a=1)", "(b=1)", "a is gone"),
+        ("(a, *args)", "(*args)", "a is gone"),
         ("(a, /)", "(*, a)", "a is gone"),
         ("(a, b)", "(b, a)", "a has lost its position"),
         ("(a, b=1)", "(a, c=1, b=1)", "b has lost its position"),
@@ -97,6 +98,7 @@ def test_a_narrower_signature_is_caught(old, new, problem):
         ("(a)", "(a, b=1, *args, c=2, **kwargs)"),
         ("(a)", "(a=1)"),
         ("(a, /)", "(b)"),
+        ("(a, /, *args)", "(*args)"),
         ("(*, a=1)", "(a=1)"),
         ("(*, a, b)", "(*, b, a)"),
         ("(a=...)", "(a=None)"),
