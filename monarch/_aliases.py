@@ -39,6 +39,7 @@ ALIASES: dict[str, dict[str, str]] = {
         f"{_ENGINE}._calls.waiting": "waiting_for_values",
         **_ERRORS | _FUTURE | _MESH | _OPAQUE_REF | _STREAM | _TENSOR | _COMMUNICATION | _SPAWN,
     },
+    _ACTOR: {"monarch.telemetry": "get_meter span traced"},
     "monarch.actor_mesh": {
         _ACTOR: (
             "Accumulator Actor ActorError ActorMeshRef Endpoint Future MonarchContext Point Port"

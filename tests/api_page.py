@@ -21,13 +21,14 @@ PAGE = DOCS / "api.md"
 
 # Each public module, and the pages of the manual that explain its names.
 MODULES = {
-    "monarch.actor": "actors failures clusters observing breakpoints simulation",
+    "monarch.actor": "actors failures clusters observing breakpoints simulation telemetry",
     "monarch.config": "configuration",
     "monarch.sim": "simulation search fault-plans",
     "monarch.sim.strategies": "search",
     "monarch.rdma": "rdma",
     "monarch.spmd": "spmd",
-    "monarch.job": "jobs",
+    "monarch.job": "jobs telemetry",
+    "monarch.telemetry": "telemetry",
     "monarch.debugger": "breakpoints",
     "monarch.gradient": "gradients",
     "monarch.simulator": "estimates",

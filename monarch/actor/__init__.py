@@ -1,5 +1,9 @@
 """Actors, and the meshes of hosts and procs that they run on. See docs/actors.md."""
 
+from functools import partial
+from typing import TYPE_CHECKING
+
+from monarch import _aliases
 from monarch.actor import _script_lookup as _script_lookup
 from monarch.actor._actor import Actor
 from monarch.actor._actor_mesh import ActorMesh
@@ -49,6 +53,11 @@ from monarch.runtime.proc import Future
 from monarch.runtime.proc.calling import Port, PortReceiver
 from monarch.shape import Extent, Point
 
+if TYPE_CHECKING:
+    from monarch.telemetry import get_meter, span, traced
+else:
+    __getattr__ = partial(_aliases.look_up, __name__)
+
 ActorFuture = Future
 ActorMeshRef = ActorMesh
 
@@ -92,6 +101,7 @@ __all__ = [
     "default_bootstrap_cmd",
     "enable_transport",
     "endpoint",
+    "get_meter",
     "get_or_spawn_controller",
     "local_host_mesh",
     "local_proc_mesh",
@@ -104,8 +114,10 @@ __all__ = [
     "send",
     "shutdown_context",
     "sim_proc_mesh",
+    "span",
     "start_worker_loop_forever",
     "this_host",
     "this_proc",
+    "traced",
     "unhandled_fault_hook",
 ]

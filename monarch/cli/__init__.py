@@ -14,7 +14,7 @@ from typing import Any
 import click
 
 from monarch import config
-from monarch.cli import _debug, _doctor, _jobs, _status, _worker
+from monarch.cli import _debug, _doctor, _jobs, _status, _telemetry, _worker
 from monarch.cli._output import Commands, echo
 from monarch.cli._scratch import Scratch
 from monarch.cli._script import Script
@@ -32,7 +32,7 @@ def main() -> None:
     """
 
 
-for _module in (_debug, _doctor, _jobs, _status, _worker):
+for _module in (_debug, _doctor, _jobs, _status, _telemetry, _worker):
     for _command in _module.COMMANDS:
         main.add_command(_command)
 
@@ -148,6 +148,11 @@ _trace_option = click.option(
 )
 
 
+_telemetry_option = click.option(
+    "--telemetry", metavar="FILE", callback=_check_output, help="A history to write."
+)
+
+
 _step_time_option = click.option(
     "--step-time", metavar="TIME", callback=_parse_step_time, help="What an optimizer step takes."
 )
@@ -237,6 +242,7 @@ def _plain_warnings() -> Iterator[None]:
 @click.option("--seed", type=int, help="Default: the plan's, or 0.")
 @_faults_option
 @_trace_option
+@_telemetry_option
 @click.option("--fake-tensors", is_flag=True, help="cuda tensors keep only their shapes.")
 @click.option("--max-time", type=click.FloatRange(0, 1e15), help="Give up after so many seconds.")
 @_step_time_option
@@ -250,6 +256,7 @@ def sim(
     seed: int | None,
     plan: FaultPlan,
     trace: str | None,
+    telemetry: str | None,
     fake_tensors: bool,
     max_time: float | None,
 ) -> None:
@@ -265,12 +272,15 @@ def sim(
     }
     simulation = Simulation(seed or 0, faults=plan, **options)
     trace = trace and str(Path(trace).absolute())  # the script may change directory
+    telemetry = telemetry and str(Path(telemetry).absolute())
     try:
         with (
             _in_scratch(program, lambda: _simulate_quietly(program, options), keep=True),
             _exiting_like_python(program),
             _plain_warnings(),
         ):
+            if telemetry:
+                config.configure(telemetry=telemetry)
             simulation.run(program.simulated)
     finally:
         for time, fault in simulation.fired:
@@ -372,7 +382,8 @@ def _unused_path(stem: str) -> Path:
 @_script_command
 @_faults_option
 @_trace_option
-def run(program: Script, plan: FaultPlan, trace: str | None) -> None:
+@_telemetry_option
+def run(program: Script, plan: FaultPlan, trace: str | None, telemetry: str | None) -> None:
     """Runs SCRIPT on real processes. A plan's faults carry over; its exact schedule cannot."""
     from monarch.actor import shutdown_context
     from monarch.backends.injection import FaultDirector
@@ -390,7 +401,10 @@ def run(program: Script, plan: FaultPlan, trace: str | None) -> None:
             end_job()
 
     trace = trace and str(Path(trace).absolute())  # the script may change directory
+    telemetry = telemetry and str(Path(telemetry).absolute())
     with _in_scratch(program, undisturbed, keep=True):
+        if telemetry:
+            config.configure(telemetry=telemetry)
         if trace:
             config.configure(trace_file=trace)
         scratch = program.scratch.names if program.scratch else []

@@ -8,6 +8,7 @@ from monarch.job._job import JobState, JobTrait, job_load, job_loads
 from monarch.job._local import LocalJob, ProcessJob
 from monarch.job._slurm import SlurmJob
 from monarch.job._ssh import SSHJob
+from monarch.telemetry import MeshAdminConfig, TelemetryConfig
 
 __all__ = [
     "DEFAULT_JOB_PATH",
@@ -15,9 +16,11 @@ __all__ = [
     "JobState",
     "JobTrait",
     "LocalJob",
+    "MeshAdminConfig",
     "ProcessJob",
     "SSHJob",
     "SlurmJob",
+    "TelemetryConfig",
     "exec_command",
     "job_load",
     "job_loads",

@@ -5,7 +5,6 @@ import dataclasses
 import hashlib
 import os
 import secrets
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sized
 from functools import partial
@@ -13,16 +12,20 @@ from typing import Any, Self
 
 from monarch._public import public
 from monarch.actor import HostMesh, _backend_choice, local_host_mesh
-from monarch.job import _record
+from monarch.job import _record, _telemetry
 from monarch.job._cache import DEFAULT_JOB_PATH, Cache, StrPath, write_private
 from monarch.job._errors import JobError, say
 from monarch.runtime.util import without_loop
+from monarch.telemetry import MeshAdminConfig, TelemetryConfig
 
 
 @public("monarch.job")
 class JobState:
     """The hosts of a running job, as `JobTrait.state()` returns them. Each mesh is an attribute, so
     `state.trainers` is the `HostMesh` named "trainers".
+
+    It also has `query_engine_client`, `metrics_url`, `dashboard_url` and `admin_url`, each of which
+    is None without telemetry.
 
     Args:
         hosts: The meshes, by name.
@@ -31,14 +34,19 @@ class JobState:
     def __init__(self, hosts: Mapping[str, HostMesh]) -> None:
         self._hosts = dict(hosts)
 
-    def __getattr__(self, name: str) -> HostMesh:
+    def __getattr__(self, name: str) -> Any:
         hosts: dict[str, HostMesh] = vars(self).get("_hosts", {})
+        if name not in hosts and name in _telemetry.NOTHING:
+            return vars(self).get("_telemetry", _telemetry.NOTHING)[name]
         if name not in hosts:
             raise AttributeError(f"{name!r} is not a mesh of this job; it has: {', '.join(hosts)}")
         return hosts[name]
 
     def __dir__(self) -> list[str]:
-        return [*super().__dir__(), *self._hosts]
+        return [*super().__dir__(), *self._hosts, *_telemetry.NOTHING]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_telemetry"}
 
     def __repr__(self) -> str:
         return f"JobState({self._hosts})"
@@ -80,6 +88,8 @@ class JobTrait(ABC):
     """
 
     __run: _Run | None = None
+    __telemetry: TelemetryConfig | None = None
+    __admin: MeshAdminConfig | None = None
     __simulated: tuple[str, JobState] | None = None  # with the simulation that it belongs to
 
     @abstractmethod
@@ -161,6 +171,16 @@ class JobTrait(ABC):
             JobError: The job cannot be started or has ended, or the cache cannot be used.
             ConnectionError: A worker cannot be attached.
         """
+        state = self.__hosts(cached_path)
+        if isinstance(state, JobState):
+            # Only now, since attaching decides where the controller listens.
+            allocation = self.__run.id if self.__run else None
+            vars(state)["_telemetry"] = _telemetry.turn_on(
+                self.__telemetry, self.__admin, allocation
+            )
+        return state
+
+    def __hosts(self, cached_path: StrPath | None) -> JobState:
         if _backend_choice.simulating():
             self.apply()
             assert self.__simulated is not None
@@ -221,19 +241,31 @@ class JobTrait(ABC):
         write_private(file or filename or "", self.dumps())
 
     def enable_telemetry(self, *args: object, **kwargs: object) -> Self:
-        """Warns that job telemetry is not offered, and returns this job.
+        """Makes `state()` turn on history, metrics and perhaps the dashboard, and returns this job.
 
-        It lets programs for Meta's Monarch run. `args` and `kwargs` are ignored.
+        Args:
+            *args: A `TelemetryConfig`, or nothing for the defaults.
+            **kwargs: That as `config`, any of its fields, or a `mesh_admin_config`.
+
+        Raises:
+            ValueError: A field's value is bad.
         """
-        warnings.warn("this Monarch offers no job telemetry", stacklevel=2)
+        if (admin := kwargs.pop("mesh_admin_config", None)) is not None:
+            self.enable_admin(admin)
+        self.__telemetry = _telemetry.config_from(TelemetryConfig, args, kwargs)
         return self
 
     def enable_admin(self, *args: object, **kwargs: object) -> Self:
-        """Warns that no admin server is offered, and returns this job.
+        """Makes `state()` serve the live tree of hosts, procs and actors, and returns this job.
 
-        It lets programs for Meta's Monarch run. `args` and `kwargs` are ignored.
+        Args:
+            *args: A `MeshAdminConfig`, or nothing for the defaults.
+            **kwargs: That as `config`, or any of its fields.
+
+        Raises:
+            ValueError: A field's value is bad.
         """
-        warnings.warn("this Monarch offers no admin server", stacklevel=2)
+        self.__admin = _telemetry.config_from(MeshAdminConfig, args, kwargs)
         return self
 
     def __getstate__(self) -> dict[str, Any]:

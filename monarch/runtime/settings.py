@@ -13,6 +13,8 @@ CROSS_MEMORY = "cma"  # copied by the kernel, with process_vm_readv
 MESSAGES = "tcp"  # served by the owner's I/O thread
 RDMA_ROUTES = (SHARED_MEMORY, CROSS_MEMORY, MESSAGES)  # fastest first
 
+TELEMETRY_PATH = ".monarch/telemetry.sqlite"  # unless the `telemetry` setting names another
+
 _SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _BYTES = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 # Possessive, since trying each way to split digits or spaces between terms takes exponential time.
@@ -77,6 +79,14 @@ def _trace_file(value: object) -> str | None:
     return os.fspath(value)
 
 
+def _telemetry(value: object) -> bool | str:
+    if isinstance(value, bool):
+        return value
+    if not (isinstance(value, str | os.PathLike) and os.fspath(value)):
+        raise ValueError(f"expected True, False or a file's path, got {value!r}")
+    return os.fspath(value)
+
+
 TABLE: dict[str, tuple[object, Callable[[object], object]]] = {
     "cleanup_timeout": ("3s", _timeout),
     "stop_timeout": ("10s", _timeout),
@@ -89,6 +99,7 @@ TABLE: dict[str, tuple[object, Callable[[object], object]]] = {
     "actor_queue_dispatch": (True, _flag),
     "prefix_python_logs_with_actor": (True, _flag),
     "trace_file": (None, _trace_file),
+    "telemetry": (False, _telemetry),
 }
 _DEFAULTS = {key: parse(default) for key, (default, parse) in TABLE.items()}
 
@@ -107,6 +118,7 @@ class Settings:
     actor_queue_dispatch: bool
     prefix_python_logs_with_actor: bool
     trace_file: str | None
+    telemetry: bool | str
 
     def __init__(self, overrides: Mapping[str, Any] | None = None) -> None:
         self.overrides: dict[str, Any] = {}

@@ -180,9 +180,9 @@ def test_a_missing_mesh_lists_those_there_are():
 
 
 @pytest.mark.parametrize("method", ["enable_telemetry", "enable_admin"])
-def test_what_is_not_offered_warns(method):
+def test_an_unknown_option_of_telemetry_only_warns(method):
     job = Ledger(1)
-    with pytest.warns(UserWarning, match="offers no"):
+    with pytest.warns(UserWarning, match="ignoring port"):
         assert getattr(job, method)(port=1) is job
 
 

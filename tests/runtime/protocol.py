@@ -36,6 +36,7 @@ MODULES = [
     "monarch.backends.workers.protocol",
     "monarch.actor._interface",
     "monarch.rdma._requests",
+    "monarch.telemetry._records",
     "monarch.runtime.proc.pickling.definitions",
     "monarch.runtime.proc.pickling.sharing",
     "monarch.tensor_engine._wire.commands",

@@ -77,8 +77,11 @@ def boot(backend: Backend, id: str, spec: LaunchSpec) -> Proc:
     proc.mailbox.on_broken = on_broken
     send_script_to_children()
     answer_questions(proc)
-    record_if_asked(proc)
-    proc.mailbox.open()
+    if spec["settings"].get("telemetry"):  # a proc in its owner's process has that one's settings
+        proc.passed_on["telemetry"] = True
+    with proc.mailbox.lock:  # so that nothing is recorded late, or sent early
+        record_if_asked(proc)
+        proc.mailbox.open()
     return proc
 
 

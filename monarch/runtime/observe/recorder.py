@@ -23,9 +23,13 @@ _time_ns: Final = operator.itemgetter(0)  # of a record
 
 
 def record_if_asked(proc: Proc) -> None:
-    """Starts recording, if `trace_file` is set and this proc is not recording yet."""
+    """Starts recording, if `trace_file` or `telemetry` is set and this proc is not yet."""
     if proc.settings.trace_file:
         proc.feature(Recorder)
+    if proc.settings.telemetry or "telemetry" in proc.passed_on:
+        from monarch.telemetry._telemetry import heed_setting
+
+        proc.feature(heed_setting)
 
 
 class Recorder(Observer):

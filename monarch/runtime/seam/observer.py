@@ -57,6 +57,9 @@ class Observer:
     def rank_ended(self, roster: Roster, rank: int, cause: Cause) -> None:
         """An owner in this proc has first heard of that end, which a dead proc cannot tell."""
 
+    def actors_stopped(self, roster: Roster) -> None:
+        """An actor mesh that is owned in this proc has stopped, so no rank will be replaced."""
+
     def transferred(self, operation: str, route: str, size: int) -> None:
         """An RDMA read or write of so many bytes has been started."""
 
@@ -127,6 +130,10 @@ class ObserverPair(Observer):
     def rank_ended(self, roster: Roster, rank: int, cause: Cause) -> None:
         for observer in self._both:
             observer.rank_ended(roster, rank, cause)
+
+    def actors_stopped(self, roster: Roster) -> None:
+        for observer in self._both:
+            observer.actors_stopped(roster)
 
     def transferred(self, operation: str, route: str, size: int) -> None:
         for observer in self._both:

@@ -12,9 +12,10 @@ from typing import Final
 
 from monarch.runtime.observe.event import Event
 from monarch.runtime.observe.timeline import model, page, perfetto
+from monarch.runtime.observe.timeline.page import with_shared_parts
 from monarch.runtime.settings import check_trace_path
 
-__all__ = ["save"]
+__all__ = ["save", "with_shared_parts"]
 
 _RENDERERS: Final = {".html": page.render, ".json": perfetto.render}
 

@@ -9,8 +9,18 @@ from monarch.runtime.observe.timeline.model import Timeline
 def render(timeline: Timeline) -> str:
     # With no "<" left, nothing in the data can end its script element.
     data = json.dumps(_data(timeline), separators=(",", ":")).replace("<", "\\u003c")
-    template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    return template.replace("{{data}}", data)
+    return with_shared_parts(_read("page.html")).replace("{{data}}", data)
+
+
+def with_shared_parts(template: str) -> str:
+    """Fills in the style and the functions that the dashboard has too."""
+    for name in ("shared.css", "shared.js"):
+        template = template.replace(f"{{{{{name}}}}}", _read(name))
+    return template
+
+
+def _read(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
 def _data(timeline: Timeline) -> dict[str, object]:

@@ -178,4 +178,6 @@ class OwnedActors(Owned):
     def _stopped(self) -> None:
         self.proc.owned.actors.pop(self.roster.key, None)
         self._spawn = b""
+        if observer := self.proc.backend.observer:
+            observer.actors_stopped(self.roster)
         super()._stopped()
