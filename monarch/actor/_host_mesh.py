@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from monarch._public import public
+from monarch.actor import _preloading
 from monarch.actor._mesh import Deed, Mesh
 from monarch.actor._proc_mesh import Options, ProcMesh
 from monarch.runtime.observe import record_if_asked
@@ -140,10 +141,11 @@ class HostMesh(Mesh[OwnedHosts]):
         payload = b"" if bootstrap is None else proc.serializer.dumps(bootstrap)
         launch = proc.backend.unique_name()
         roster = ProcRoster(proc.job, name or "procs", shape, launch, self._hosts, count)
-        spec = _spec_from_here(roster, proc)
+        preload, is_unsure = ([], False) if payload else _preloading.at_launch(proc)
+        spec = _spec_from_here(roster, proc, preload)
         with proc.mailbox.lock:
             self._require_running()
-            owned = OwnedProcs(owner, roster, spec, options, payload, escalate)
+            owned = OwnedProcs(owner, roster, spec, options, payload, escalate, is_unsure)
             if self._spawned is not None:
                 self._spawned.add(owned)
         return ProcMesh(proc, roster, shape, Options(interleave, escalate), Deed(owned))
@@ -264,7 +266,7 @@ def _shut_down(deed: Deed[OwnedHosts]) -> Future[None]:
     return deed.stop("its hosts were shut down")
 
 
-def _spec_from_here(roster: ProcRoster, proc: Proc) -> LaunchSpec:
+def _spec_from_here(roster: ProcRoster, proc: Proc, preload: list[str]) -> LaunchSpec:
     record_if_asked(proc)
     return LaunchSpec(
         name=roster.name,
@@ -277,6 +279,7 @@ def _spec_from_here(roster: ProcRoster, proc: Proc) -> LaunchSpec:
         cwd=os.getcwd(),
         path=[entry for entry in sys.path if isinstance(entry, str)],
         settings=proc.settings.for_new_procs() | proc.passed_on,
+        preload=preload,
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, cast, get_origin
 
 from monarch._public import public
-from monarch.actor import _tensors
+from monarch.actor import _preloading, _tensors
 from monarch.actor._actor import Actor
 from monarch.actor._actor_mesh import ActorMesh
 from monarch.actor._interface import check_arguments, describe, parameters_of
@@ -86,6 +86,7 @@ class ProcMesh(Mesh[OwnedProcs]):
         interface = describe(Class)
         owner = context.speaker(self._home)
         proc = owner.proc
+        _preloading.before_spawn(proc, self._roster, Class)
         interleave, escalate = self._options
         if interleave is None:
             interleave = not proc.settings.actor_queue_dispatch

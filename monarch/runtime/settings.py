@@ -62,6 +62,17 @@ def _rdma_route(value: object) -> object:
     return value
 
 
+def _preload(value: object) -> object:
+    if isinstance(value, bool):
+        return value
+    names = [value] if isinstance(value, str) else value
+    if not isinstance(names, list | tuple) or not all(
+        isinstance(name, str) and all(map(str.isidentifier, name.split("."))) for name in names
+    ):
+        raise ValueError(f"expected True, False or a list of modules' names, got {value!r}")
+    return tuple(names) or True
+
+
 def check_trace_path(path: str | os.PathLike[str]) -> None:
     if os.path.splitext(path)[1].lower() not in (".html", ".json"):
         raise ValueError(
@@ -96,6 +107,7 @@ TABLE: dict[str, tuple[object, Callable[[object], object]]] = {
     "max_message_bytes": ("16GiB", _size),
     "max_queued_bytes": ("1GiB", _size),
     "rdma_route": ("auto", _rdma_route),
+    "preload": (True, _preload),
     "actor_queue_dispatch": (True, _flag),
     "prefix_python_logs_with_actor": (True, _flag),
     "trace_file": (None, _trace_file),
@@ -115,6 +127,7 @@ class Settings:
     max_message_bytes: int
     max_queued_bytes: int
     rdma_route: str
+    preload: bool | tuple[str, ...]
     actor_queue_dispatch: bool
     prefix_python_logs_with_actor: bool
     trace_file: str | None

@@ -1,7 +1,8 @@
-"""The warm template: the parent of a host's procs, which forks, kills and reaps them.
+"""The template: the parent of a host's procs, which forks, kills and reaps them.
 
 It has one thread, and has imported the runtime but neither torch nor numpy, so a fork is safe
-and still heeds variables such as OMP_NUM_THREADS. When the lifeline or the agent goes, it kills
+and still heeds variables such as OMP_NUM_THREADS. Procs that will need those are forked by a warm
+template, or by this one after all if that fails. When the lifeline or the agent goes, it kills
 every descendant and exits.
 """
 
@@ -11,15 +12,16 @@ import os
 import select
 import signal
 import socket
-import tempfile
 import time
-from collections.abc import Sequence
-from typing import IO, Any, Final, NamedTuple, NoReturn
+from collections import deque
+from typing import IO, Final, NamedTuple, NoReturn
 
+from monarch.backends.hosts import warm_template
+from monarch.backends.hosts.requests import ProcRequest, unnamed_file
+from monarch.backends.hosts.warm_template import Order, Recipe, WarmTemplate
 from monarch.backends.system import notices, processes
 from monarch.runtime.errors import clip
-from monarch.runtime.seam import LaunchSpec, ProcOptions
-from monarch.runtime.util import Payload, new_packer, new_unpacker, open_files
+from monarch.runtime.util import new_packer, new_unpacker, open_files
 
 # Its messages are (kind, proc, fields). From the agent: SPAWN with a `ProcRequest`, KILL, and
 # NOTICE with a signal's number.
@@ -27,17 +29,7 @@ from monarch.runtime.util import Payload, new_packer, new_unpacker, open_files
 SPAWN, KILL, NOTICE, STARTED, EXITED, UNSTARTED = range(6)
 _SAME_NOTICE_S: Final = 0.25  # a scheduler signals all of a job's processes within this time
 _READ_BYTES: Final = 1 << 16
-
-
-class ProcRequest(NamedTuple):
-    """All that a fork needs to become a proc."""
-
-    credentials: Sequence[Any]  # the fields of `Credentials`
-    bind: str
-    proc: str
-    spec: LaunchSpec
-    options: ProcOptions
-    bootstrap: Payload
+_WARM_MAX: Final = 3
 
 
 class Exit(NamedTuple):
@@ -54,21 +46,25 @@ class Template:
         self._procs: dict[int, tuple[str, IO[bytes]]] = {}  # by pid, with its file for crash stacks
         self._heard_s: dict[int, float] = {}  # when each notice last came
         self._ends_with_procs = False
+        self._poller = select.poll()
+        self._cold: deque[Order] = deque()
+        self._warm: dict[Recipe, WarmTemplate] = {}
+        self._unusable: deque[Recipe] = deque(maxlen=_WARM_MAX)
+        self._doomed: set[str] = set()  # killed before they were forked
         self._wakeup, self._wakeup_writer = socket.socketpair()
 
-    def serve(self) -> tuple[ProcRequest, IO[bytes]]:
-        """Returns only in a forked proc, with its request and its file for crash stacks."""
+    def serve(self) -> tuple[ProcRequest, IO[bytes], bool]:
+        """Returns only in a proc: its request, its file for crash stacks, and if it is warm."""
         self._wakeup_writer.setblocking(False)
         signal.set_wakeup_fd(self._wakeup_writer.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         notices.handle(lambda number, _: self._heard_s.update({number: time.monotonic()}))
         requests = new_unpacker()
-        poller = select.poll()
-        poller.register(self._lifeline, getattr(select, "POLLRDHUP", 0))  # the agent reads it
+        self._poller.register(self._lifeline, getattr(select, "POLLRDHUP", 0))  # the agent reads it
         for sock in (self._agent, self._wakeup):
-            poller.register(sock, select.POLLIN)
+            self._poller.register(sock, select.POLLIN)
         while True:
-            ready = {descriptor for descriptor, _ in poller.poll()}
+            ready = {descriptor for descriptor, _ in self._poller.poll()}
             if self._lifeline.fileno() in ready:
                 self._end_everything()
             if self._wakeup.fileno() in ready:
@@ -81,8 +77,12 @@ class Template:
                         self._kill(proc)
                     elif kind == NOTICE:
                         self._pass_on(request)
-                    elif stacks := self._fork(proc):
-                        return ProcRequest(*request), stacks
+                    elif order := self._take_order(ProcRequest(*request)):
+                        return *order, True
+            self._tend_warm_templates()
+            while self._cold:
+                if self._fork(order := self._cold.popleft()):
+                    return *order, False
             if self._ends_with_procs and not self._procs:
                 self._end_everything()
 
@@ -96,28 +96,95 @@ class Template:
         with contextlib.suppress(ConnectionError):
             self._agent.sendall(self._pack(event))
 
-    def _fork(self, proc: str) -> IO[bytes] | None:
+    def _take_order(self, request: ProcRequest) -> Order | None:
+        """Gives one only in a proc that a new warm template has forked."""
         try:
-            stacks = unnamed_file()
+            order = (request, unnamed_file())
+        except OSError as error:
+            self._unstarted(request, error)
+            return None
+        recipe = Recipe.of(request)
+        if recipe and recipe not in (*self._warm, *self._unusable) and self._make_room():
+            with contextlib.suppress(OSError):
+                ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+                if (pid := os.fork()) == 0:
+                    for inherited in (ours, order[1]):
+                        inherited.close()
+                    self._let_go()
+                    processes.when_parent_dies(signal.SIGKILL)
+                    return warm_template.serve(recipe, theirs, _become_proc)
+                theirs.close()
+                self._poller.register(ours, select.POLLIN)
+                self._warm[recipe] = WarmTemplate(pid, ours)
+        if recipe in self._warm:
+            self._warm[recipe] = self._warm.pop(recipe)  # the last is the most recently used
+            self._warm[recipe].waiting.append(order)
+        else:
+            self._cold.append(order)
+        return None
+
+    def _make_room(self) -> bool:
+        idle = [recipe for recipe, it in self._warm.items() if not (it.waiting or it.batch)]
+        if len(self._warm) == _WARM_MAX and idle:
+            self._drop(idle[0])
+        return len(self._warm) < _WARM_MAX
+
+    def _tend_warm_templates(self) -> None:
+        for recipe, warm in list(self._warm.items()):
+            try:
+                for order, pid in warm.take_started():
+                    self._started(order, pid)
+                warm.send_batch()
+            except (EOFError, OSError):
+                if not warm.is_ready:
+                    self._unusable.append(recipe)
+                self._drop(recipe)
+
+    def _drop(self, recipe: Recipe) -> None:
+        warm = self._warm.pop(recipe)
+        self._poller.unregister(warm.sock)
+        warm.sock.close()  # which ends it
+        self._cold += warm.batch + warm.waiting
+
+    def _fork(self, order: Order) -> bool:
+        """True in the new proc."""
+        try:
             pid = os.fork()
         except OSError as error:
-            self._tell_agent(UNSTARTED, proc, open_files.shortage(error) or str(error))
-            return None
+            order[1].close()
+            self._unstarted(order[0], error)
+            return False
         if pid:
-            self._procs[pid] = (proc, stacks)
-            self._tell_agent(STARTED, proc, pid)
-            return None
+            self._started(order, pid)
+            return False
+        self._let_go()
+        _become_proc()
+        return True
+
+    def _started(self, order: Order, pid: int) -> None:
+        request, stacks = order
+        self._procs[pid] = (request.proc, stacks)
+        self._tell_agent(STARTED, request.proc, pid)
+        if request.proc in self._doomed:
+            self._doomed.remove(request.proc)
+            processes.kill_with_group(pid)
+
+    def _unstarted(self, request: ProcRequest, error: OSError) -> None:
+        self._tell_agent(UNSTARTED, request.proc, open_files.shortage(error) or str(error))
+
+    def _unforked(self) -> list[Order]:
+        return [*self._cold, *(it for w in self._warm.values() for it in w.batch + w.waiting)]
+
+    def _let_go(self) -> None:
+        """In a fork, of all that is the template's."""
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        notices.handle(signal.SIG_DFL)
-        os.setpgid(0, 0)
-        processes.when_parent_dies(signal.SIGKILL)
-        processes.adopt_orphans()  # so that the template meets only those of dead procs
-        for inherited in (self._lifeline, self._agent, self._wakeup, self._wakeup_writer):
-            inherited.close()
-        for _, other in self._procs.values():
-            other.close()
-        return stacks
+        for sock in (self._lifeline, self._agent, self._wakeup, self._wakeup_writer):
+            sock.close()
+        for warm in self._warm.values():
+            warm.sock.close()
+        for _, stacks in (*self._procs.values(), *self._unforked()):
+            stacks.close()
 
     def _pass_on(self, number: int) -> None:
         """Our worker got that signal. If we did too, then so did the procs, and once is enough."""
@@ -132,6 +199,11 @@ class Template:
         for pid, (name, _) in self._procs.items():
             if name == proc:
                 processes.kill_with_group(pid)
+        if any(request.proc == proc for request, _ in self._unforked()):
+            self._doomed.add(proc)
+        for warm in self._warm.values():  # its import may never end
+            self._cold += [order for order in warm.waiting if order[0].proc == proc]
+            warm.waiting = [order for order in warm.waiting if order[0].proc != proc]
 
     def _reap(self) -> None:
         while True:
@@ -141,6 +213,7 @@ class Template:
                 return
             if pid == 0:
                 break
+            self._tend_warm_templates()  # it may be a proc of which we have yet to hear
             if pid in self._procs:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(pid, signal.SIGKILL)
@@ -149,7 +222,9 @@ class Template:
                     stacks.seek(0)
                     text = clip(stacks.read().decode(errors="replace"))
                 self._tell_agent(EXITED, proc, Exit(pid, os.waitstatus_to_exitcode(status), text))
-        for orphan in set(processes.children()) - self._procs.keys():
+        children = set(processes.children())
+        self._tend_warm_templates()
+        for orphan in children - self._procs.keys() - {it.pid for it in self._warm.values()}:
             processes.kill_with_group(orphan)
 
     def _end_everything(self) -> NoReturn:
@@ -159,7 +234,8 @@ class Template:
         os._exit(0)
 
 
-def unnamed_file() -> IO[bytes]:
-    if hasattr(os, "memfd_create"):
-        return open(os.memfd_create("monarch"), "w+b", buffering=0)
-    return tempfile.TemporaryFile(buffering=0)
+def _become_proc() -> None:
+    notices.handle(signal.SIG_DFL)
+    os.setpgid(0, 0)
+    processes.when_parent_dies(signal.SIGKILL)
+    processes.adopt_orphans()  # so that the template meets only those of dead procs

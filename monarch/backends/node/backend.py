@@ -62,6 +62,8 @@ class _Unwatched:
 
 
 class RealBackend(InProcessBackend):
+    preloads = True
+
     def __init__(
         self,
         io: IoLoop,

@@ -16,7 +16,7 @@ from typing import NoReturn
 
 import msgpack
 
-from monarch.backends.hosts import Tenancy, template
+from monarch.backends.hosts import ProcRequest, Tenancy, template
 from monarch.backends.net import SocketConnection, addresses
 from monarch.backends.node import RealBackend
 from monarch.backends.programs import proc_main
@@ -60,7 +60,7 @@ class TemplateLauncher(Launcher):
     ) -> None:
         self._on_exit[proc] = on_exit
         bind = addresses.beside(self._bind)
-        request = template.ProcRequest(self._credentials, bind, proc, spec, options, bootstrap)
+        request = ProcRequest(self._credentials, bind, proc, spec, options, bootstrap)
         self._connection.write(self._pack((template.SPAWN, proc, request)))
 
     def kill(self, proc: str) -> None:

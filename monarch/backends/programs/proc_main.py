@@ -3,38 +3,30 @@
 import atexit
 import contextlib
 import faulthandler
-import importlib
 import io as python_io
-import math
 import os
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import IO, Any, Final, NoReturn
 
-from monarch.backends.hosts import ProcRequest, unnamed_file
+from monarch.backends.hosts import ProcRequest, take_environment, take_place, unnamed_file
 from monarch.backends.node import RealBackend, inspection
 from monarch.backends.programs.under_faults import submit_to_faults
-from monarch.backends.system import IoLoop, binding, processes, signal_handlers
+from monarch.backends.system import IoLoop, binding, signal_handlers
 from monarch.backends.trust import Credentials
-from monarch.runtime import ids
 from monarch.runtime.nodes import launched
 from monarch.runtime.proc import context
-from monarch.runtime.seam import LaunchSpec, ProcOptions
 from monarch.runtime.settings import settings
 from monarch.runtime.util import (
     new_packer,
     open_files,
-    parse_list,
     python_command,
     standard_streams,
     unpack,
 )
 
-# Variables that act only as a process starts, so that a fork would ignore a change in them.
-_STARTUP_PREFIXES: Final = ("LD_", "DYLD_", "PYTHON", "MALLOC_")
 _MAIN_THREAD_WAIT_S: Final = 0.25
 
 
@@ -79,27 +71,21 @@ def _exit_without_finalizing(code: int) -> NoReturn:
     os._exit(code)
 
 
-def start(request: ProcRequest, stacks: IO[bytes]) -> NoReturn:
-    """In a fresh fork of the template."""
-    proc, spec, options = request.proc, request.spec, request.options
-    environment = (spec["env"] or dict(os.environ)) | launched.own_variables(proc, spec, options)
-    if "OMP_NUM_THREADS" not in environment:
-        environment["OMP_NUM_THREADS"] = str(_threads_per_proc(proc, spec, options))
-    program = options.get("program", sys.executable)
-    if program != sys.executable or _startup_part(environment) != _startup_part(os.environ):
-        handover = unnamed_file()
-        handover.write(new_packer()((request, stacks.fileno())))
-        handover.seek(0)
-        for file in (handover, stacks):
-            os.set_inheritable(file.fileno(), True)
-        command = python_command(program, __name__, handover.fileno())
-        with _reporting_to(stacks):
-            os.execvpe(program, command, environment)
-    os.environ.clear()
-    os.environ.update(environment)
-    time.tzset()
-    tempfile.tempdir = None
-    _run(request, stacks)
+def start(request: ProcRequest, stacks: IO[bytes], is_warm: bool) -> NoReturn:
+    """In a fresh fork. A warm one has its environment and path, with what its imports added."""
+    if not is_warm:
+        environment = request.environment()
+        if request.needs_exec(environment):
+            handover = unnamed_file()
+            handover.write(new_packer()((request, stacks.fileno())))
+            handover.seek(0)
+            for file in (handover, stacks):
+                os.set_inheritable(file.fileno(), True)
+            command = python_command(request.program, __name__, handover.fileno())
+            with _reporting_to(stacks):
+                os.execvpe(request.program, command, environment)
+        take_environment(environment)
+    _run(request, stacks, is_warm)
 
 
 def main(handover_descriptor: int) -> NoReturn:
@@ -111,20 +97,15 @@ def main(handover_descriptor: int) -> NoReturn:
     _run(ProcRequest(*request), open(stacks_descriptor, "wb", buffering=0))  # noqa: SIM115
 
 
-def _run(request: ProcRequest, stacks: IO[bytes]) -> NoReturn:
+def _run(request: ProcRequest, stacks: IO[bytes], is_warm: bool = False) -> NoReturn:
     credentials, bind, id, spec, options, bootstrap = request
     faulthandler.enable(stacks)
     os.register_at_fork(after_in_child=faulthandler.disable)  # a fork's crash is not ours
     signal_handlers.defer_in_critical_sections()
     inspection.allow_forced_stacks()
     with _reporting_to(stacks):
-        with contextlib.suppress(FileNotFoundError, PermissionError):
-            os.chdir(spec["cwd"])
+        take_place(spec["cwd"], sys.path if is_warm else request.import_path())
         binding.apply(options.get("bind", {}))
-        extra = options.get("env", {}).get("PYTHONPATH", "").split(os.pathsep)
-        own = [] if spec["env"] else sys.path  # see remote_launch.py
-        sys.path[:] = [*filter(None, extra), *spec["path"], *own]
-        importlib.invalidate_caches()
         settings.reset(spec["settings"])
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, python_io.TextIOWrapper):
@@ -152,16 +133,3 @@ def _reporting_to(stacks: IO[bytes]) -> Any:
         why = open_files.shortage(error) or repr(error)
         stacks.write(f"It could not start: {why}".encode(errors="replace"))
         os._exit(1)
-
-
-def _threads_per_proc(proc: str, spec: LaunchSpec, options: ProcOptions) -> int:
-    bind = options.get("bind", {})
-    if cpus := bind.get("cpus") or bind.get("physcpubind"):
-        return len(parse_list(cpus))
-    # Local hosts all share one machine, and a worker has its own.
-    sharing = spec["per_host"] if ids.worker_of(proc) else math.prod(spec["sizes"])
-    return max(1, processes.cpu_count() // sharing)
-
-
-def _startup_part(environment: Any) -> dict[str, str]:
-    return {key: environment[key] for key in environment if key.startswith(_STARTUP_PREFIXES)}

@@ -37,6 +37,7 @@ class Backend(Threads, ABC):
     remote_memory: RemoteMemory | None = None
     machine: str | None = None  # what `this_host()` means; by default, this proc's own host
     inspector: Inspector
+    preloads = False  # its hosts heed a launch's `preload`
     shares_process = False  # with other nodes, and so all of its libraries' state
     has_stuck_threads = False  # inside torch, which may abort if they wake as Python exits
     control_server: ControlServer | None = None  # only a real controller has one

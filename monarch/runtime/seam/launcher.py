@@ -29,6 +29,7 @@ class LaunchSpec(TypedDict):
     cwd: str
     path: Sequence[str]
     settings: dict[str, Any]
+    preload: Sequence[str]  # modules that they will need, which a host may import for them
 
 
 class Launcher(ABC):

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from monarch.actor import _preloading
 from monarch.actor._proc_mesh import ProcMesh
 from monarch.runtime.proc import Instance, Proc, context
 from monarch.runtime.roster import ProcRoster
@@ -48,6 +49,7 @@ def spawn_tensor_engine(proc_mesh: ProcMesh) -> DeviceMesh:
     if not isinstance(proc_mesh, ProcMesh):
         raise TypeError(f"expected a ProcMesh or a DeviceMesh, not {proc_mesh!r}")
     owner = context.speaker(proc_mesh._home)
+    _preloading.before_spawn(owner.proc, proc_mesh._roster, RankActor)
     with owner.proc.mailbox.lock:
         proc_mesh._require_running()
         engine = owner.proc.feature(Engines).on(owner, proc_mesh._roster)

@@ -21,6 +21,7 @@ from monarch.runtime.seam import Cancellable, LaunchSpec, ProcOptions
 from monarch.runtime.util import Payload
 
 # After the agents' own deadline: time to kill, reap and report.
+_AWAIT_ACTORS_S = 0.02
 _KILL_SLACK_S = 1.0
 
 
@@ -33,7 +34,9 @@ class OwnedProcs(Owned):
         options: Sequence[ProcOptions],
         bootstrap: Payload,
         escalate: bool,
+        awaits_actors: bool = False,
     ) -> None:
+        """With `awaits_actors` they are launched a moment later, or else at `will_import`."""
         super().__init__(owner)
         self.roster = roster
         self.launches: dict[str, None] = {}  # those that still run
@@ -48,6 +51,25 @@ class OwnedProcs(Owned):
         self._timer: Cancellable | None = None
         self.proc.owned.procs[roster.launch] = self
         self._tell_observer(roster.shape.ndslice)
+        self._first_launch: Cancellable | None = None
+        if awaits_actors:
+            for host in roster.hosts:
+                self.proc.owned.place(self, ids.launch_id(host, roster.launch))
+            self._first_launch = self.mailbox.call_later(_AWAIT_ACTORS_S, self.will_import)
+        else:
+            self._launch_all()
+
+    def will_import(self, *modules: str) -> None:
+        """Its actors need those, so they can be preloaded for the procs that have yet to start."""
+        if preload := [name for name in modules if name not in self._spec["preload"]]:
+            self._spec = {**self._spec, "preload": [*preload, *self._spec["preload"]]}
+        if self._first_launch is not None:
+            self._first_launch.cancel()
+            self._first_launch = None
+            self._launch_all()
+
+    def _launch_all(self) -> None:
+        roster = self.roster
         for index, host in enumerate(roster.hosts):
             first = index * roster.per_host
             self._launch(host, roster.launch, list(range(first, first + roster.per_host)))
@@ -227,6 +249,7 @@ class OwnedProcs(Owned):
     def _stop(self, reason: str, budget_s: float) -> None:
         backend = self.proc.backend
         deadline_s = backend.now() + budget_s
+        self.will_import()
         while self._held_back:
             launch, timer = self._held_back.popitem()
             timer.cancel()
