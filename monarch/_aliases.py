@@ -68,6 +68,7 @@ ALIASES: dict[str, dict[str, str]] = {
     },
     "monarch.mesh_controller": _SPAWN | {f"{_ENGINE}._errors": "RemoteException"},
     "monarch.utils": {"monarch.spmd._setup": "setup_env_for_distributed"},
+    "monarch._src.spmd.host_mesh": {"monarch.job.spmd": "host_mesh_from_store"},
     "monarch._testing": {f"{_ENGINE}._mock": "mock_mesh"},
     "monarch.future": {_ACTOR: "ActorFuture"},
     "monarch.proc_mesh": {_ACTOR: "ProcMesh local_proc_mesh proc_mesh sim_proc_mesh"},

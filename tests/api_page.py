@@ -28,6 +28,7 @@ MODULES = {
     "monarch.rdma": "rdma",
     "monarch.spmd": "spmd",
     "monarch.job": "jobs telemetry",
+    "monarch.job.spmd": "spmd",
     "monarch.telemetry": "telemetry",
     "monarch.debugger": "breakpoints",
     "monarch.gradient": "gradients",

@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Any, Final
 
 from monarch._public import public
 from monarch.runtime.nodes import Controller
@@ -136,6 +136,31 @@ def dialled_address(address: str) -> str:
     for part in addresses.split(address):
         addresses.parse(part)
     return addresses.split(address)[0]
+
+
+def socket_address(address: str) -> tuple[int, Any]:
+    """Its family, and what to connect to."""
+    from monarch.backends.net import addresses
+
+    return addresses.parse(address)
+
+
+def private_address() -> str:
+    """A fresh one to listen at, which only this machine reaches."""
+    from monarch.backends.net import addresses
+
+    return addresses.fresh_ipc()
+
+
+def address_facing(machine: str, port: int) -> str:
+    """Where to listen for those that reach `machine`, which may be this one."""
+    from monarch.backends.net import addresses
+
+    named = addresses.tcp(machine, port)
+    if facing := addresses.facing([named]):
+        return addresses.tcp(addresses.host(facing), port)
+    everywhere = addresses.tcp("0.0.0.0", port)
+    return everywhere if addresses.is_private_to_machine(named) else f"{named}@{everywhere}"
 
 
 def tls_files(ca: File | None, private_key: File | None) -> tuple[str, str] | None:

@@ -1,7 +1,6 @@
 """Jobs with no scheduler: a keeper on each machine starts workers that outlive the script."""
 
 import json
-import subprocess
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Mapping
@@ -10,6 +9,7 @@ from typing import Any, Final
 
 from monarch import _job_keeper as keeper
 from monarch.actor import _backend_choice
+from monarch.job import _ssh_tools
 from monarch.job._errors import JobError, say
 from monarch.job._worker_job import (
     WorkerJob,
@@ -122,23 +122,8 @@ class DetachedJob(WorkerJob):
             list(pool.map(ask, requests))
         return {machine: errors[machine] for machine in requests if machine in errors}
 
-    def _run(self, command: list[str], request: str) -> subprocess.CompletedProcess[str]:
-        try:
-            return subprocess.run(
-                command,
-                input=request,
-                capture_output=True,
-                text=True,
-                errors="replace",
-                timeout=_REPLY_TIMEOUT_S,
-            )
-        except OSError as error:
-            raise JobError(f"cannot run {command[0]}: {error.strerror}") from None
-        except subprocess.TimeoutExpired:
-            raise JobError(f"no answer within {_REPLY_TIMEOUT_S:g} s") from None
-
     def _ask(self, machine: str, request: Mapping[str, Any]) -> Any:
-        done = self._run(self._keeper_command(machine), json.dumps(request))
+        done = _ssh_tools.run(self._keeper_command(machine), json.dumps(request), _REPLY_TIMEOUT_S)
         _, mark, line = done.stdout.rpartition(keeper.REPLY_MARK)
         if not mark:
             output = keeper.indented(done.stderr or done.stdout)

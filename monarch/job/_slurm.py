@@ -9,6 +9,7 @@ import shlex
 import socket
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Final, TypedDict
 
@@ -17,11 +18,12 @@ from monarch._public import public
 from monarch.actor import _backend_choice
 from monarch.job import _record
 from monarch.job import _slurm_tools as slurm
+from monarch.job import _ssh_tools as ssh
 from monarch.job._cache import DEFAULT_JOB_PATH, StrPath
 from monarch.job._errors import JobError, say
 from monarch.job._job import JobState
+from monarch.job._tunnel import Route, TunnellingJob, greets
 from monarch.job._worker_job import (
-    WorkerJob,
     checked_names,
     checked_number,
     checked_sizes,
@@ -35,6 +37,7 @@ _BATCH_VARIABLE: Final = "MONARCH_BATCH_JOB"  # set for a client_script
 _COMPLETING_S: Final = 10.0
 _FAILED_TASK: Final = re.compile(r"srun: error: (?:(?!srun: ).)*: tasks? ")
 _PROBE_TIMEOUT_S: Final = 10.0
+_PROBES_MAX: Final = 8
 _SQUEUE_FAILURES_MAX: Final = 5
 # A node's one worker is to have all that the job has there, and not what one task has.
 _WHOLE_NODE: Final = """\
@@ -60,7 +63,7 @@ class _Useless(JobError):
 
 @public("monarch.job")
 @dataclasses.dataclass(eq=False)
-class SlurmJob(WorkerJob):
+class SlurmJob(TunnellingJob):
     """A job that gets its hosts from Slurm: one `sbatch` starts a worker on each node.
 
     Run the script where Slurm's commands work, such as on a login node.
@@ -92,6 +95,13 @@ class SlurmJob(WorkerJob):
         ca: For TLS, a PEM file with the certificate of the authority. Every host has it at
             that path too.
         private_key: For TLS, a PEM file with a key and then its certificate, likewise.
+        out_of_cluster: Whether the first node is a gateway for all traffic with the nodes, which
+            then need not be able to connect to this machine.
+        ssh_host: With `out_of_cluster`, a machine that reaches the nodes, if this one does not. An
+            `ssh` tunnel is kept open through it.
+        ssh_args: More words for that `ssh`.
+        attach_to: The address of a gateway of your own, such as a forwarded port of any one of the
+            workers. See `monarch.actor.attach`.
     """
 
     meshes: Mapping[str, int]
@@ -113,8 +123,12 @@ class SlurmJob(WorkerJob):
     gpus_per_task: int | None = _record.added()
     ca: str | None = _record.added()
     private_key: str | None = _record.added()
+    out_of_cluster: bool = _record.added(False)
+    attach_to: str | None = _record.added()
+    ssh_host: str | None = _record.added()
+    ssh_args: Sequence[str] = _record.added(())
 
-    _NOT_COMPARED = ("job_start_timeout",)
+    _NOT_COMPARED = ("job_start_timeout", "out_of_cluster", "attach_to", "ssh_host", "ssh_args")
 
     def __post_init__(self) -> None:
         self.meshes = {} if self.meshes == {} else checked_sizes(self.meshes)  # see add_mesh
@@ -125,6 +139,12 @@ class SlurmJob(WorkerJob):
         checked_number("monarch_port", self.monarch_port, least=1, most=65535)
         self.log_dir = None if self.log_dir is None else checked_text("log_dir", self.log_dir)
         self.ca, self.private_key = checked_tls(self.ca, self.private_key)
+        self._check_way_in()
+        self.ssh_args = checked_words("ssh_args", self.ssh_args) or ()
+        if self.ssh_host is not None:
+            self.ssh_host = ssh.checked_host(self.ssh_host)
+            if not self.out_of_cluster:
+                raise ValueError("ssh_host is for a tunnel, so it needs out_of_cluster=True")
         for name, value in self._options().items():
             if not isinstance(value, int | None):
                 checked_text(f"the value for --{name}", value)
@@ -322,8 +342,8 @@ class SlurmJob(WorkerJob):
             for host in hosts:
                 if host not in left:
                     return f"it has lost the node at {host}"
-                if not self._listens(host):
-                    return f"its worker on {host} has ended"
+            if self.attach_to is None and (silent := self._silent(hosts)):
+                return f"its worker on {silent[0]} has ended"
         return None
 
     def _release(self) -> None:
@@ -377,7 +397,7 @@ class SlurmJob(WorkerJob):
         """A job is RUNNING while its nodes' prologs are, and their health checks can be long."""
         prolog_s = None  # how long they have been seen to last
         for waited_s in _polls(longest_s=2.0):
-            if not (hosts := [host for host in hosts if not self._listens(host)]):
+            if not (hosts := self._silent(hosts)):
                 return
             status = self._require_alive(self._status())
             if status.reason == "Prolog":
@@ -395,6 +415,12 @@ class SlurmJob(WorkerJob):
                 raise _Useless(f"{problem}. {needs}{self._log_end()}")
             limit_s = max(START_TIMEOUT_S, self.job_start_timeout or 0)
             if waited_s - (prolog_s or 0) > limit_s:
+                if self.attach_to is not None:
+                    raise JobError(
+                        f"no worker of {self._describe()} answers at {self.attach_to}, which must"
+                        f" lead to port {self.monarch_port} of {hosts[0]} or another of its nodes."
+                        " The job is left as it is; `monarch kill` ends it"
+                    )
                 raise _Useless(
                     f"{problem} within {limit_s:g} s, and has been cancelled. If nodes are that"
                     f" slow to start a step, set a longer job_start_timeout. Otherwise {needs}"
@@ -409,17 +435,33 @@ class SlurmJob(WorkerJob):
                 f" ({limit_s:g} s), and has been cancelled"
             )
 
+    def _routes(self) -> list[Route]:
+        if self.ssh_host is None:
+            return []
+        return [Route(self.ssh_host, worker) for worker in self._addresses()]
+
+    def _silent(self, hosts: list[str]) -> list[str]:
+        """Those whose workers do not listen. The user's own gateway speaks for them all."""
+        if self.attach_to is not None:
+            return [] if greets(self.attach_to, _PROBE_TIMEOUT_S) else hosts
+        with ThreadPoolExecutor(_PROBES_MAX) as pool:
+            answers = list(pool.map(self._listens, hosts))
+        return [host for host, listens in zip(hosts, answers, strict=True) if not listens]
+
     def _listens(self, host: str) -> bool:
         try:
-            socket.create_connection((host, self.monarch_port), _PROBE_TIMEOUT_S).close()
+            if self.ssh_host is None:
+                socket.create_connection((host, self.monarch_port), _PROBE_TIMEOUT_S).close()
+                return True
+            return ssh.listens(self.ssh_args, self.ssh_host, f"{host}:{self.monarch_port}")
         except ConnectionRefusedError:
             return False
-        except OSError as error:
+        except (OSError, JobError) as error:
             raise JobError(
                 f"cannot reach port {self.monarch_port} of {host}, a node of {self._describe()}:"
-                f" {error.strerror or error}. The job is left as it is; `monarch kill` ends it"
+                f" {getattr(error, 'strerror', None) or error}. The job is left as it is;"
+                " `monarch kill` ends it"
             ) from None
-        return True
 
     def _log_end(self) -> str:
         output = end_of(self._allocation["log"])

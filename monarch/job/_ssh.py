@@ -3,7 +3,6 @@
 import dataclasses
 import re
 import shlex
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
@@ -12,6 +11,7 @@ from monarch._public import public
 from monarch.job import _record
 from monarch.job import _ssh_tools as ssh
 from monarch.job._detached import DetachedJob
+from monarch.job._tunnel import Route, TunnellingJob
 from monarch.job._worker_job import (
     checked_env,
     checked_names,
@@ -24,7 +24,7 @@ from monarch.job._worker_job import (
 
 @public("monarch.job")
 @dataclasses.dataclass(eq=False)
-class SSHJob(DetachedJob):
+class SSHJob(DetachedJob, TunnellingJob):
     """A job that starts a worker on each of some machines through `ssh`, which must be able to log
     in without asking anything.
 
@@ -43,6 +43,10 @@ class SSHJob(DetachedJob):
         ca: For TLS, a PEM file with the certificate of the authority. Every host has it at
             that path too.
         private_key: For TLS, a PEM file with a key and then its certificate, likewise.
+        out_of_cluster: Whether all traffic with the hosts goes through an `ssh` tunnel, which is
+            reopened if it drops. The hosts then need not be able to connect to this machine.
+        attach_to: The address of a gateway of your own, such as a forwarded port of any one of the
+            workers. See `monarch.actor.attach`.
     """
 
     meshes: Mapping[str, Sequence[str]]
@@ -55,6 +59,10 @@ class SSHJob(DetachedJob):
     log_dir: str | None = None
     ca: str | None = _record.added()
     private_key: str | None = _record.added()
+    out_of_cluster: bool = _record.added(False)
+    attach_to: str | None = _record.added()
+
+    _NOT_COMPARED = ("out_of_cluster", "attach_to")
 
     def __post_init__(self) -> None:
         if not isinstance(self.meshes, Mapping):
@@ -76,6 +84,7 @@ class SSHJob(DetachedJob):
         self.env = checked_env(self.env)
         self.log_dir = None if self.log_dir is None else checked_text("log_dir", self.log_dir)
         self.ca, self.private_key = checked_tls(self.ca, self.private_key)
+        self._check_way_in()
 
     def _sizes(self) -> dict[str, int]:
         return {name: len(hosts) for name, hosts in self.meshes.items()}
@@ -89,12 +98,8 @@ class SSHJob(DetachedJob):
         remote = shlex.join([python, "-P", "-c", keeper.CODE])
         return ssh.command(self.ssh_args, machine, remote)
 
-    def _run(self, command: list[str], request: str) -> subprocess.CompletedProcess[str]:
-        for _ in ssh.attempts():
-            done = super()._run(command, request)
-            if not ssh.was_turned_away(done.returncode, done.stderr):
-                break
-        return done
+    def _routes(self) -> list[Route]:
+        return list(map(Route, self._machines(), self._addresses()))
 
     def _listen_at(self, machine: str) -> tuple[str | None, int]:
         return (self.addresses or {}).get(machine), self.monarch_port

@@ -2,10 +2,13 @@
 
 import random
 import re
+import subprocess
 import time
 from collections.abc import Iterator, Sequence
-from typing import Final
+from typing import Any, Final
 
+from monarch._job_keeper import indented
+from monarch.job._errors import JobError
 from monarch.job._worker_job import checked_text
 
 FAILED: Final = 255  # ssh's own exit status
@@ -24,8 +27,32 @@ _REFUSED: Final = re.compile(
 _RETRY_S: Final = 30.0
 
 
-def command(ssh_args: Sequence[str], host: str, remote: str) -> list[str]:
-    return ["ssh", *ssh_args, *_OPTIONS, "--", host, remote]
+def command(ssh_args: Sequence[str], host: str, *remote: str) -> list[str]:
+    return ["ssh", *ssh_args, *_OPTIONS, "--", host, *remote]
+
+
+def run(command: list[str], request: str, timeout_s: float) -> subprocess.CompletedProcess[str]:
+    """Runs any command. If that is an ssh that is turned away, it is tried again."""
+    options: dict[str, Any] = {"capture_output": True, "text": True, "errors": "replace"}
+    try:
+        for _ in attempts():
+            done = subprocess.run(command, input=request, timeout=timeout_s, **options)
+            if not was_turned_away(done.returncode, done.stderr):
+                break
+        return done
+    except OSError as error:
+        raise JobError(f"cannot run {command[0]}: {error.strerror}") from None
+    except subprocess.TimeoutExpired:
+        raise JobError(f"no answer within {timeout_s:g} s") from None
+
+
+def listens(ssh_args: Sequence[str], host: str, target: str) -> bool:
+    """Whether a worker answers `host` at a HOST:PORT. JobError if there is no telling."""
+    # Below this level, ssh does not say why it could not connect.
+    done = run(command(["-oLogLevel=INFO", *ssh_args, "-W", target], host), "", _RETRY_S)
+    if done.stdout or re.search(r"open failed: connect failed: Connection refused", done.stderr):
+        return bool(done.stdout)
+    raise JobError(f"ssh {host} ended with status {done.returncode}{indented(done.stderr)}")
 
 
 def was_turned_away(status: int, errors: str) -> bool:

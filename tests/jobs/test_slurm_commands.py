@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 import subprocess
 from pathlib import Path
 
@@ -142,3 +143,35 @@ def test_meshes_are_added_and_a_share_of_a_node_is_worked_out(slurm):
     assert job_loads(job.dumps()).can_run(job)
     with pytest.raises(JobError, match=r"call add_mesh\(\) before"):
         job.add_mesh("b", 1)
+
+
+def test_a_tunnel_of_the_users_own_that_is_down_does_not_cost_the_job(slurm, monkeypatch):
+    monkeypatch.setattr("monarch.job._slurm.START_TIMEOUT_S", -1)
+    slurm.add("squeue", "echo 'RUNNING|100|n1|None'")
+    slurm.add("scontrol", "echo n1")
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{unused.getsockname()[1]}"
+        with pytest.raises(JobError, match=f"no worker of Slurm job 17 answers at {address}"):
+            SlurmJob({"a": 1}, attach_to=address).state()
+    assert (job_load().attach_to, slurm.argv("scancel")) == (address, None)
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"attach_to": "4000"}, "is not an address"),
+        ({"out_of_cluster": "yes"}, "True or False"),
+        ({"ssh_host": "login"}, "needs out_of_cluster=True"),
+        ({"out_of_cluster": True, "ssh_host": "-oProxyCommand=x"}, "is not a host for ssh"),
+    ],
+)
+def test_a_bad_way_in_is_refused(options, complaint):
+    with pytest.raises((TypeError, ValueError), match=complaint):
+        SlurmJob({"a": 1}, **options)
+
+
+def test_the_way_in_is_saved():
+    job = SlurmJob({"a": 1}, out_of_cluster=True, ssh_host="login", ssh_args=("-p", "2222"))
+    assert job_loads(job.dumps()).dumps() == job.dumps()
+    assert job_loads(job.dumps()).ssh_args == ["-p", "2222"]

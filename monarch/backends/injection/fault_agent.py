@@ -14,7 +14,7 @@ from contextvars import ContextVar
 from queue import SimpleQueue
 from typing import Any, Final
 
-from monarch.backends.injection.from_afar import DirectorLine, Signaller
+from monarch.backends.injection.from_afar import DirectorLine, SpareLine, serve_far_host
 from monarch.backends.injection.kinds import (
     ANSWER,
     CALL,
@@ -23,13 +23,13 @@ from monarch.backends.injection.kinds import (
     MESH,
     MOMENT,
     OBEYED,
+    REACH,
     RESET,
     SPRING,
     TAKE,
 )
 from monarch.backends.net import SocketConnection
 from monarch.backends.node import RealBackend
-from monarch.backends.trust import handshake
 from monarch.faults import calls, files, gradients, moments, writers
 from monarch.faults.imports import ImportWatcher
 from monarch.faults.kinds import AtWrite, BadGradient, DiskError, Fault
@@ -58,20 +58,18 @@ class FaultAgent(Observer):
         self._answers: dict[int, SimpleQueue[Any]] = {}
         self._held_outward: list[str] = []  # addresses
         self._held_inward: list[str] = []
-        self._handlers: dict[int, Callable[..., None]] = {
+        self._handlers: dict[int, Callable[..., object]] = {
             ANSWER: self._on_answer,
             HOLD: self._on_hold,
             RESET: self._on_reset,
+            REACH: lambda host: SpareLine(backend, host, line),
         }
         self._is_closed = False
+        if (is_far := line.job is not None) and ids.is_host(id):
+            serve_far_host(backend, id, line)
         self._connection = line.dial(backend, self)
-        is_far = line.job is not None
         self._tell(HELLO, id, os.getpid(), backend.address, is_far)
         backend.network.under_faults = {"scratch": line.scratch, "job": backend.job}
-        if ids.is_host(id):
-            backend.network.services[handshake.FAULTS] = functools.partial(line.relay, backend)
-            if is_far:
-                Signaller(backend, id, line)
         backend.add_observer(self)
         backend.network.on_dial = self._hold
 

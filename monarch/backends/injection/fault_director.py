@@ -29,6 +29,7 @@ from monarch.faults.injector import Injector, Undo
 from monarch.faults.kinds import Fault, FaultWithError
 from monarch.faults.plan import FaultPlan
 from monarch.runtime import ids
+from monarch.runtime.roster import ProcRoster
 from monarch.runtime.seam import Connection
 from monarch.runtime.util import Buffer, new_packer, new_unpacker
 
@@ -101,6 +102,8 @@ class FaultDirector:
         self._cuts: list[tuple[Sequence[str], bool]] = []
         self._lost: set[str] = set()
         self._controllers_host = ""
+        self._controllers: dict[str, _Node] = {}  # by job
+        self._reached: set[str] = set()  # hosts on workers
         self.handlers: dict[int, Callable[..., None]] = {
             kinds.HELLO: self._on_hello,
             kinds.SIGNALLER: self._on_signaller,
@@ -223,7 +226,13 @@ class FaultDirector:
             action(node)
 
     def _on_mesh(self, node: _Node, roster: bytes, running: bool) -> None:
-        self._injector.mesh_changed(pickle.loads(roster), running)
+        mesh: ProcRoster = pickle.loads(roster)
+        controller = self._controllers.setdefault(mesh.job, node)  # which makes the first mesh
+        for host in {ids.host_of(proc) for proc in mesh.nodes()} - self._reached:
+            if ids.worker_of(host):
+                self._reached.add(host)
+                controller.tell(kinds.REACH, host)
+        self._injector.mesh_changed(mesh, running)
         if self._started_s is None:
             self._started_s = time.monotonic()
             for fault in self._plan:

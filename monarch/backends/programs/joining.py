@@ -1,5 +1,6 @@
 """How a process that Monarch did not start finds its way into a job, and joins it."""
 
+import contextlib
 import os
 from collections.abc import Iterable
 from itertools import islice
@@ -54,8 +55,10 @@ def _be_admitted(job: str, hosts: list[str], tls: Tls) -> tuple[Credentials, str
 def _by_its_record(job: str) -> tuple[Credentials, str] | None:
     for running in running_jobs():
         if running.name == job:
-            credentials, bind = admission.ask(running.address, bytes.fromhex(running.key))
-            return credentials, addresses.beside(bind)
+            # A container may share the folder of records, and not the loopback that they name.
+            with contextlib.suppress(ConnectionRefusedError, FileNotFoundError, Rejected):
+                credentials, bind = admission.ask(running.address, bytes.fromhex(running.key))
+                return credentials, addresses.beside(bind)
     return None
 
 

@@ -5,7 +5,6 @@ import os
 
 from monarch.backends.hosts import Tenancy
 from monarch.backends.node import FAULT_DIRECTOR_VARIABLE, RealBackend
-from monarch.runtime import ids
 
 
 def submit_to_faults(backend: RealBackend, id: str) -> None:
@@ -21,5 +20,7 @@ def take_clients_faults(tenancy: Tenancy) -> None:
     """A host on a worker is under its client's plan, and not that of the worker's starter."""
     os.environ.pop(FAULT_DIRECTOR_VARIABLE, None)
     if tenancy.under_faults is not None:
-        relay = ids.host_address(ids.host_of(tenancy.owner))
-        os.environ[FAULT_DIRECTOR_VARIABLE] = json.dumps(tenancy.under_faults | {"address": relay})
+        from monarch.backends.injection import switchboard_of
+
+        line = tenancy.under_faults | {"address": switchboard_of(tenancy.host)}
+        os.environ[FAULT_DIRECTOR_VARIABLE] = json.dumps(line)
