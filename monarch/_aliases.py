@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from collections.abc import Iterator
 from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -9,6 +10,9 @@ from typing import Any
 
 _ACTOR = "monarch.actor"
 _BINDINGS = "monarch._rust_bindings.monarch_hyperactor"
+_SOURCE = "monarch._src.actor"
+_RECORDS = "monarch._compat.records"
+_NOT_OFFERED = "monarch._compat.not_offered"
 
 _ENGINE = "monarch.tensor_engine"
 _ERRORS = {f"{_ENGINE}._errors": "DeviceException RemoteException"}
@@ -75,10 +79,39 @@ ALIASES: dict[str, dict[str, str]] = {
     "monarch.tensor_engine": {
         "monarch.rdma": "RDMABuffer RDMAReadTransferWarning RDMAWriteTransferWarning is_available"
     },
-    "monarch._src.actor.actor_mesh": {_ACTOR: "ActorMesh"},
-    "monarch._src.actor.endpoint": {_ACTOR: "EndpointProperty"},
-    f"{_BINDINGS}.proc_mesh": {_ACTOR: "ProcEvent"},
-    f"{_BINDINGS}.supervision": {_ACTOR: "MeshFailure SupervisionError"},
+    f"{_SOURCE}.actor_mesh": {"monarch._compat.started": "_context"},
+    f"{_SOURCE}.mock": {"monarch.actor._patching": "patch_actor"},
+    "monarch.tools.config": {_RECORDS: "Config Workspace"},
+    "monarch.tools.config.workspace": {_RECORDS: "Workspace"},
+    "monarch.tools.network": {_RECORDS: "AddrType"},
+    # These import, and raise an error when they are used.
+    f"{_BINDINGS}.alloc": {_NOT_OFFERED: "AllocConstraints"},
+    f"{_SOURCE}.allocator": {_NOT_OFFERED: "RemoteAllocator TorchXRemoteAllocInitializer"},
+    "monarch.tools.commands": {
+        _NOT_OFFERED: "create get_or_create info kill kill_and_confirm server_ready"
+    },
+    "monarch.tools.components.hyperactor": {_NOT_OFFERED: "host_mesh"},
+}
+
+
+def _under(package: str, modules: str, *homes: str) -> dict[str, tuple[str, ...]]:
+    return {f"{package}.{module}": homes for module in modules.split()}
+
+
+# Meta's private modules. Each has every public name of ours on its subject, since Meta has moved
+# names among them from release to release. Import path: the modules whose `__all__` it has.
+MIRRORS: dict[str, tuple[str, ...]] = {
+    **_under(_SOURCE, "actor_mesh bootstrap concurrent endpoint future host_mesh", _ACTOR),
+    **_under(_SOURCE, "proc_mesh returns_future supervision", _ACTOR),
+    **_under(_SOURCE, "telemetry", "monarch.telemetry"),
+    **_under(_SOURCE, "shape", "monarch.shape"),
+    **_under(_BINDINGS, "channel config", "monarch.config"),
+    **_under(_BINDINGS, "proc_mesh supervision", _ACTOR),
+    **_under(_BINDINGS, "shape", "monarch.shape"),
+    **_under("monarch._src.job", "host_mesh job job_state process shell slurm", "monarch.job"),
+    **_under("monarch._src.job", "job_components telemetry_config", "monarch.job"),
+    **_under("monarch._src.rdma", "rdma", "monarch.rdma"),
+    **_under("monarch._src.spmd", "actor", "monarch.spmd"),
 }
 
 # Pickles that an earlier release saved name things by the private modules that then defined them.
@@ -106,40 +139,56 @@ MOVED: dict[str, dict[str, str]] = {
     f"{_ENGINE}._tensor": _TENSOR,
     f"{_ENGINE}._trees": {f"{_ENGINE}._wire.trees": "flatten"},
 }
-_PATHS = ALIASES | MOVED
+_PATHS: dict[str, dict[str, str]] = {path: {} for path in MIRRORS} | ALIASES | MOVED
 
 # Those that are attributes of `monarch` with no import of their own.
 SUBMODULES = ("builtins", "memory", "profiler", "random", "timer")
 
 
 def look_up(path: str, name: str) -> Any:
-    for module, names in _PATHS.get(path, {}).items():
-        if name in names.split():
+    if name == "__all__":
+        return [it for it in names_in(path) if not it.startswith("_")]
+    # Tools ask every loaded module for names such as `__file__`, which must not import anything.
+    for module, names in () if name.startswith("__") else _homes(path):
+        if name in names:
             value = getattr(importlib.import_module(module), name)
             setattr(sys.modules[path], name, value)  # pickle asks again for each message
             return value
-    if path == "monarch" and name in SUBMODULES:
-        return importlib.import_module(f"monarch.{name}")
+    if name in SUBMODULES if path == "monarch" else _is_alias(f"{path}.{name}"):
+        return importlib.import_module(f"{path}.{name}")
     raise AttributeError(f"module {path!r} has no attribute {name!r}")
 
 
 def names_in(path: str) -> list[str]:
-    return " ".join(_PATHS.get(path, {}).values()).split()
+    return [name for _, names in _homes(path) for name in names]
+
+
+def _homes(path: str) -> Iterator[tuple[str, list[str]]]:
+    for module, names in _PATHS.get(path, {}).items():
+        yield module, names.split()
+    for module in MIRRORS.get(path, ()):
+        yield module, importlib.import_module(module).__all__
+
+
+def _is_package(path: str) -> bool:
+    return any(alias.startswith(f"{path}.") for alias in _PATHS)
+
+
+def _is_alias(path: str) -> bool:
+    return path in _PATHS or _is_package(path)
 
 
 class _Importer:
     def find_spec(self, path: str, *_: object) -> ModuleSpec | None:
-        is_package = any(alias.startswith(f"{path}.") for alias in _PATHS)
-        if path in _PATHS or is_package:
-            return ModuleSpec(path, self, is_package=is_package)  # type: ignore[arg-type]
+        if _is_alias(path):
+            return ModuleSpec(path, self, is_package=_is_package(path))  # type: ignore[arg-type]
         return None
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        path = module.__name__
-        vars(module).update(__all__=names_in(path), __getattr__=partial(look_up, path))
+        vars(module).update(__getattr__=partial(look_up, module.__name__))
 
 
 def install() -> None:

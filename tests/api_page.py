@@ -12,7 +12,7 @@ from types import NoneType
 
 from monarch.common.remote import Remote
 
-from monarch._aliases import ALIASES, names_in
+from monarch._aliases import ALIASES, MIRRORS, names_in
 from monarch.actor import EndpointProperty
 from monarch.shape.mesh import _ShadowableProperty
 
@@ -86,8 +86,10 @@ def render():
                 lines.append(f"- `{name}` is `{'.'.join(listed[id(value)])}`.")
         lines.append("")
     lines += ["## Other import paths", "", "| Path | Names |", "|---|---|"]
-    for path in sorted(ALIASES.keys() - MODULES.keys()):
-        lines.append(f"| `{path}` | {', '.join(f'`{name}`' for name in names_in(path))} |")
+    for path in sorted((ALIASES.keys() | MIRRORS.keys()) - MODULES.keys()):
+        names = [f"`{name}`" for name in " ".join(ALIASES.get(path, {}).values()).split()]
+        names += [f"the names of `{module}`" for module in MIRRORS.get(path, ())]
+        lines.append(f"| `{path}` | {', '.join(names)} |")
     return "\n".join(lines) + "\n"
 
 

@@ -7,9 +7,10 @@ from monarch import _aliases
 from monarch.actor import _script_lookup as _script_lookup
 from monarch.actor._actor import Actor
 from monarch.actor._actor_mesh import ActorMesh
-from monarch.actor._backend_choice import ChannelTransport, enable_transport, shutdown_context
+from monarch.actor._backend_choice import enable_transport, shutdown_context
 from monarch.actor._channels import Channel, port, ranked_port
 from monarch.actor._constructors import (
+    hosts_from_config,
     local_host_mesh,
     local_proc_mesh,
     proc_mesh,
@@ -51,6 +52,7 @@ from monarch.runtime.errors import ActorError, MeshFailure, QueueFullError, Supe
 from monarch.runtime.nodes import unhandled_fault_hook
 from monarch.runtime.proc import Future
 from monarch.runtime.proc.calling import Port, PortReceiver
+from monarch.runtime.settings import ChannelTransport
 from monarch.shape import Extent, Point
 
 if TYPE_CHECKING:
@@ -103,6 +105,7 @@ __all__ = [
     "endpoint",
     "get_meter",
     "get_or_spawn_controller",
+    "hosts_from_config",
     "local_host_mesh",
     "local_proc_mesh",
     "port",

@@ -1,5 +1,6 @@
 """A mesh of actors, as its owner or any other caller holds it."""
 
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from monarch._public import public
@@ -16,6 +17,7 @@ from monarch.shape import Shape
 
 if TYPE_CHECKING:
     from monarch.actor._host_mesh import HostMesh
+    from monarch.actor._proc_mesh import ProcMesh
 
 T = TypeVar("T")
 
@@ -100,6 +102,7 @@ class ActorMesh(Mesh[OwnedActors], Generic[T]):
                 owned.proc.calls.readiness(owned.owner, t) for t in targets
             ]
             heir = type(self)(self._home, owned.roster, self._shape, self._interface, Deed(owned))
+            self._share_origin(heir)
             return deed.pass_on(ready, all_done(owned.proc.backend, owned, ready), heir)
 
         with owned.mailbox.lock:
@@ -127,7 +130,28 @@ class ActorMesh(Mesh[OwnedActors], Generic[T]):
         return _receive, (self._target.roster, self._shape, self._interface)
 
     def _with_shape(self, shape: Shape) -> Self:
-        return type(self)(self._home, self._target.roster, shape, self._interface, self._deed)
+        view = type(self)(self._home, self._target.roster, shape, self._interface, self._deed)
+        self._share_origin(view)
+        return view
+
+    # Libraries read and assign these two. A copy that was received works them out when asked.
+
+    @cached_property
+    def _class(self) -> Any:
+        from monarch.actor import _spawned_class
+
+        return _spawned_class.of(self._home, self._target.roster)
+
+    @cached_property
+    def _proc_mesh(self) -> "ProcMesh":
+        from monarch.actor._proc_mesh import Options, ProcMesh
+
+        roster = self._target.roster
+        return ProcMesh(self._home, roster.procs, roster.shape, Options())
+
+    def _share_origin(self, other: Self) -> None:
+        known = vars(self)
+        vars(other).update({it: known[it] for it in ("_class", "_proc_mesh") if it in known})
 
     def _node_ids(self) -> list[str]:
         return list(map(self._target.roster.procs.proc, self._shape.ndslice))

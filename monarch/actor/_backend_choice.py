@@ -1,17 +1,17 @@
 """Picks the backend: which job a new mesh belongs to. Nothing else imports a backend."""
 
 import contextlib
-import enum
 import os
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Final
 
-from monarch._public import public
+from monarch.runtime import ids
 from monarch.runtime.nodes import Controller
 from monarch.runtime.proc import Future, Instance, Proc, context, resolved
-from monarch.runtime.settings import settings
+from monarch.runtime.settings import ChannelTransport, parse_seconds, settings
 from monarch.runtime.util import open_files, uninterrupted
 
 if TYPE_CHECKING:
@@ -19,29 +19,14 @@ if TYPE_CHECKING:
     from monarch.backends.workers import WorkerServer
 
 File = str | os.PathLike[str]
-_BY_HOSTNAME: Final = "tcp-hostname"
+_BY_HOSTNAME: Final = ChannelTransport.TcpWithHostname.value
 _TCP: Final = ("tcp", _BY_HOSTNAME)
 NO_TLS: Final = "trust_all_connections"
-
-
-@public("monarch.actor")
-class ChannelTransport(enum.Enum):
-    """The ways in which a job can listen for connections, as `enable_transport` takes them.
-
-    Attributes:
-        TcpWithHostname: TCP, at the address of this machine's name.
-        TcpWithLocalhost: The same as "tcp".
-        Unix: Unix sockets, the same as "ipc".
-    """
-
-    TcpWithHostname = _BY_HOSTNAME
-    TcpWithLocalhost = "tcp"
-    Unix = "ipc"
-
 
 _starting = threading.Lock()
 _process: "ControllerProcess | None" = None
 _transport: str | None = None
+_transport_in_use = "tcp"  # by `_process`
 _tls: tuple[str, str] | None = None
 _ambient_controller: weakref.ref[Instance] | None = None  # set if it made the newest mesh
 
@@ -52,7 +37,18 @@ def for_meshes(workers: Sequence[str] = (), tls: tuple[str, str] | None = None) 
     running = _able_to_send(context.running() or _start_controller(workers, tls))
     if _is_real_controller(running):
         _ambient_controller = None
+        wanted = settings.default_transport
+        if wanted is not None and not _transport and not _is_same(wanted, _transport_in_use):
+            warnings.warn(
+                f"default_transport has no effect on this job, which already uses"
+                f" {_transport_in_use!r}; set it before making any mesh",
+                stacklevel=3,
+            )
     return running
+
+
+def _is_same(transport: str, other: str) -> bool:
+    return transport == other or (transport in _TCP and other in _TCP)
 
 
 def latest() -> Instance:
@@ -96,6 +92,12 @@ def simulating() -> bool:
     return running is not None and type(running.proc.backend).__module__.startswith("monarch.sim")
 
 
+def is_in_process(host: str) -> bool:
+    from monarch.backends.hosts import IN_PROCESS_PREFIX
+
+    return ids.host_name(host).startswith(IN_PROCESS_PREFIX)
+
+
 def enable_transport(
     transport: str | ChannelTransport, *, ca: File | None = None, private_key: File | None = None
 ) -> None:
@@ -121,8 +123,8 @@ def enable_transport(
     if name not in (*_TCP, "ipc"):
         dialled_address(name)
     files = tls_files(ca, private_key)
-    in_use = _transport or ("tcp" if _process else name)
-    if name != in_use and not (name in _TCP and in_use in _TCP):
+    in_use = _transport or (_transport_in_use if _process else name)
+    if not _is_same(name, in_use):
         raise RuntimeError(f"cannot change to transport {name!r}: {in_use!r} is already in use")
     if files and files != _tls and (_process or _tls):
         raise RuntimeError("cannot change this job's TLS files: give them before making any mesh")
@@ -200,11 +202,15 @@ def start_worker(
     return WorkerServer(address, token.token_from_text(token_text, "stdin"), tls, on_ended)
 
 
-def shutdown_context() -> Future[None]:
+def shutdown_context(host_timeout: float | None = None) -> Future[None]:
     """Stops every actor, proc and host that this controller started.
 
     It runs by itself when the script exits. Attached workers keep serving, and a mesh that is made
     afterwards starts a new job.
+
+    Args:
+        host_timeout: The seconds after which what still runs is killed. The default is the
+            `stop_timeout` setting.
 
     Returns:
         A Future that resolves when everything has stopped.
@@ -213,17 +219,18 @@ def shutdown_context() -> Future[None]:
         RuntimeError: It was called in an actor or a worker, and not in the controller.
     """
     global _process
+    budget_s = settings.stop_timeout if host_timeout is None else parse_seconds(host_timeout)
     running = context.running()
     if running is not None and not isinstance(running, Controller):
         raise RuntimeError("shutdown_context() is for the controller, not for an actor or a worker")
     with _starting:
         if _process is None or running is not _process.controller:
             if running is not None:
-                return running.shut_down(settings.stop_timeout)
+                return running.shut_down(budget_s)
             return resolved(context.threads(), None)
         process, _process = _process, None
         context.default_roots.remove(process.controller)
-    return process.shut_down(settings.stop_timeout)
+    return process.shut_down(budget_s)
 
 
 @open_files.explained()
@@ -269,11 +276,14 @@ context.join = _join
 def _where_to_listen(workers: Sequence[str]) -> str:
     from monarch.backends.net import addresses
 
-    if _transport == "ipc":
+    global _transport_in_use
+    _transport_in_use = transport = _transport or settings.default_transport or "tcp"
+    if transport == "ipc":
         return addresses.fresh_ipc()
-    if _transport not in (None, *_TCP):
-        return str(_transport)
-    named = addresses.by_hostname() if _transport == _BY_HOSTNAME else None
+    if transport not in _TCP:
+        dialled_address(transport)
+        return transport
+    named = addresses.by_hostname() if transport == _BY_HOSTNAME else None
     return named or addresses.facing(workers) or addresses.LOOPBACK
 
 

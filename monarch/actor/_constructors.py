@@ -7,7 +7,7 @@ from monarch.actor import _backend_choice
 from monarch.actor._context import MonarchContext
 from monarch.actor._host_mesh import HostMesh, default_bootstrap_cmd
 from monarch.actor._mesh import Deed
-from monarch.actor._proc_mesh import Options, ProcMesh
+from monarch.actor._proc_mesh import Options, ProcMesh, own_mesh
 from monarch.runtime.proc import Instance
 from monarch.runtime.proc.owning import OwnedHosts
 from monarch.shape import Shape
@@ -28,7 +28,8 @@ def this_host() -> HostMesh:
 def this_proc(*, interleave: bool | None = None, escalate: bool = True) -> ProcMesh:
     """Returns the process that the caller runs in, as a `ProcMesh` of no dimensions.
 
-    An actor that is spawned on it runs on a thread of this process.
+    An actor that is spawned on it runs on a thread of this process. With no arguments it is
+    always the same object.
 
     Args:
         interleave: Whether an actor's async endpoints take turns at each `await`. If false, each
@@ -39,7 +40,9 @@ def this_proc(*, interleave: bool | None = None, escalate: bool = True) -> ProcM
             it.
     """
     proc = _backend_choice.for_meshes().proc
-    return ProcMesh(proc, proc.roster, proc.roster.shape, Options(interleave, escalate))
+    if (options := Options(interleave, escalate)) == Options():
+        return proc.feature(own_mesh)
+    return ProcMesh(proc, proc.roster, proc.roster.shape, options)
 
 
 def local_host_mesh(hosts: int = 1) -> HostMesh:
@@ -55,6 +58,18 @@ def local_host_mesh(hosts: int = 1) -> HostMesh:
         A `HostMesh` with the one dimension "hosts".
     """
     return _start_hosts(_backend_choice.for_meshes(), hosts, in_process=False, transient=False)
+
+
+def hosts_from_config(name: str) -> HostMesh:
+    """Starts two hosts on this machine, as Meta's tutorials expect. For hosts on a cluster, use a
+    job from `monarch.job`.
+
+    Args:
+        name: A label for the reader. No configuration is looked up under it.
+    """
+    if not isinstance(name, str):
+        raise TypeError(f"hosts_from_config takes a name, not {name!r}; see local_host_mesh")
+    return local_host_mesh(2)
 
 
 def proc_mesh(

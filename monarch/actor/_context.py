@@ -4,13 +4,30 @@ from typing import NamedTuple
 
 from monarch._public import public
 from monarch.actor import _backend_choice
-from monarch.actor._proc_mesh import Options, ProcMesh
+from monarch.actor._proc_mesh import Options, ProcMesh, own_mesh
 from monarch.runtime import messages
 from monarch.runtime.errors import FAILED, STOPPED, Cause
 from monarch.runtime.proc import NO_POINT, Instance
 from monarch.runtime.proc import context as runtime_context
+from monarch.runtime.roster import Creator
 from monarch.runtime.util import unpack
 from monarch.shape import Extent, Point
+
+
+class ActorId(str):
+    """An actor's unique id, as text.
+
+    Attributes:
+        actor_name: The name that was given to `spawn`, or "client" in the controller.
+    """
+
+    actor_name: str
+
+
+def _actor_id(id: str, owner: Instance | Creator) -> ActorId:
+    actor_id = ActorId(id)
+    actor_id.actor_name = "client" if str(owner) == "<root>" else owner.name
+    return actor_id
 
 
 class ActorInstance:
@@ -22,7 +39,8 @@ class ActorInstance:
         rank: Its `Point` in the mesh that it was spawned in.
         name: The name that was given to `spawn`.
         class_name: Its class's module and name; None outside actors.
-        actor_id: Its unique id.
+        actor_id: Its unique id, a `str` whose `actor_name` is `name`, or "client" in the
+            controller.
         proc_id: The id of its proc.
         creator: The `actor_id`, `proc_id`, `name` and `rank` of whoever spawned it, or None.
     """
@@ -32,15 +50,16 @@ class ActorInstance:
         self.rank = instance.point
         self.name = instance.name
         self.class_name = instance.class_name or None
-        self.actor_id = instance.id
+        self.actor_id = _actor_id(instance.id, instance)
         self.proc_id = instance.proc.id
-        self.creator = instance.creator
+        self.creator = creator = instance.creator
+        if creator is not None:
+            self.creator = creator._replace(actor_id=_actor_id(creator.actor_id, creator))
 
     @property
     def proc(self) -> ProcMesh:
         """The proc that this actor runs in, as a `ProcMesh` of no dimensions."""
-        proc = self._instance.proc
-        return ProcMesh(proc, proc.roster, proc.roster.shape, Options())
+        return self._instance.proc.feature(own_mesh)
 
     @property
     def proc_mesh(self) -> ProcMesh:
@@ -147,7 +166,8 @@ class MonarchContext(NamedTuple):
     def get() -> "MonarchContext":
         """Returns the context of the running actor, or of the controller outside any actor."""
         running = _backend_choice.current()
-        return MonarchContext(current_rank(), running.proc.id, _MailboxView(running.id))
+        mailbox = _MailboxView(_actor_id(running.id, running))
+        return MonarchContext(current_rank(), running.proc.id, mailbox)
 
 
 class _Config:

@@ -10,6 +10,7 @@ from typing import Any, Generic, NoReturn, ParamSpec, Self, TypeVar
 from monarch._public import public
 from monarch.actor import _tensors
 from monarch.actor._interface import Method, Propagator, check_arguments, without_first
+from monarch.actor._status import inquire
 from monarch.actor._value_mesh import ValueMesh
 from monarch.runtime.proc import Future, Instance, Proc, context
 from monarch.runtime.proc.calling import Call, CallOnAll, Fold, Port, Redirected, StreamedCall
@@ -217,6 +218,8 @@ class Endpoint(Generic[P, R]):
         sender = context.speaker(self._home)
         proc = sender.proc
         call: Any = kind and kind(proc, target, self._name, *options)
+        if self._method.can_be_held_up and call is not None:
+            call._inquire = inquire
         try:
             payload = self._pickle(proc, args, kwargs)
         except NeedsGate:
@@ -332,7 +335,8 @@ def send(
     """Calls an endpoint without waiting, and has each reply or error sent to a port.
 
     Args:
-        endpoint: An endpoint of a spawned mesh.
+        endpoint: An endpoint of a spawned mesh; or a `monarch.remote` function, which runs on the
+            active mesh.
         args: Its positional arguments, as a tuple.
         kwargs: Its keyword arguments, as a dict.
         port: Where the replies go. With None there are none, as for `broadcast`.
@@ -343,6 +347,9 @@ def send(
         ValueError: The selection is none of those.
         IndexError: The rank is out of range.
     """
+    if not isinstance(endpoint, Endpoint) and hasattr(endpoint, "_send_to_port"):
+        endpoint._send_to_port(tuple(args), kwargs, port, selection)
+        return
     _require_endpoint("send", endpoint)
     target = endpoint._select(selection)
     if port is None:

@@ -8,16 +8,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from monarch._public import public
-from monarch.actor import _preloading
+from monarch.actor import _backend_choice, _patching, _preloading
 from monarch.actor._mesh import Deed, Mesh
 from monarch.actor._proc_mesh import Options, ProcMesh
 from monarch.runtime.observe import record_if_asked
 from monarch.runtime.proc import Future, Proc, all_done, context, resolved
-from monarch.runtime.proc.owning import OwnedHosts, OwnedProcs, procs_on
+from monarch.runtime.proc.owning import OwnedHosts, OwnedProcs, procs_on, remote_launch
 from monarch.runtime.roster import ProcRoster
 from monarch.runtime.seam import LaunchSpec, ProcOptions
 from monarch.runtime.util import proc_bind
-from monarch.shape import Point, Shape
+from monarch.shape import Point, Region, Shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +68,7 @@ class HostMesh(Mesh[OwnedHosts]):
     """
 
     _spawned: weakref.WeakSet[OwnedProcs] | None = None  # if set, `stop` ends only these
+    _python: str | None = None  # from `with_python_executable`
 
     def __init__(
         self,
@@ -134,6 +135,7 @@ class HostMesh(Mesh[OwnedHosts]):
         if bootstrap is not None and not callable(bootstrap):
             raise TypeError(f"bootstrap must be a function of no arguments, not {bootstrap!r}")
         options = _options_per_rank(shape, count, proc_bind, bootstrap_command)
+        bootstrap = _patching.passing_on(bootstrap)
 
         owner = context.speaker(self._home)
         proc = owner.proc
@@ -143,6 +145,10 @@ class HostMesh(Mesh[OwnedHosts]):
         roster = ProcRoster(proc.job, name or "procs", shape, launch, self._hosts, count)
         preload, is_unsure = ([], False) if payload else _preloading.at_launch(proc)
         spec = _spec_from_here(roster, proc, preload)
+        if self._python is not None:
+            spec["path"] = remote_launch.own_code(spec["path"])
+            for its in options:
+                its["program"], its["own_packages"] = self._python, True
         with proc.mailbox.lock:
             self._require_running()
             owned = OwnedProcs(owner, roster, spec, options, payload, escalate, is_unsure)
@@ -151,7 +157,13 @@ class HostMesh(Mesh[OwnedHosts]):
         return ProcMesh(proc, roster, shape, Options(interleave, escalate), Deed(owned))
 
     def sync_workspace(
-        self, *folders: str | os.PathLike[str], exclude: Sequence[str] = (), max_bytes: int = 2**30
+        self,
+        *folders: Any,
+        workspace: Any = None,
+        exclude: Sequence[str] = (),
+        max_bytes: int = 2**30,
+        conda: bool = False,
+        auto_reload: bool = False,
     ) -> Future[int]:
         """Copies folders of your code to these hosts, so that their procs can import from them.
 
@@ -161,8 +173,11 @@ class HostMesh(Mesh[OwnedHosts]):
 
         Args:
             *folders: The folders; by default, the script's own.
+            workspace: A `Workspace`, whose `dirs` are more folders.
             exclude: Glob patterns of more names or relative paths to leave out.
             max_bytes: The most that one folder may hold.
+            conda: It must be false, since an environment is never copied.
+            auto_reload: It must be false, since a loaded module is never reloaded.
 
         Returns:
             A Future of the number of files that were sent.
@@ -174,7 +189,32 @@ class HostMesh(Mesh[OwnedHosts]):
         from monarch.actor import _workspace
 
         self._require_running()
-        return _workspace.sync(self, folders, exclude, max_bytes)
+        given = _workspace.folders_given(folders, workspace, conda, auto_reload)
+        return _workspace.sync(self, given, exclude, max_bytes)
+
+    def with_python_executable(self, python_executable: str | os.PathLike[str]) -> Self:
+        """Returns the same hosts, as a mesh whose `spawn_procs` runs another Python.
+
+        Its procs import from that Python's own packages first, and then from their host's.
+
+        Args:
+            python_executable: Its path on the hosts. It must be of this Python's minor version.
+        """
+        view = self._new_with_shape(self._shape)
+        view._python = os.fspath(python_executable)
+        if not view._python or "\0" in view._python:
+            raise ValueError(f"{python_executable!r} cannot be the path of a Python")
+        return view
+
+    @property
+    def region(self) -> Region:
+        """The labels of this mesh, and which ranks of the whole host mesh it holds."""
+        return Region(self._shape.labels, self._shape.ndslice)
+
+    @property
+    def is_fake_in_process(self) -> bool:
+        """Whether these hosts are threads of a process, like those of a real `local_proc_mesh`."""
+        return all(map(_backend_choice.is_in_process, self._hosts))
 
     def stop(self) -> Future[None]:
         """Stops the caller's proc meshes that run on these hosts. The hosts can then spawn more.
@@ -226,7 +266,19 @@ class HostMesh(Mesh[OwnedHosts]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         hosts = tuple(map(self._home.owned.latest, self._all_hosts))
-        return _receive, (self._home.job, hosts, self._shape)
+        python = self._python and {"_python": self._python}
+        return _receive, (self._home.job, hosts, self._shape), python
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, HostMesh):
+            return NotImplemented
+        return self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash((self._home.job, self._shape.extent))  # a host may be succeeded by another
+
+    def _identity(self) -> tuple[object, ...]:
+        return self._home.job, self._hosts, self._shape.extent, self._python
 
     def _node_ids(self) -> list[str]:
         return list(self._hosts)
@@ -247,7 +299,7 @@ class HostMesh(Mesh[OwnedHosts]):
 
     def _new_with_shape(self, shape: Shape) -> Self:
         view = super()._new_with_shape(shape)
-        view._spawned = self._spawned
+        view._spawned, view._python = self._spawned, self._python
         return view
 
     def _with_shape(self, shape: Shape) -> Self:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from monarch.actor._decorators import EndpointProperty
+from monarch.runtime.proc.serving import is_async
 
 Parameters = tuple[tuple[str, int, bool], ...] | None  # name, kind, has a default; None if unknown
 
@@ -38,22 +39,31 @@ class Method(NamedTuple):
     is_endpoint: bool
     explicit_port: bool
     propagator: Propagator | None = None
+    can_be_held_up: bool = False  # by an async endpoint that keeps its turn while it waits
 
 
 Interface = dict[str, Method]
 
 
-def describe(cls: type) -> Interface:
+def describe(cls: type, interleave: bool = True) -> Interface:
+    members = {name: _lookup(cls, name) for name in dir(cls)}
+    can_be_held_up = not interleave and any(
+        isinstance(it, EndpointProperty) and not it._concurrent and is_async(it._method)
+        for it in members.values()
+    )
     interface = {}
-    for name in dir(cls):
-        member = _lookup(cls, name)
+    for name, member in members.items():
         if isinstance(member, EndpointProperty):
             parameters = parameters_of(member._method)
             propagator = None if member._propagate is None else Propagator(member._propagate)
             explicit_port = member._explicit_response_port
-            interface[name] = Method(name, parameters, True, explicit_port, propagator)
+            interface[name] = Method(
+                name, parameters, True, explicit_port, propagator, can_be_held_up
+            )
         elif inspect.isfunction(member) and not name.startswith("__"):
-            interface[name] = Method(name, parameters_of(member), False, False)
+            interface[name] = Method(
+                name, parameters_of(member), False, False, None, can_be_held_up
+            )
     return interface
 
 

@@ -38,6 +38,8 @@ class Deed(Generic[OwnedT]):
             for future in ready:
                 future.get()
             self.superseded = True
+            if self.owned.stopping is None:
+                self.owned.handle = heir
             return heir
 
         return Mapped(done, finish)
@@ -51,6 +53,8 @@ class Mesh(MeshTrait, Generic[OwnedT]):
         self._shape = shape
         self._deed = deed
         self._sliced = False
+        if deed is not None and deed.owned.handle is None and deed.owned.stopping is None:
+            deed.owned.handle = self
         record_if_asked(home)
 
     def slice(self, /, **selections: SupportsIndex | builtins.slice) -> Self:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, cast, get_origin
 
 from monarch._public import public
-from monarch.actor import _preloading, _tensors
+from monarch.actor import _patching, _preloading, _tensors
 from monarch.actor._actor import Actor
 from monarch.actor._actor_mesh import ActorMesh
 from monarch.actor._interface import check_arguments, describe, parameters_of
@@ -78,18 +78,18 @@ class ProcMesh(Mesh[OwnedProcs]):
         """
         if not isinstance(name, str):
             raise TypeError(f"spawn takes a name first, then the class; got {name!r}")
-        Class = get_origin(Class) or Class  # of `Box[int]`
+        Class = _patching.class_to_spawn(get_origin(Class) or Class)  # of `Box[int]`
         if not (isinstance(Class, type) and issubclass(Class, Actor)):
             raise ValueError(f"{Class!r} must subclass monarch.actor.Actor to be spawned")
         constructor = () if Class.__init__ is object.__init__ else parameters_of(Class.__init__)
         check_arguments(f"{Class.__qualname__}()", constructor, args, kwargs)
-        interface = describe(Class)
         owner = context.speaker(self._home)
         proc = owner.proc
         _preloading.before_spawn(proc, self._roster, Class)
         interleave, escalate = self._options
         if interleave is None:
             interleave = not proc.settings.actor_queue_dispatch
+        interface = describe(Class, interleave)
         key = f"{name}-{proc.backend.unique_name()}"
         class_name = f"{Class.__module__}.{Class.__name__}"
         roster = Roster(self._roster, self._shape, name, key, class_name, owner.as_creator())
@@ -109,7 +109,9 @@ class ProcMesh(Mesh[OwnedProcs]):
             pass
         if not deeds:
             _tensors.engine().hand_over(owner, Target(roster, self._shape), name, pickle, send)
-        return cast(A, ActorMesh(proc, roster, self._shape, interface, deeds[0]))
+        mesh: ActorMesh[A] = ActorMesh(proc, roster, self._shape, interface, deeds[0])
+        mesh._class, mesh._proc_mesh = Class, self
+        return cast(A, mesh)
 
     def activate(self) -> Any:
         """Makes torch ops run on these procs, as in `with procs.activate():`. See docs/tensors.md.
@@ -160,6 +162,35 @@ class ProcMesh(Mesh[OwnedProcs]):
         from monarch.actor import _logs
 
         return _logs.logging_option(self, stream_to_client, aggregate_window_sec, level)
+
+    def sync_workspace(
+        self,
+        *folders: Any,
+        workspace: Any = None,
+        exclude: Sequence[str] = (),
+        max_bytes: int = 2**30,
+        conda: bool = False,
+        auto_reload: bool = False,
+    ) -> Future[int]:
+        """Copies folders of your code to these procs' hosts, as `HostMesh.sync_workspace` does, and
+        lets these procs import from them too. A module that is already loaded stays as it is.
+
+        Args:
+            *folders: The folders; by default, the script's own.
+            workspace: A `Workspace`, whose `dirs` are more folders.
+            exclude: Glob patterns of more names or relative paths to leave out.
+            max_bytes: The most that one folder may hold.
+            conda: It must be false, since an environment is never copied.
+            auto_reload: It must be false, since a loaded module is never reloaded.
+
+        Returns:
+            A Future of the number of files that were sent.
+        """
+        from monarch.actor import _workspace
+
+        self._require_running()
+        given = _workspace.folders_given(folders, workspace, conda, auto_reload)
+        return _workspace.sync(self.host_mesh, given, exclude, max_bytes, self)
 
     def stop(self, reason: str | None = None) -> Future[None]:
         """Stops every actor on these procs, and then the processes.
@@ -257,6 +288,10 @@ class ProcMesh(Mesh[OwnedProcs]):
     def __reduce__(self) -> tuple[Any, ...]:
         return _receive, (self._roster, self._shape, self._options)
 
+    @property
+    def _labels(self) -> list[str]:
+        return self._shape.labels
+
     def _require_running(self) -> None:
         if self._deed is not None:
             self._deed.owned.require_running()
@@ -270,6 +305,11 @@ class ProcMesh(Mesh[OwnedProcs]):
     def _ask_if_ready(self) -> Future[bool]:
         sender = context.speaker(self._home)
         return Mapped(sender.proc.calls.readiness(sender, self._target), _true_or_raise)
+
+
+def own_mesh(proc: Proc) -> ProcMesh:
+    """For `proc.feature`, which keeps it, since libraries store attributes on `this_proc()`."""
+    return ProcMesh(proc, proc.roster, proc.roster.shape, Options())
 
 
 def _true_or_raise(ready: Future[None]) -> bool:

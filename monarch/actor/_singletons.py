@@ -8,7 +8,7 @@ from monarch.actor._actor_mesh import ActorMesh
 from monarch.actor._constructors import this_proc
 from monarch.actor._decorators import endpoint
 from monarch.actor._interface import describe
-from monarch.runtime.proc import NO_POINT, Future
+from monarch.runtime.proc import NO_POINT, Future, Instance
 from monarch.runtime.proc.owning import send_spawn
 from monarch.runtime.roster import Creator, ProcRoster, Roster, Target
 
@@ -30,13 +30,16 @@ class Controllers(Actor):
         return mesh
 
 
-def singleton(key: str, Class: type[Actor]) -> Any:
-    """The mesh of the one actor under that key, in the controller's process."""
-    caller = _backend_choice.latest()
+def singleton(
+    key: str, Class: type[Actor], caller: Instance | None = None, where: str | None = None
+) -> Any:
+    """The mesh of the one actor under that key in a proc; by default, in the controller's."""
+    caller = caller or _backend_choice.latest()
     proc = caller.proc
-    controller = ProcRoster.of_one(proc.job, "root", proc.controller)
-    creator = Creator("root", proc.controller, "root", NO_POINT, "<root>")
-    roster = Roster(controller, controller.shape, key, key, Class.__name__, creator)
+    where = where or proc.controller
+    procs = ProcRoster.of_one(proc.job, "root", where)
+    creator = Creator("root", where, "root", NO_POINT, "<root>")
+    roster = Roster(procs, procs.shape, key, key, Class.__name__, creator)
     payload = proc.serializer.dumps((Class, (), {}))
     with proc.mailbox.lock:
         # Anyone may be first to ask, and a spawn under a key that is in use does nothing.

@@ -4,9 +4,10 @@ What the hosts say is filled out with what the asker knows: a dead or silent pro
 own actors.
 """
 
+import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Final
 
 from monarch.actor._status_tree import (
@@ -29,15 +30,18 @@ from monarch.runtime.observe import (
     hosts_used_by,
 )
 from monarch.runtime.proc import Future, Proc, Promise, context
+from monarch.runtime.proc.calling import Call
 from monarch.runtime.roster import ProcRoster, Roster
 from monarch.runtime.seam import Stack, Visit, services
+from monarch.runtime.util import one_line
 from monarch.shape import Extent, Point
 
-__all__ = ["MeshStatus", "Survey"]
+__all__ = ["MeshStatus", "Survey", "inquire"]
 
 TIMEOUT_S: Final = 2.0
 HOST_SLACK_S: Final = 3.0  # for an agent to force out stacks, and to be heard
 
+_INQUIRY_RANKS_MAX: Final = 4
 _WAIT: Final = "status()"
 _CONTROLLER: Final = ("controller", (), ())
 _EXPLANATIONS: Final = {
@@ -240,6 +244,21 @@ def _actor_status(actor: ActorReport) -> ActorStatus:
     return ActorStatus(
         actor.name, actor.class_name, actor.rank, actor.state, actor.queued, calls, actor.detail
     )
+
+
+def inquire(call: Call[Any], within_s: float) -> Callable[[], str]:
+    """For a call that is about to time out: whether an actor is held up by its own endpoint."""
+    target = call.target
+    silent = (target.ranks[at] for at in range(target.count) if call.awaits(at))
+    ranks = list(itertools.islice(silent, _INQUIRY_RANKS_MAX))
+    survey = Survey(call._proc, False, within_s).of_actors(target.roster, ranks)
+
+    def learnt() -> str:
+        actors = survey.get().actors if survey._ready() else ()
+        held = (actor for actor in actors if actor.state == "running" and actor.detail)
+        return next((f"in {it.name}[{it.rank}], {one_line(it.detail)}" for it in held), "")
+
+    return learnt
 
 
 def _serve(visit: Visit) -> None:

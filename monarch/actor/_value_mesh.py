@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Generic, Self, TypeVar
 
 from monarch._public import public
+from monarch.runtime.util import either
 from monarch.shape import MeshTrait, Point, Shape
 
 R = TypeVar("R")
@@ -28,6 +29,26 @@ class ValueMesh(MeshTrait, Generic[R]):
         if len(self._values) != len(shape):
             raise ValueError(f"{shape} needs {len(shape)} values, got {len(self._values)}")
 
+    @classmethod
+    def from_indexed(cls, shape: Shape, pairs: Iterable[tuple[int, R]]) -> Self:
+        """Returns a mesh of values that come with their positions, in any order.
+
+        Args:
+            shape: The mesh's dimensions.
+            pairs: A `(position, value)` for each rank. Of two for one position, the later counts.
+
+        Raises:
+            ValueError: A position is missing or out of range.
+        """
+        values, positions = dict(pairs), range(len(shape))
+        if strays := [position for position in values if position not in positions]:
+            raise ValueError(f"position {strays[0]!r} is out of range in {shape.extent}")
+        if missing := [position for position in positions if position not in values]:
+            raise ValueError(
+                f"{shape} needs {len(shape)} values, and position {missing[0]} has none"
+            )
+        return cls(shape, map(values.__getitem__, positions))
+
     def item(self, /, **coordinates: int) -> R:
         """Returns the value at one place, as in `replies.item(hosts=0, gpus=1)`.
 
@@ -48,15 +69,17 @@ class ValueMesh(MeshTrait, Generic[R]):
             position = position * size + coordinates[label]
         return self._values[position]
 
-    def get(self, position: int) -> R:
+    def get(self, position: int | None = None, *, rank: int | None = None) -> R:
         """Returns the value at one position.
 
         Args:
             position: An index into `values()`, from 0.
+            rank: Another name for `position`.
 
         Raises:
             ValueError: The position is negative or out of range.
         """
+        position = either("ValueMesh.get", position=position, rank=rank)
         if not 0 <= position < len(self._values):
             raise ValueError(f"position {position} is out of range in {self._shape.extent}")
         return self._values[position]

@@ -17,8 +17,9 @@ from typing import Any, Final
 from monarch.actor._actor import Actor
 from monarch.actor._decorators import endpoint
 from monarch.actor._host_mesh import HostMesh
+from monarch.actor._proc_mesh import ProcMesh
 from monarch.runtime import ids
-from monarch.runtime.proc import Future, Promise, context, raising, resolved
+from monarch.runtime.proc import Future, Proc, Promise, context, raising, resolved
 from monarch.runtime.proc.owning import remote_launch
 from monarch.shape import Shape
 
@@ -45,15 +46,36 @@ def sync_again(lost: str, successor: HostMesh) -> None:
         sync(successor, [folder], exclude, max_bytes).get()
 
 
+def folders_given(
+    folders: Sequence[Any], workspace: Any, conda: bool, auto_reload: bool
+) -> list[Any]:
+    """The folders that the arguments of `sync_workspace` name. A `Workspace` stands for its own."""
+    if len(folders) in (2, 3) and all(isinstance(flag, bool) for flag in folders[1:]):
+        folders, conda, auto_reload = folders[:1], folders[1], any(folders[2:])  # Meta's order
+    if conda:
+        raise NotImplementedError(
+            "sync_workspace copies no conda environment. Install the packages on the hosts, and"
+            " choose that Python with a job's python_exe or with_python_executable()"
+        )
+    if auto_reload:
+        raise NotImplementedError(
+            "sync_workspace reloads no modules. Spawn new procs after it, which import the new code"
+        )
+    given = [*folders] if workspace is None else [*folders, workspace]
+    return [folder for it in given or [sys.path[0] or "."] for folder in getattr(it, "dirs", [it])]
+
+
 def sync(
-    hosts: HostMesh, given: Sequence[Any], exclude: Sequence[str], max_bytes: int
+    hosts: HostMesh,
+    given: Sequence[Any],
+    exclude: Sequence[str],
+    max_bytes: int,
+    running: ProcMesh | None = None,
 ) -> Future[int]:
+    """`running` are procs on those hosts that should find the folders too."""
     if isinstance(exclude, str):
         raise TypeError(f"exclude must be a list of patterns, such as [{exclude!r}]")
-    folders = {
-        folder: _listing(folder, exclude, max_bytes)
-        for folder in map(_folder, given or [sys.path[0] or "."])
-    }
+    folders = {folder: _listing(folder, exclude, max_bytes) for folder in map(_folder, given)}
     for folder in folders:
         if (root := remote_launch.import_root(str(folder), str(folder))) not in sys.path:
             sys.path.insert(0, root)
@@ -61,16 +83,17 @@ def sync(
     proc = caller.proc
     by_machine = {ids.worker_of(host): host for host in hosts._hosts}
     by_machine.pop(ids.worker_of(proc.id), None)
-    if not by_machine:
+    if not folders or (not by_machine and running is None):
         return resolved(proc.backend, 0)
     with proc.mailbox.lock:
         for worker in by_machine:
             its = proc.feature(_Synced).by_worker.setdefault(worker, {})
             its |= dict.fromkeys(folders, (tuple(exclude), max_bytes))
-    others = HostMesh(proc, (*by_machine.values(),), Shape.from_sizes({"hosts": len(by_machine)}))
     done: Promise[int] = Promise(proc.backend, f"the workspace to reach {hosts!r}")
 
     def send_all() -> int:
+        shape = Shape.from_sizes({"hosts": len(by_machine)})
+        others = HostMesh(proc, (*by_machine.values(),), shape)
         procs = others.spawn_procs(name="sync_workspace", escalate=False)
         try:
             return sum(
@@ -83,7 +106,9 @@ def sync(
     def run() -> None:
         context.instance_var.set(caller)
         try:
-            count = send_all()
+            count = send_all() if by_machine else 0
+            if running is not None:
+                _extend_path(running, list(map(str, folders)), proc)
         except Exception as error:
             done.resolve(raising(error))
         else:
@@ -91,6 +116,32 @@ def sync(
 
     proc.backend.start_thread("sync_workspace", run)
     return done
+
+
+def _extend_path(procs: ProcMesh, folders: list[str], sender: Proc) -> None:
+    roots = {}
+    with sender.mailbox.lock:
+        for id in procs._node_ids():
+            copies = sender.feature(remote_launch.Workspaces).on(id)
+            roots[ids.worker_of(id)] = [
+                remote_launch.import_root(it, copies[it].path if it in copies else it)
+                for it in folders
+            ]
+    extenders = procs.spawn("monarch.import_path", _PathExtender)
+    try:
+        extenders.extend.call(roots).get()
+    finally:
+        extenders.stop().get()
+
+
+class _PathExtender(Actor):
+    @endpoint
+    def extend(self, roots_by_machine: dict[str, list[str]]) -> None:
+        running = context.running()
+        assert running is not None
+        roots = roots_by_machine[ids.worker_of(running.proc.id)]
+        sys.path[:0] = [root for root in roots if root not in sys.path]
+        importlib.invalidate_caches()
 
 
 def _folder(path: Any) -> Path:

@@ -1,5 +1,6 @@
 """Jobs: hosts from this machine, SSH or Slurm, kept between runs of a script. See docs/jobs.md."""
 
+from monarch.actor import hosts_from_config
 from monarch.job._cache import DEFAULT_JOB_PATH
 from monarch.job._current import load_current_job, set_current_job
 from monarch.job._errors import JobError
@@ -22,6 +23,7 @@ __all__ = [
     "SlurmJob",
     "TelemetryConfig",
     "exec_command",
+    "hosts_from_config",
     "job_load",
     "job_loads",
     "load_current_job",

@@ -118,7 +118,10 @@ class MeshFailure:
     Attributes:
         mesh_name: The name that the mesh was spawned under, and a suffix that makes it unique.
         crashed_ranks: A list that holds the one rank that failed.
+        mesh: The owner's `ActorMesh` or `ProcMesh`. In a copy that was pickled, it is None.
     """
+
+    mesh: Any = None
 
     def __init__(
         self, mesh_name: str, rank: int, subject: str, cause: Cause, generation: object = None
@@ -138,6 +141,10 @@ class MeshFailure:
         if self._cause.kind in (DIED, LOST) and open_files.RAN_OUT in cause:
             return f"The {self._subject} cannot be used, for lack of open files:\n{cause}"
         return f"The {self._subject} and all its descendants have failed:\n{cause}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A failure may outlive its job, or be read outside it."""
+        return {name: value for name, value in vars(self).items() if name != "mesh"}
 
     def __repr__(self) -> str:
         return (

@@ -1,11 +1,14 @@
 """Every timeout and limit that a user can change. docs/configuration.md describes them."""
 
+import enum
 import math
 import os
 import re
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
+
+from monarch._public import public
 
 # The values of the `rdma_route` setting.
 SHARED_MEMORY = "shm"  # mapped by both
@@ -19,6 +22,23 @@ _SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3
 _BYTES = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 # Possessive, since trying each way to split digits or spaces between terms takes exponential time.
 _TERM = r"\s*+(\d++\.?+\d*+|\.\d++)\s*+([a-z]++)\s*+"
+
+
+@public("monarch.actor")
+class ChannelTransport(enum.Enum):
+    """The ways in which a job can listen for connections, as `enable_transport` takes them.
+
+    Attributes:
+        TcpWithHostname: TCP, at the address of this machine's name.
+        Tcp: An older name for `TcpWithHostname`.
+        TcpWithLocalhost: The same as "tcp".
+        Unix: Unix sockets, the same as "ipc".
+    """
+
+    TcpWithHostname = "tcp-hostname"
+    Tcp = TcpWithHostname
+    TcpWithLocalhost = "tcp"
+    Unix = "ipc"
 
 
 def _quantity(value: object, units: Mapping[str, float], example: str) -> float:
@@ -73,6 +93,14 @@ def _preload(value: object) -> object:
     return tuple(names) or True
 
 
+def _transport(value: object) -> str | None:
+    if isinstance(value, ChannelTransport):
+        return str(value.value)
+    if value is None or (isinstance(value, str) and (value in ("tcp", "ipc") or "://" in value)):
+        return value
+    raise ValueError(f'expected "tcp", "ipc", an address or a ChannelTransport, got {value!r}')
+
+
 def check_trace_path(path: str | os.PathLike[str]) -> None:
     if os.path.splitext(path)[1].lower() not in (".html", ".json"):
         raise ValueError(
@@ -108,6 +136,7 @@ TABLE: dict[str, tuple[object, Callable[[object], object]]] = {
     "max_queued_bytes": ("1GiB", _size),
     "rdma_route": ("auto", _rdma_route),
     "preload": (True, _preload),
+    "default_transport": (None, _transport),
     "actor_queue_dispatch": (True, _flag),
     "prefix_python_logs_with_actor": (True, _flag),
     "trace_file": (None, _trace_file),
@@ -128,6 +157,7 @@ class Settings:
     max_queued_bytes: int
     rdma_route: str
     preload: bool | tuple[str, ...]
+    default_transport: str | None
     actor_queue_dispatch: bool
     prefix_python_logs_with_actor: bool
     trace_file: str | None
@@ -163,7 +193,7 @@ class Settings:
         return {
             key: os.fspath(value) if isinstance(value, os.PathLike) else value
             for key, value in self.overrides.items()
-            if key in TABLE
+            if key in TABLE and key != "default_transport"  # a proc listens as its host does
         }
 
 

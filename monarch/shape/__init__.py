@@ -9,6 +9,7 @@ from monarch.shape.extent import Extent, UnknownLabelError
 from monarch.shape.mesh import MeshTrait
 from monarch.shape.ndslice import NDSlice, Slice
 from monarch.shape.point import Point
+from monarch.shape.region import Region
 from monarch.shape.shape import Shape
 from monarch.shape.table import rank_table
 
@@ -17,6 +18,7 @@ __all__ = [
     "MeshTrait",
     "NDSlice",
     "Point",
+    "Region",
     "Shape",
     "Slice",
     "UnknownLabelError",

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from monarch.sim._world import World
 
 _LINES_MAX = 40
+_HOLDUPS_MAX = 4
 
 
 def users_stack_level() -> int:
@@ -39,15 +40,29 @@ def _first_of_users(paths: list[str]) -> str | None:
 def describe(world: "World", controller_reason: object) -> str:
     lines = list(_waits("the controller", sys._getframe(), controller_reason))
     lines += _of_carriers(world.controller)
+    holdups = _holdups(world.controller)
     for proc in world.procs:
         if proc.process is not None and not proc.dead:
             lines += proc.in_its_process(_of_carriers) or []
+            holdups += proc.in_its_process(_holdups) or []
     lines += [f"{proc.name} is frozen" for proc in world.procs if proc.freezes and not proc.dead]
     if world.fabric.held:
         lines.append("a partition is holding messages")
     if len(lines) > _LINES_MAX:
         lines[_LINES_MAX:] = [f"... and {len(lines) - _LINES_MAX} more"]
-    return "\n".join(f"  {one_line(line)}" for line in lines)
+    return "\n".join(f"  {one_line(line)}" for line in lines + holdups[:_HOLDUPS_MAX])
+
+
+def _holdups(proc: "SimProc") -> list[str]:
+    """Of all the actors that are in the same real process as `proc`."""
+    procs = dict.fromkeys(carrier.proc for carrier in proc.world.carriers)
+    return [
+        f"in {cell.name}[{cell.point.rank}], {holdup}"
+        for it in procs
+        if it.runtime and not it.dead
+        for cell in it.runtime.cells.running.values()
+        if (holdup := cell.executor.holdup())
+    ]
 
 
 def _of_carriers(proc: "SimProc") -> list[str]:

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from monarch.actor import ProcMesh, ValueMesh, endpoint
+from monarch.runtime.util import either
 from monarch.spmd._actor import SPMDActor
 
 
@@ -14,10 +15,12 @@ class _Preparer(SPMDActor):
 
 
 def setup_torch_elastic_env(
-    procs: ProcMesh,
+    procs: ProcMesh | None = None,
     master_addr: str | None = None,
     master_port: int | None = None,
     use_ipaddr: object = None,
+    *,
+    proc_mesh: ProcMesh | None = None,
 ) -> None:
     """Sets torchrun's environment variables on every proc of a mesh, so that actors there can call
     `torch.distributed.init_process_group`.
@@ -30,12 +33,14 @@ def setup_torch_elastic_env(
         master_port: The value of `MASTER_PORT`; by default, a port that is free there.
         use_ipaddr: If true, the default address is that host's IPv4 address and not its name.
             "ipv6" gives its IPv6 address.
+        proc_mesh: Another name for `procs`.
 
     Raises:
         AssertionError: Only one of `master_addr` and `master_port` is given.
         ValueError: The port is out of range, or the procs share one environment, as those of
             `local_proc_mesh` do.
     """
+    procs = either("setup_torch_elastic_env", procs=procs, proc_mesh=proc_mesh)
     master, actors = _begin(procs, master_addr, master_port)
     try:
         master = master or actors.slice(**_origin(procs)).get_host_port.call_one(use_ipaddr).get()
@@ -47,10 +52,12 @@ def setup_torch_elastic_env(
 
 
 async def setup_torch_elastic_env_async(
-    procs: ProcMesh,
+    procs: ProcMesh | None = None,
     master_addr: str | None = None,
     master_port: int | None = None,
     use_ipaddr: object = None,
+    *,
+    proc_mesh: ProcMesh | None = None,
 ) -> None:
     """Sets torchrun's variables on every proc, as `setup_torch_elastic_env` does, in async code.
 
@@ -60,12 +67,14 @@ async def setup_torch_elastic_env_async(
         master_port: The value of `MASTER_PORT`; by default, a port that is free there.
         use_ipaddr: If true, the default address is that host's IPv4 address and not its name.
             "ipv6" gives its IPv6 address.
+        proc_mesh: Another name for `procs`.
 
     Raises:
         AssertionError: Only one of `master_addr` and `master_port` is given.
         ValueError: The port is out of range, or the procs share one environment, as those of
             `local_proc_mesh` do.
     """
+    procs = either("setup_torch_elastic_env_async", procs=procs, proc_mesh=proc_mesh)
     master, actors = _begin(procs, master_addr, master_port)
     try:
         master = master or await actors.slice(**_origin(procs)).get_host_port.call_one(use_ipaddr)

@@ -41,7 +41,7 @@ def test_an_actors_log_records_are_prefixed(backend, message):
     names = values(workers.run, lambda: str(context().actor_instance))
     assert names[0] != names[1]
     assert values(workers.run, logged, *message) == [[f"[actor={name}] step 1%"] for name in names]
-    assert logged(*message) == ["step 1%"]
+    assert logged(*message) == ["[actor=<root>] step 1%"]
 
 
 def test_a_logged_exception_is_prefixed_too(backend):

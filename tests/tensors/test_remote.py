@@ -8,6 +8,7 @@ from monarch.common.remote import remote_identity
 
 import monarch
 from monarch import remote
+from monarch.actor import Channel, send
 
 from .support import ALL, fail_on, failure_of, like_first, ranks, refused, value, values
 
@@ -306,3 +307,22 @@ def test_ddp_runs_over_a_process_group(simulation, mesh):
 
     result = remote(gradient).call(ranks(mesh), mesh.process_group("gpus")).get()
     assert result.values() == [0.5, 0.5, 2.5, 2.5]
+
+
+def test_send_takes_a_remote_function(mesh):
+    def of_rank(rank, fails=False):
+        return 1 // 0 if fails else int(rank)
+
+    function, count = monarch.remote(of_rank, propagate="inspect"), len(mesh)
+    port, receiver = Channel.open_ranked()
+    rank = mesh.rank(mesh.names)
+    send(function, (rank,), {})
+    send(function, (rank,), {}, port)
+    send(function, (rank,), {}, port, selection=1)
+    send(function, (rank,), {"fails": True}, port, selection="choose")
+    replies = [receiver.recv().get() for _ in range(count + 1)]
+    assert replies == [(at, at) for at in [*range(count), 1]]
+    with pytest.raises(monarch.RemoteException, match="ZeroDivisionError"):
+        receiver.recv().get()
+    first = {mesh.names[0]: 0}
+    assert mesh(**first) == mesh.slice(**first)

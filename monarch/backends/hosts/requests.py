@@ -46,7 +46,8 @@ class ProcRequest(NamedTuple):
 
     def import_path(self) -> list[str]:
         extra = self.options.get("env", {}).get("PYTHONPATH", "").split(os.pathsep)
-        own = [] if self.spec["env"] else sys.path  # see remote_launch.py
+        # With no environment, the launch came from another machine; see remote_launch.py.
+        own = sys.path if not self.spec["env"] or self.options.get("own_packages") else []
         return [*filter(None, extra), *self.spec["path"], *own]
 
     def _threads(self) -> int:

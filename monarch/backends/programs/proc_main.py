@@ -81,7 +81,8 @@ def start(request: ProcRequest, stacks: IO[bytes], is_warm: bool) -> NoReturn:
             handover.seek(0)
             for file in (handover, stacks):
                 os.set_inheritable(file.fileno(), True)
-            command = python_command(request.program, __name__, handover.fileno())
+            own = request.options.get("own_packages", False)
+            command = python_command(request.program, __name__, handover.fileno(), own_packages=own)
             with _reporting_to(stacks):
                 os.execvpe(request.program, command, environment)
         take_environment(environment)

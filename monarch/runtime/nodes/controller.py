@@ -11,6 +11,7 @@ from monarch.runtime.messages import TraceBatch
 from monarch.runtime.observe import Collector, answer_questions
 from monarch.runtime.proc import Future, Instance, Proc, Promise, context, on_done
 from monarch.runtime.proc.pickling import Scripts
+from monarch.runtime.proc.serving import log_prefix
 from monarch.runtime.seam import Backend
 from monarch.runtime.util import report
 
@@ -134,6 +135,7 @@ def start_controller(
     proc = Proc(backend, id, joining or id, joining or id, Controller)
     if inherited is not None:
         proc.serializer.scripts = inherited.inherited_by(id)
+    log_prefix.install()
     answer_questions(proc)
     proc.mailbox.open()
     proc.become_ready()

@@ -77,7 +77,7 @@ def _describe(cell: Cell) -> ActorReport:
     else:
         state = "starting" if not cell.has_started else "running" if calls else "idle"
     queued = cell.queued_calls
-    detail = "" if cell.ending is None else cell.ending.summary
+    detail = cell.executor.holdup() if cell.ending is None else cell.ending.summary
     return ActorReport(
         cell.key, cell.name, cell.class_name, cell.point.rank, state, queued, calls, detail
     )

@@ -20,11 +20,15 @@ from typing import Any, Generic, NoReturn, TypeVar
 from monarch._public import public
 from monarch.runtime.errors import ProcHalted
 from monarch.runtime.proc import context
-from monarch.runtime.seam import Threads
+from monarch.runtime.seam import Doorbell, Threads
 from monarch.runtime.util import uninterrupted
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
+
+# A timed wait of at least the first length asks why it is late, for at most the second.
+_INQUIRY_TIMEOUT_MIN_S = 0.1
+_INQUIRY_MAX_S = 1.0
 
 _running_loop = asyncio.events._get_running_loop
 _warned_of_blocking = False
@@ -59,6 +63,8 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
     _finish: Callable[[], T_co] | None
     _lazy: "_Lazy | None"
     _reason: object = "a Future"
+    # Given this Future and some seconds, starts to find out why it is late. Gives what is learnt.
+    _inquire: Callable[[Any, float], Callable[[], str]] | None = None
     _threads: Threads
     _wakers: list[Callable[[], None]]
     _outcomes: list[tuple[Any, BaseException | None, Any]]  # threads may race; the first counts
@@ -191,13 +197,24 @@ class Future(Coroutine[Any, Any, T_co], Generic[T_co]):
         ring = bell.ring
         self._add_waker(ring, None)
         try:
-            while self._finish is None and not self._ready():
-                left_s = None if deadline is None else max(0.0, deadline - threads.now())
-                if not bell.wait(left_s, self) and not self._ready():
-                    text = f"no result from {self._reason} within {timeout} s; {self._holdup()}"
-                    raise TimeoutError(text.removesuffix("; "))
+            learnt: Callable[[], str] = str
+            if self._inquire and deadline and timeout and timeout >= _INQUIRY_TIMEOUT_MIN_S:
+                # Ahead of the deadline, so that the error is not late itself.
+                lead_s = min(timeout / 4, _INQUIRY_MAX_S)
+                if not self._wait_until(deadline - lead_s, bell):
+                    learnt = self._inquire(self, lead_s)
+            if not self._wait_until(deadline, bell):
+                facts = [f"no result from {self._reason} within {timeout} s", self._holdup()]
+                raise TimeoutError("; ".join(filter(None, [*facts, learnt()])))
         finally:
             self._remove_waker(ring, None)
+
+    def _wait_until(self, deadline: float | None, bell: Doorbell) -> bool:
+        while self._finish is None and not self._ready():
+            left_s = None if deadline is None else max(0.0, deadline - self._threads.now())
+            if not bell.wait(left_s, self):
+                return self._ready()
+        return True
 
     def _suspend(self) -> "asyncio.Future[None]":
         """An asyncio future that finishes when `_ready` is worth asking again."""

@@ -13,6 +13,7 @@ class ProcOptions(TypedDict, total=False):
 
     env: dict[str, str]
     program: str
+    own_packages: bool  # that program's installed packages come before its host's
     bind: dict[str, str]
 
 

@@ -27,6 +27,7 @@ from monarch.runtime.util.forks import end_fork
 from monarch.runtime.util.frames import MONARCH_FOLDER, PYTHON_FOLDER, Author, author_of
 from monarch.runtime.util.gpu import chosen_gpu, use_gpu
 from monarch.runtime.util.interpreter import python_command, set_attribute
+from monarch.runtime.util.keywords import either
 from monarch.runtime.util.proc_bind import parse_list
 from monarch.runtime.util.recent import Recent
 from monarch.runtime.util.reporting import report, warn
@@ -48,6 +49,7 @@ __all__ = [
     "author_of",
     "chosen_gpu",
     "colours_only",
+    "either",
     "end_fork",
     "guarding_locks",
     "held_back",

@@ -1,19 +1,37 @@
 """The command line that starts another Python on one of our modules."""
 
 import gc
+import os
 import sys
 
+from monarch.runtime.util.frames import MONARCH_FOLDER
 
-def python_command(program: str, module: str, *descriptors: int) -> list[str]:
+
+def python_command(
+    program: str, module: str, *descriptors: int, own_packages: bool = False
+) -> list[str]:
     """Runs `module.main(*descriptors)`, finding modules where this process does.
 
-    Imports make no garbage worth the collector's time.
+    With `own_packages`, that is only after looking where `program` itself would. Imports make no
+    garbage worth the collector's time.
     """
+    path = [entry for entry in sys.path if isinstance(entry, str)]
+    start = "sys.path[:] = sys.argv[1:]"
+    if own_packages:
+        version = sys.version_info[:2]
+        refusal = (
+            f"{program} cannot run this job's code, which is for Python {version[0]}.{version[1]}"
+        )
+        start = (
+            f"sys.version_info[:2] == {version} or sys.exit({refusal!r});"
+            " sys.path[:] = [*filter(None, sys.path), *sys.argv[1:]]"
+        )
+        path.append(os.path.dirname(os.path.dirname(MONARCH_FOLDER)))  # for an editable install
     code = (
-        "import gc, sys; sys.path[:] = sys.argv[1:];"
+        f"import gc, sys; {start};"
         f" gc.disable(); from {module} import main; gc.enable(); main(*{descriptors})"
     )
-    return [program, "-c", code, *(entry for entry in sys.path if isinstance(entry, str))]
+    return [program, "-c", code, *path]
 
 
 def set_attribute(owner: object, name: str, value: object) -> None:

@@ -18,7 +18,7 @@ from monarch.runtime.proc import resolved
 from monarch.runtime.seam import Threads
 from monarch.runtime.util import size_of
 from monarch.shape import Shape
-from monarch.tensor_engine._calls import fetch, gradients, propagation
+from monarch.tensor_engine._calls import fetch, gradients, propagation, to_port
 from monarch.tensor_engine._calls.arguments import Arguments
 from monarch.tensor_engine._calls.fetch import Future
 from monarch.tensor_engine._calls.propagation import Prediction
@@ -270,6 +270,22 @@ class Remote:
 
     def __repr__(self) -> str:
         return f"<remote {self._name}>"
+
+    def _send_to_port(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], port: Any, selection: Any
+    ) -> None:
+        """`monarch.actor.send`, for a remote function."""
+        ranks = self._active()
+        positions = to_port.selected(ranks, selection)
+        if len(positions) < len(ranks):
+            ranks = ranks.slice(**ranks._shape.coordinates(ranks._shape.ndslice[positions[0]]))
+        if port is None:
+            site, arguments, prediction = self._narrow(lambda _: ranks, args, kwargs)
+            _issue_call(site, arguments, Prediction(None, prediction.mutated))
+        else:
+            forwarder = to_port.forwarder(ranks, port)
+            results = self._gather(lambda _: ranks, args, kwargs, list, fails_fast=True)
+            forwarder.add(results, positions, port)
 
     def _with_gradients(
         self, sources: list[Any], arguments: Arguments, args: Any, kwargs: Any

@@ -41,6 +41,9 @@ class DeviceMesh(EngineMesh):
         settings.catch_up(self)
         return Activation("mesh", self)
 
+    def __call__(self, /, **selections: Any) -> Self:
+        return self.slice(**selections)
+
     def deactivate(self) -> None:
         """Ends this thread's latest activation of the mesh, and those of any mesh activated since.
 

@@ -14,7 +14,7 @@ from monarch.runtime.proc.calling.calls import decode_reply
 from monarch.runtime.proc.calling.queue import SPENT, Claim, Queue
 from monarch.runtime.proc.future import Future
 from monarch.runtime.transport import Gauge
-from monarch.runtime.util import Payload, held_back, run_held_back
+from monarch.runtime.util import Payload, either, held_back, run_held_back
 
 if TYPE_CHECKING:
     from monarch.runtime.proc.proc import Proc
@@ -71,15 +71,17 @@ class Port(Generic[T]):
             case _:
                 raise TypeError('Port.send takes (obj), ("result", obj) or ("exception", error)')
 
-    def exception(self, obj: Exception) -> None:
+    def exception(self, obj: Exception | None = None, *, e: Exception | None = None) -> None:
         """Sends an error in place of a value, so that the receiver's wait raises it.
 
         Args:
             obj: The exception to raise there.
+            e: Another name for `obj`.
 
         Raises:
             TypeError: `obj` is not an `Exception`.
         """
+        obj = either("Port.exception", obj=obj, e=e)
         if not isinstance(obj, Exception):
             raise TypeError(f"Port.exception takes an Exception, not {type(obj).__name__}")
         self._send(messages.EXCEPTION, context.speaker(self._home).proc.serializer.dumps_error(obj))

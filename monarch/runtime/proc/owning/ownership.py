@@ -1,7 +1,7 @@
 """The owner's side of supervision: which meshes a proc owns, and what it knows of their ranks."""
 
 from abc import ABC, abstractmethod
-from typing import Final
+from typing import Any, Final
 
 from monarch.runtime.errors import Cause, MeshFailure
 from monarch.runtime.proc.future import Future, Promise
@@ -28,6 +28,7 @@ class Owned(ABC):
         self.proc = owner.proc
         self.mailbox = owner.proc.mailbox
         self.stopping: Promise[None] | None = None
+        self.handle: Any = None  # the public mesh by which its owner holds it
         self.ended: dict[int, Cause] = {}
         self.places: dict[str, None] = {}  # the launches and hosts that it has had a part in
         self.lost_hosts: set[str] = set()
@@ -53,6 +54,7 @@ class Owned(ABC):
             entry[1].cancel()
 
     def _tell_owner(self, rank: int, failure: MeshFailure, escalate: bool, seen: bool) -> None:
+        failure.mesh = self.handle
         if not self.owner.supervise(failure, escalate) and not seen:
             timer = self.mailbox.call_later(UNSEEN_REPORT_DELAY_S, lambda: self._print(rank))
             self._unseen[rank] = (failure, timer)
@@ -62,6 +64,7 @@ class Owned(ABC):
         self.seen(rank)
 
     def _stopped(self) -> None:
+        self.handle = None
         self.owner.owns.pop(self, None)
         self.proc.owned.remove(self)
         if self.stopping is None:

@@ -39,7 +39,7 @@ def import_root(folder: str, copy: str) -> str:
 
 def spec_for(spec: LaunchSpec, copies: Mapping[str, Copy]) -> LaunchSpec:
     """An empty environment tells the host to use its own, and to add its own import path."""
-    path = [entry for entry in spec["path"] if not _is_installed(entry)]
+    path = own_code(spec["path"])
     moved = [_in_copy(os.path.join(spec["cwd"], entry), copies) for entry in path]
     roots = [import_root(folder, copy.path) for folder, copy in copies.items()]
     # On a shared filesystem, what procs write must still land in the original.
@@ -56,9 +56,14 @@ def options_for(options: Sequence[ProcOptions]) -> list[ProcOptions]:
     """The default program is the host's own Python, wherever ours is."""
     theirs = [its.copy() for its in options]
     for its in theirs:
-        if its.get("program") == sys.executable:
+        if its.get("program") == sys.executable and not its.get("own_packages"):
             del its["program"]
     return theirs
+
+
+def own_code(path: Sequence[str]) -> list[str]:
+    """An import path without this Python's standard library and installed packages."""
+    return [entry for entry in path if not _is_installed(entry)]
 
 
 def _is_installed(entry: str) -> bool:

@@ -10,6 +10,7 @@ Lock: cells decide with it held. Runners never hold it, and the methods of a cel
 take it for themselves.
 """
 
+from monarch.runtime.proc.serving import log_prefix
 from monarch.runtime.proc.serving.cell import Cell
 from monarch.runtime.proc.serving.cells import Cells
 from monarch.runtime.proc.serving.executor import Executor
@@ -26,4 +27,5 @@ __all__ = [
     "LoopRunner",
     "gate_id",
     "is_async",
+    "log_prefix",
 ]

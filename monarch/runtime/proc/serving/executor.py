@@ -33,6 +33,7 @@ def _needs_loop(cls: type) -> bool:
 class Executor:
     def __init__(self, cell: "Cell", spawn: Payload, gate: str | None) -> None:
         self.wake: Callable[[], None] = lambda: None
+        self.holdup: Callable[[], str] = str  # why queued calls cannot start, if that may surprise
         self._cell = cell
         self._spawn = [spawn]
         self._gate = gate
@@ -67,6 +68,8 @@ class Executor:
             runner.spawn_gate = self._gate
             del args, kwargs
             self.wake = runner.wake
+            if isinstance(runner, LoopRunner):
+                self.holdup = runner.holdup
             runner.run()
         except ProcHalted:
             raise

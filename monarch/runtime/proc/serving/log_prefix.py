@@ -1,4 +1,4 @@
-"""Starts each log record that an actor makes with that actor's name."""
+"""Starts each log record that an actor or the controller makes with its name."""
 
 import logging
 import sys
@@ -14,9 +14,11 @@ def install() -> None:
 
     def make_prefixed_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = make_record(*args, **kwargs)
-        actor = context.instance_var.get()
-        if actor is None or actor.creator is None:
+        actor = context.running()
+        if actor is None:
             return record
+        if actor.creator is None and (actor.name != "root" or record.name == "monarch"):
+            return record  # of a launched proc outside its actors, or of the runtime itself
         # Any other message is data for some handler, which text would spoil.
         is_text = isinstance(record.msg, str | BaseException)
         is_wanted = actor.proc.settings.prefix_python_logs_with_actor

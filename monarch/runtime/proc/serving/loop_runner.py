@@ -36,6 +36,7 @@ class LoopRunner(Runner):
         self._step_due = True
         self._tasks: dict[asyncio.Task[None], None] = {}  # of endpoints and `__supervise__`
         self._exclusive: asyncio.Task[None] | None = None
+        self._exclusive_name = ""
         self._supervising: asyncio.Task[None] | None = None
         self._teardown: asyncio.Task[None] | None = None
 
@@ -43,6 +44,17 @@ class LoopRunner(Runner):
         if not self._step_due:
             self._step_due = True
             self._loop.call_soon_threadsafe(self._step, context=self._scope)
+
+    def holdup(self) -> str:
+        """Programs from before async endpoints queued hang in this state. Any thread may ask."""
+        task, queued = self._exclusive, self._cell.inbox.copy()
+        if task is None or not queued or not getattr(task.get_coro(), "cr_suspended", False):
+            return ""
+        return (
+            f"{queued[0][DETAIL][METHOD]}() is queued behind {self._exclusive_name}(), which is"
+            " waiting; async endpoints take turns only with configure(actor_queue_dispatch=False),"
+            " interleave=True or @concurrent_endpoint"
+        )
 
     def run(self) -> None:
         loop = self._loop
@@ -93,7 +105,7 @@ class LoopRunner(Runner):
                 begin = lambda: value  # noqa: E731
             task = self._start(self._call(call, begin))
             if not (concurrent or self._cell.interleave):
-                self._exclusive = task
+                self._exclusive, self._exclusive_name = task, name
         except BaseException as error:
             self._raised(call, error)
         finally:

@@ -1,0 +1,48 @@
+"""Names for launching through TorchX. They import, and raise an error when they are used."""
+
+from collections.abc import Callable
+from typing import NoReturn
+
+
+def _refuse(name: str, instead: str) -> NoReturn:
+    raise NotImplementedError(
+        f"{name} is for launching through TorchX, which this Monarch does not offer. Make a job"
+        " instead, such as monarch.job.SlurmJob, SSHJob, ProcessJob or"
+        f" monarch.job.kubernetes.KubernetesJob, and {instead}. See docs/jobs.md"
+    )
+
+
+class _Allocator:
+    """A class, so that annotations and subclasses of it still load."""
+
+    def __new__(cls, *args: object, **kwargs: object) -> NoReturn:
+        _refuse(cls.__name__, "take the hosts from its state()")
+
+
+class AllocConstraints(_Allocator):
+    pass
+
+
+class RemoteAllocator(_Allocator):
+    pass
+
+
+class TorchXRemoteAllocInitializer(_Allocator):
+    pass
+
+
+def _command(name: str, instead: str) -> Callable[..., NoReturn]:
+    def command(*args: object, **kwargs: object) -> NoReturn:
+        _refuse(f"{name}()", instead)
+
+    command.__name__ = command.__qualname__ = name
+    return command
+
+
+create = _command("create", "call its apply()")
+get_or_create = _command("get_or_create", "call its state()")
+host_mesh = _command("host_mesh", "give it the size of each mesh")
+info = _command("info", "read its `active`")
+kill = _command("kill", "call its kill()")
+kill_and_confirm = _command("kill_and_confirm", "call its kill()")
+server_ready = _command("server_ready", "call its state()")
