@@ -285,6 +285,16 @@ class RdmaDone(NamedTuple):
     payload: Any  # as for a write
 
 
+@_kind(41)
+class Parcel(NamedTuple):
+    """The large payload of a cast, which an agent gives to several of its procs."""
+
+    origin: str
+    number: int
+    procs: Sequence[str]
+    payload: Payload
+
+
 # Status, logs and traces. These payloads are msgpack.
 
 
@@ -362,4 +372,6 @@ class AnswerAgain(NamedTuple):
 
 
 # The kinds whose payload is a pickle.
-PICKLED_KINDS: Final = frozenset({CALL, SPAWN, REPLY, KINDS[Launch], KINDS[Relay], KINDS[Cast]})
+PICKLED_KINDS: Final = frozenset(
+    {CALL, SPAWN, REPLY, *(KINDS[it] for it in (Launch, Relay, Cast, Parcel))}
+)

@@ -24,6 +24,7 @@ from monarch.backends.net import (
 )
 from monarch.backends.node import shared_memory
 from monarch.backends.node.inspection import ProcessInspector
+from monarch.backends.node.segments import SegmentPool
 from monarch.backends.node.shared_memory import SharedMemory
 from monarch.backends.system import SPIN_S, IoLoop, Timer, interrupt
 from monarch.backends.trust import Contexts, Credentials, handshake
@@ -83,6 +84,9 @@ class RealBackend(InProcessBackend):
         )
         self.remote_memory = (
             SharedMemory(io, credentials.controller_pid) if shared_memory.is_supported() else None
+        )
+        self.segments: SegmentPool | None = (
+            SegmentPool(io) if shared_memory.is_supported() else None
         )
         self.credentials = credentials
         self._bind = bind
@@ -219,6 +223,8 @@ class RealBackend(InProcessBackend):
     def close(self) -> None:
         """On the I/O thread, for a node whose process lives on."""
         self.network.close()
+        if self.segments is not None:
+            self.segments.close()
         while self._attachments:
             self._attachments.popitem()[1].abandon()
         while self._hosts:

@@ -7,6 +7,7 @@ Lock: nothing here uses it.
 
 from monarch.backends.system import (
     binding,
+    cgroups,
     interrupt,
     notices,
     processes,
@@ -22,6 +23,7 @@ __all__ = [
     "IoLoop",
     "Timer",
     "binding",
+    "cgroups",
     "close_in_forks",
     "interrupt",
     "notices",

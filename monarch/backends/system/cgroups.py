@@ -1,6 +1,7 @@
-"""The CPU quota of a container, which neither the CPU count nor the affinity mask shows."""
+"""A container's limits on CPUs and memory, which the machine's own figures do not show."""
 
 import contextlib
+import functools
 import math
 import os
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from pathlib import Path, PurePosixPath
 def cpu_quota(root: Path = Path("/")) -> int | None:
     """The tightest on this process's cgroup and its ancestors, rounded up to whole CPUs."""
     quotas = []
-    for folder in _folders(root):
+    for folder in _folders(root, "cpu"):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # v2, then v1
             words = " ".join(_text(folder / name) for name in names).split()
             with contextlib.suppress(ValueError):  # the file is absent, or says "max"
@@ -20,7 +21,31 @@ def cpu_quota(root: Path = Path("/")) -> int | None:
     return min(quotas, default=None)
 
 
-def _folders(root: Path) -> Iterator[Path]:
+def free_memory_bytes(root: Path = Path("/")) -> float:
+    """What the machine has available, or less if this process's cgroups allow less."""
+    free = _figures(root / "proc/meminfo").get("MemAvailable:", math.inf) * 1024
+    for folder, limit in _memory_limits(root):
+        used = _figures(folder / "memory.stat")  # not the page cache, which gives way
+        names = ("total_rss", "total_shmem") if "total_rss" in used else ("anon", "shmem")
+        free = min(free, limit - sum(used.get(name, 0) for name in names))
+    return free
+
+
+@functools.cache
+def _memory_limits(root: Path) -> list[tuple[Path, int]]:
+    return [
+        (folder, int(text))
+        for folder in _folders(root, "memory")
+        for name in ("memory.max", "memory.limit_in_bytes")
+        if (text := _text(folder / name).strip()).isdigit() and int(text) < 1 << 60
+    ]
+
+
+def _figures(path: Path) -> dict[str, float]:
+    return {words[0]: int(words[1]) for words in map(str.split, _text(path).splitlines())}
+
+
+def _folders(root: Path, controller: str) -> Iterator[Path]:
     ours: dict[str, PurePosixPath] = {}  # by controller; v2 has the empty name
     for line in _text(root / "proc/self/cgroup").splitlines():
         controllers, _, path = line.partition(":")[2].partition(":")
@@ -29,8 +54,10 @@ def _folders(root: Path) -> Iterator[Path]:
         match line.split():
             case [_, _, _, top, mount, *_, "-", "cgroup2", _, _]:
                 own = ours.get("")
-            case [_, _, _, top, mount, *_, "-", "cgroup", _, flags] if "cpu" in flags.split(","):
-                own = ours.get("cpu")
+            case [_, _, _, top, mount, *_, "-", "cgroup", _, flags] if controller in flags.split(
+                ","
+            ):
+                own = ours.get(controller)
             case _:
                 continue
         # A container mounts only its own part of the tree, and may still be told the whole path.

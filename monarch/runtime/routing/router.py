@@ -59,12 +59,17 @@ class Router:
         origin = mailbox.id
         itinerary = target.itinerary or target.make_itinerary()
         missed = []
+        parcels = None
+        if isinstance(payload, list) and len(itinerary.direct) > 1:
+            receivers = [proc for _, proc, _, _ in itinerary.direct]
+            parcels = mailbox.offers.send_parcels(receivers, payload, (sender, target.roster.key))
         for position, proc, key, relayable in itinerary.direct:
             route = ONLY_ROUTE
             if relayable and kind == CALL:
                 route = DIRECT
                 self._switch_to_direct(target, proc, key, sender)
-            envelope = (kind, key, position, route, origin, sender, port, detail, payload)
+            carried = parcels.get(proc, payload) if parcels else payload
+            envelope = (kind, key, position, route, origin, sender, port, detail, carried)
             if not mailbox.send(proc, envelope, None if kind == STOP else (sender, key)):
                 missed.append((position, self._cause(proc)))
         if not itinerary.relays:

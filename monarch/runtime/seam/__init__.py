@@ -17,6 +17,7 @@ from monarch.runtime.seam.inspector import STREAMS, Frame, Inspector, OnOutput, 
 from monarch.runtime.seam.launcher import Launcher, LaunchSpec, ProcOptions
 from monarch.runtime.seam.observer import Observer
 from monarch.runtime.seam.remote_memory import Exposure, Region, RemoteMemory, Ticket
+from monarch.runtime.seam.segments import OutOfReach, Segments, SharedPayload
 from monarch.runtime.seam.threads import Doorbell, OsDoorbell, Threads
 
 __all__ = [
@@ -36,12 +37,15 @@ __all__ = [
     "Observer",
     "OnOutput",
     "OsDoorbell",
+    "OutOfReach",
     "Pipe",
     "PlacingReceiver",
     "ProcOptions",
     "Receiver",
     "Region",
     "RemoteMemory",
+    "Segments",
+    "SharedPayload",
     "Stack",
     "Threads",
     "Ticket",

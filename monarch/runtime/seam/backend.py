@@ -17,6 +17,7 @@ from monarch.runtime.seam.devices import Devices
 from monarch.runtime.seam.inspector import Inspector
 from monarch.runtime.seam.observer import Observer, ObserverPair
 from monarch.runtime.seam.remote_memory import RemoteMemory
+from monarch.runtime.seam.segments import Segments
 from monarch.runtime.seam.threads import Threads
 from monarch.runtime.settings import Settings
 from monarch.runtime.settings import settings as process_settings
@@ -35,6 +36,7 @@ class Backend(Threads, ABC):
     settings: Settings = process_settings
     observer: Observer | None = None  # all of them as one, so that having none costs one test
     remote_memory: RemoteMemory | None = None
+    segments: Segments | None = None
     machine: str | None = None  # what `this_host()` means; by default, this proc's own host
     inspector: Inspector
     preloads = False  # its hosts heed a launch's `preload`

@@ -1,8 +1,8 @@
 """How an envelope reaches one peer exactly once, over connections that may break.
 
 `mailbox` is the way in. `link` numbers frames, and resends them after a reset. `peering` dials and
-redials, and `reader` takes in one connection's bytes. `wire` and `bulk` are the formats, and `flow`
-and `gauge` bound the queues.
+redials, and `reader` takes in one connection's bytes. `wire` and `bulk` are the formats, `offers`
+has the quicker ways for large payloads, and `flow` and `gauge` bound the queues.
 
 Threads: a send is written on its caller's thread. Reads and timers run on the I/O thread.
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Final, NamedTuple, NoReturn
 
 from monarch.runtime.messages import KIND, PICKLED_KINDS, Envelope
+from monarch.runtime.seam import Segments
 from monarch.runtime.transport.wire import ProtocolError
 from monarch.runtime.util import Buffer, Payload, allocate, allocate_bytes
 
@@ -17,6 +18,12 @@ class Borrowed(list[Buffer]):
     """A payload of views into live memory: no snapshot, and so no weight in any queue."""
 
     recalled = False
+
+
+class Parcelled(list[Buffer]):
+    """A payload that its receiver gets as the parcel with this number. See `offers.py`."""
+
+    number: int
 
 
 class Placement:
@@ -39,7 +46,11 @@ def chunks(buffers: Sequence[Buffer]) -> Iterator[memoryview]:
             yield view[start : start + CHUNK_BYTES]
 
 
-def _make_room(kind: int, sizes: Sequence[int]) -> tuple[Payload, Placement]:
+def _make_room(
+    kind: int, sizes: Sequence[int], segments: Segments | None
+) -> tuple[Payload, Placement]:
+    if segments is not None and (room := segments.make_room(sizes)):
+        return room[0], Placement(room[1])
     try:
         pairs = [allocate_bytes(-n) if n < 0 else (v := allocate(n), v) for n in sizes]
     except (MemoryError, OSError):
@@ -68,10 +79,17 @@ class Assembly:
     One that its sender recalled has a closed placement for a payload.
     """
 
-    def __init__(self, head: Envelope, sizes: Sequence[int], placement: Placement | None) -> None:
+    def __init__(
+        self,
+        head: Envelope,
+        sizes: Sequence[int],
+        placement: Placement | None,
+        segments: Segments | None = None,
+    ) -> None:
+        """With `segments`, it is put where it can be passed on without a copy."""
         payload: object = placement
         if placement is None:
-            payload, placement = _make_room(head[KIND], sizes)
+            payload, placement = _make_room(head[KIND], sizes, segments)
         self.message: Envelope = (*head, payload)
         self._placement = placement
         self._holes = chunks(placement.buffers)

@@ -5,24 +5,28 @@ count, which rides on every frame, has passed it. A new connection starts with t
 first frame that follows, and the receiver skips what it has had: nothing is lost or doubled.
 
 Order is promised within a *lane*. A large message holds up its own lane only: its chunks take
-turns with those of other lanes, and few are in flight, so small messages pass between them.
+turns with those of other lanes, and few are in flight, so small messages pass between them. One
+that may be had in a quicker way is first offered (`offers.py`), and its lane waits for the answer.
 
 A link does no I/O and takes no lock; its mailbox does both.
 """
 
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
-from typing import Final, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
+from typing import Any, Final, NamedTuple
 
 from monarch.runtime.messages import Envelope
-from monarch.runtime.seam import Connection
+from monarch.runtime.seam import Connection, Segments, SharedPayload
 from monarch.runtime.settings import Settings
 from monarch.runtime.transport import bulk, wire
 from monarch.runtime.transport.flow import MESSAGE_OVERHEAD_BYTES, weight
-from monarch.runtime.util import Buffer, unpack
+from monarch.runtime.util import Buffer, Payload, size_of, unpack
 
 CHUNKS_IN_FLIGHT_MAX: Final = 6
 UNACKNOWLEDGED_FRAMES_MAX: Final = 256  # then an acknowledgement does not wait for a ride
+
+Take = Callable[[Any, Sequence[int], Callable[[int, Payload], None]], None]
 
 
 class _ChunkFrame(NamedTuple):
@@ -47,7 +51,12 @@ class Link:
         place: Callable[[Envelope], bulk.Placement | None] = lambda head: None,
         soon: Callable[[Callable[[], None]], object] = lambda action: action(),
         traffic: Traffic | None = None,
+        take: Take = lambda offer, sizes, answer: answer(wire.SEND_ALL, b""),
+        segments: Segments | None = None,
     ):
+        """`take` answers the peer's offers. With `segments`, large payloads are received there."""
+        self._take = take
+        self._segments = segments
         self._traffic = traffic or Traffic()
         self._was_attached = False
         self._settings = settings
@@ -63,6 +72,9 @@ class Link:
         self._chunks_in_flight = 0
         self._bulks_opened = 0
         self._lanes: dict[Hashable, deque[Iterator[None]]] = {}  # those held up by a large message
+        self._offering: dict[Hashable, int] = {}  # the lanes that await an answer, with bulk ids
+        self._taken: set[int] = set()
+        self._peer_maps_segments = True
 
         self._received = 0
         self._reported = 0  # the last count that we told the peer
@@ -91,9 +103,11 @@ class Link:
             *head, buffers = envelope
             self._bulks_opened += 1
             sizes = bulk.describe(buffers)
-            opening = self._encode(wire.BULK, (self._bulks_opened, sizes, head))
+            offer = self._offer_for(buffers)
+            opening = self._encode(wire.BULK, (self._bulks_opened, sizes, head, offer))
             size = weight(buffers, self._settings)
-            self._hold(lane, self._steps(opening, size, self._bulks_opened, buffers))
+            offered_on = () if offer is None else (lane,)
+            self._hold(lane, self._steps(opening, size, self._bulks_opened, buffers, *offered_on))
             self._soon(self._pump)  # on the I/O thread, where Ctrl-C cannot cut a message short
         elif self._lanes and lane in self._lanes:
             frame = self._encode(wire.MESSAGE, envelope)
@@ -101,6 +115,13 @@ class Link:
         else:
             self._emit(wire.encode(wire.MESSAGE, self._received, self._pack(envelope)))
             self._reported = self._received
+
+    def _offer_for(self, buffers: list[Buffer]) -> object:
+        if isinstance(buffers, bulk.Parcelled):
+            return buffers.number
+        if isinstance(buffers, SharedPayload) and self._peer_maps_segments:
+            return buffers.ticket
+        return None
 
     def recall(self, payload: bulk.Borrowed) -> None:
         """Its memory is not read again. What has not left yet never will."""
@@ -138,6 +159,9 @@ class Link:
             elif kind == wire.MESSAGE:
                 self._received += 1
                 self._deliver(unpack(body))
+            elif kind == wire.ANSWER:
+                self._received += 1
+                self._answered(*unpack(body))
             else:
                 self._received += 1
                 self._assemble(kind, memoryview(body))
@@ -162,14 +186,36 @@ class Link:
 
     def _assemble(self, kind: int, body: memoryview) -> None:
         if kind == wire.BULK:
-            bulk_id, sizes, head = unpack(body)
-            assert bulk_id not in self._assemblies
-            self._assemblies[bulk_id] = bulk.Assembly(head, sizes, self._place(head))
+            bulk_id, sizes, head, offer = unpack(body)
+            if offer is None:
+                self._expect_chunks(bulk_id, sizes, head)
+            else:
+                self._take(offer, sizes, partial(self._answer, bulk_id, sizes, head))
             return
         (bulk_id,), chunk = bulk.BULK_ID.unpack_from(body), body[bulk.BULK_ID.size :]
         if (hole := self._assemblies[bulk_id].hole(len(chunk))) is not None:
             hole[:] = chunk
         self._advance(bulk_id, len(chunk))
+
+    def _expect_chunks(self, bulk_id: int, sizes: Sequence[int], head: Envelope) -> None:
+        assert bulk_id not in self._assemblies
+        self._assemblies[bulk_id] = bulk.Assembly(head, sizes, self._place(head), self._segments)
+
+    def _answer(
+        self, bulk_id: int, sizes: Sequence[int], head: Envelope, answer: int, payload: Payload
+    ) -> None:
+        if answer == wire.TAKEN:
+            self._deliver((*head, payload))
+        else:
+            self._expect_chunks(bulk_id, sizes, head)
+        self._emit(self._encode(wire.ANSWER, (bulk_id, answer)))
+
+    def _answered(self, bulk_id: int, answer: int) -> None:
+        self._offering = {lane: id for lane, id in self._offering.items() if id != bulk_id}
+        self._peer_maps_segments &= answer != wire.SEND_ALL
+        if answer == wire.TAKEN:
+            self._taken.add(bulk_id)
+        self._pump()
 
     def _advance(self, bulk_id: int, size: int) -> None:
         if self._assemblies[bulk_id].advance(size):
@@ -226,12 +272,19 @@ class Link:
         self._lanes.setdefault(lane, deque()).append(steps)
 
     def _steps(
-        self, first: bytes, size: int, bulk_id: int, buffers: list[Buffer]
+        self, first: bytes, size: int, bulk_id: int, buffers: list[Buffer], *offered_on: Hashable
     ) -> Iterator[None]:
         """A held message: counted by the first step, then sent a chunk per step."""
         self.queued_bytes += size
         yield
         self._emit(first)
+        for lane in offered_on:
+            self._offering[lane] = bulk_id
+            yield
+        if bulk_id in self._taken:
+            self._taken.remove(bulk_id)
+            self._traffic.sent_bytes += 0 if type(buffers) is bulk.Parcelled else size_of(buffers)
+            buffers = []
         for chunk in bulk.chunks(buffers):
             yield
             recalled = isinstance(buffers, bulk.Borrowed) and buffers.recalled
@@ -243,8 +296,10 @@ class Link:
         self.queued_bytes -= size
 
     def _pump(self) -> None:
-        while self._lanes and self._chunks_in_flight < CHUNKS_IN_FLIGHT_MAX:
-            lane = next(iter(self._lanes))
+        while (
+            len(self._lanes) > len(self._offering) and self._chunks_in_flight < CHUNKS_IN_FLIGHT_MAX
+        ):
+            lane = next(lane for lane in self._lanes if lane not in self._offering)
             held = self._lanes[lane]
             if next(held[0], False) is False:
                 held.popleft()

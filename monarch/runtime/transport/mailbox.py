@@ -25,7 +25,7 @@ since that peer may be alive and come back.
 
 import traceback
 from collections.abc import Callable, Hashable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Final
 
 from monarch.runtime import ids
@@ -41,6 +41,7 @@ from monarch.runtime.messages import (
     Gone,
     Listening,
     M,
+    Parcel,
     Pause,
     Resume,
     Watch,
@@ -48,6 +49,7 @@ from monarch.runtime.messages import (
 from monarch.runtime.seam import Backend, Cancellable, Connection
 from monarch.runtime.transport.bulk import Borrowed, Placement
 from monarch.runtime.transport.link import Traffic
+from monarch.runtime.transport.offers import Offers
 from monarch.runtime.transport.peering import Peer
 from monarch.runtime.transport.reader import Reader
 from monarch.runtime.util import OwnLock, Recent, guarding_locks, new_packer
@@ -118,6 +120,7 @@ class Mailbox:
         self.on(Gone, lambda _, gone: self.mark_gone(gone.id, gone.cause))
         self.on(Pause, lambda _, pause: self._pause(pause.proc, pause.queue))
         self.on(Resume, lambda _, resume: self.unblock(resume.proc, resume.queue))
+        self.on(Parcel, lambda _, parcel: self.offers.on_parcel(parcel))
         self.on(CallBack, lambda _, request: self.call_back(request.insider))
         self.ask_for_call: Callable[[CallBack], object] = partial(self.send, self.host)
         self.on_gone: list[Callable[[str, Cause], None]] = []
@@ -133,6 +136,10 @@ class Mailbox:
         self._gone: Recent[str, Cause] = Recent()
         self._presumed_gone: dict[str, Cause] = {}
         self._closed_by: Cause | None = None
+
+    @cached_property
+    def offers(self) -> Offers:
+        return Offers(self)
 
     def on(self, record: type[M], handler: Callable[[str, M], None]) -> None:
         """Gives each message of that kind to `handler`, after the id of the peer that sent it."""

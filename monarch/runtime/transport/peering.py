@@ -7,7 +7,7 @@ A node behind a gateway cannot dial one outside it. It asks to be dialled instea
 connection between the two sides is opened from outside, and is redialled from there as any other.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Final
 
 from monarch.runtime import ids
@@ -17,6 +17,7 @@ from monarch.runtime.seam import Connection
 from monarch.runtime.transport import wire
 from monarch.runtime.transport.bulk import Placement
 from monarch.runtime.transport.link import Link
+from monarch.runtime.transport.offers import Answer
 from monarch.runtime.transport.reader import Reader
 
 if TYPE_CHECKING:
@@ -141,10 +142,21 @@ class Peer:
             us.ask_for_call(CallBack(self.id, us.id))
 
     def _new_link(self) -> Link:
-        mailbox = self.mailbox
+        us = self.mailbox
+        segments = us.backend.segments if us.id == us.host else None  # an agent passes payloads on
         return Link(
-            mailbox.pack, self._deliver, mailbox.settings, self._place, self._soon, mailbox.traffic
+            us.pack,
+            self._deliver,
+            us.settings,
+            self._place,
+            self._soon,
+            us.traffic,
+            self._take,
+            segments,
         )
+
+    def _take(self, offer: object, sizes: Sequence[int], answer: Answer) -> None:
+        self.mailbox.offers.take(self.id, offer, sizes, answer)
 
     def _deliver(self, envelope: Envelope) -> None:
         if not self.forgotten:

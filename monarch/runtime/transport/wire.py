@@ -11,13 +11,17 @@ BODY_BYTES_MAX: Final = 8 << 20
 
 # Numbered frames: counted, acknowledged and sent again after a reset.
 MESSAGE: Final = 0  # an envelope
-BULK: Final = 1  # bulk id, buffer sizes, an envelope less its payload
-CHUNK: Final = 2  # bulk id, then the next bytes of its buffers
+BULK: Final = 1  # bulk id, buffer sizes, an envelope less its payload, an offer or nil
+ANSWER: Final = 2  # bulk id, and the answer to its offer
+CHUNK: Final = 3  # bulk id, then the next bytes of its buffers
 # Frames about the connection itself.
-HELLO: Final = 3  # from, to, attempt, number of the frame that follows
-ACK: Final = 4
-ACK_REQUEST: Final = 5
-REFUSE: Final = 6  # why: do not dial again
+HELLO: Final = 4  # from, to, attempt, number of the frame that follows
+ACK: Final = 5
+ACK_REQUEST: Final = 6
+REFUSE: Final = 7  # why: do not dial again
+
+# Answers: the payload was taken as offered, send it in chunks, or send this and all later ones.
+TAKEN, SEND_IT, SEND_ALL = range(3)
 
 Frame = tuple[int, int, Buffer]
 

@@ -7,6 +7,8 @@ Lock: nothing here needs it, and all but `script` may be used while it is held.
 
 from monarch.runtime.util import linux, open_files, proc_bind, script, standard_streams
 from monarch.runtime.util.buffers import (
+    ALIGNMENT_BYTES,
+    HUGE_PAGE_BYTES,
     Buffer,
     Payload,
     address_of,
@@ -35,7 +37,9 @@ from monarch.runtime.util.running_loop import switch_loop, without_loop
 from monarch.runtime.util.terminal import COLOUR, colours_only, one_line, printable
 
 __all__ = [
+    "ALIGNMENT_BYTES",
     "COLOUR",
+    "HUGE_PAGE_BYTES",
     "MONARCH_FOLDER",
     "PYTHON_FOLDER",
     "Author",

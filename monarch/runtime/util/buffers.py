@@ -8,7 +8,8 @@ from typing import Final
 Buffer = bytes | bytearray | memoryview
 Payload = bytes | list[Buffer]  # a small pickle, or a pickle and its out-of-band buffers
 
-_HUGE_PAGE_BYTES: Final = 2 << 20
+ALIGNMENT_BYTES: Final = 64  # as torch's own memory has
+HUGE_PAGE_BYTES: Final = 2 << 20
 _MADV_HUGEPAGE: Final = getattr(mmap, "MADV_HUGEPAGE", None)
 
 _new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
@@ -50,8 +51,10 @@ _AnyBytes = ctypes.c_ubyte * (sys.maxsize >> 16)
 
 def allocate(size: int) -> memoryview:
     """Writable, private memory. Unlike a bytearray's, a mapping's pages are not touched twice."""
-    if size < _HUGE_PAGE_BYTES:
-        return memoryview(bytearray(size))
+    if size < HUGE_PAGE_BYTES:
+        view = memoryview(bytearray(size + ALIGNMENT_BYTES))
+        start = -address_of(view) % ALIGNMENT_BYTES
+        return view[start : start + size]
     mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     _prefer_huge_pages(address_of(memoryview(mapping)), size)
     return memoryview(mapping)
@@ -67,6 +70,6 @@ def allocate_bytes(size: int) -> tuple[bytes, memoryview]:
 
 def _prefer_huge_pages(address: int, size: int) -> None:
     """Page faults would otherwise cost more than the transfer."""
-    if _MADV_HUGEPAGE is not None and size >= _HUGE_PAGE_BYTES:
+    if _MADV_HUGEPAGE is not None and size >= HUGE_PAGE_BYTES:
         skipped = -address % mmap.PAGESIZE
         _madvise(address + skipped, (size - skipped) & -mmap.PAGESIZE, _MADV_HUGEPAGE)

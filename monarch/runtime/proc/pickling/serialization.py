@@ -2,7 +2,7 @@
 
 A payload is a snapshot, so changing a value after the send changes nothing. Plain data takes a
 short way through stock pickle, and all else goes through `pickler.py`. Large buffers travel beside
-the pickle, and are copied once.
+the pickle, and are copied once: into shared memory, if the backend has room there.
 """
 
 import pickle
@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, Final
 
 from monarch.runtime.errors import ActorError, clip, format_traceback, headline, safe_str
 from monarch.runtime.proc import context
-from monarch.runtime.proc.pickling import pickler
+from monarch.runtime.proc.pickling import pickler, tensors
 from monarch.runtime.proc.pickling.script import Scripts
 from monarch.runtime.transport import bulk
-from monarch.runtime.util import Buffer, Payload, allocate, size_of
+from monarch.runtime.util import Buffer, Payload, allocate, allocate_bytes, size_of
 
 if TYPE_CHECKING:
     from monarch.runtime.proc.proc import Proc
@@ -65,7 +65,8 @@ class Serializer:
         try:
             if isinstance(payload, bytes):
                 return pickle.loads(payload)
-            return pickle.loads(payload[0], buffers=payload[1:])
+            with tensors.arriving_in(size_of(payload)):
+                return pickle.loads(payload[0], buffers=payload[1:])
         except ModuleNotFoundError as error:
             error.add_note(f"It was needed to unpickle a message. sys.path there: {sys.path}")
             raise
@@ -128,6 +129,10 @@ class Serializer:
             raise ValueError(
                 f"a message of {size} bytes is over max_message_bytes, which is {limit}"
             )
+        if segments := self._proc.backend.segments:
+            views = [memoryview(data), *buffers]
+            if shared := segments.copy_in(views, bulk.describe(views)):
+                return shared
         return [data, *map(_snapshot, buffers)]
 
 
@@ -135,10 +140,14 @@ def _snapshot(view: memoryview) -> Buffer:
     if type(view.obj) is bytes:
         return view
     copy = allocate(len(view))
+    _fill(copy, view)
+    return copy
+
+
+def _fill(copy: memoryview, view: memoryview) -> None:
     # In steps, so that the I/O thread can have the GIL in between.
     for hole, chunk in zip(bulk.chunks([copy]), bulk.chunks([view]), strict=True):
         hole[:] = chunk
-    return copy
 
 
 class _OutOfBand:
@@ -146,7 +155,15 @@ class _OutOfBand:
         self._data = data
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return bytes, (pickle.PickleBuffer(self._data),)
+        return _as_bytes, (pickle.PickleBuffer(self._data),)
+
+
+def _as_bytes(buffer: Buffer) -> bytes:
+    if type(buffer) is bytes:
+        return buffer
+    data, view = allocate_bytes(len(buffer))
+    _fill(view, memoryview(buffer))
+    return data
 
 
 def _spare_a_copy(value: object) -> object:

@@ -15,15 +15,20 @@ Tensors on other devices, those made of other tensors (sparse, nested, DTensor) 
 `__reduce_ex__` of their own are left to torch. The plain tensors inside them come back here.
 """
 
+import contextlib
 import copyreg
 import math
 import pickle
 from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any, Final, NamedTuple
 
 from monarch.runtime.util import Buffer, view_of
 
+# A tensor keeps the memory that it arrived in if it, or else its message, has this many bytes.
 _ADOPTED_BYTES_MIN: Final = 1 << 20
+_ADOPTING_MESSAGE_BYTES_MIN: Final = 8 << 20
+_adopts_all: ContextVar[bool] = ContextVar("monarch_adopts_all", default=False)
 _ELEMENTS_PER_BYTE: Final = {"torch.quint4x2": 2, "torch.quint2x4": 4}
 # Torch can copy these, which it cannot do for every dtype of the same size.
 _DTYPE_OF_SIZE: Final = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
@@ -359,11 +364,20 @@ def _tensor_on(storage: Any, view: _View, quantizer: dict[str, Any] | None = Non
     return tensor
 
 
+@contextlib.contextmanager
+def arriving_in(message_bytes: int) -> Iterator[None]:
+    token = _adopts_all.set(message_bytes >= _ADOPTING_MESSAGE_BYTES_MIN)
+    try:
+        yield
+    finally:
+        _adopts_all.reset(token)
+
+
 def _rebuild_storage(memory: Buffer) -> Any:
     import torch
 
     with _AsItIs():
-        if len(memory) >= _ADOPTED_BYTES_MIN:
+        if len(memory) >= _ADOPTED_BYTES_MIN or (type(memory) is memoryview and _adopts_all.get()):
             return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
         # Memory of torch's own is aligned and resizable, which is worth a small copy.
         storage = torch.UntypedStorage(len(memory), device="cpu")
