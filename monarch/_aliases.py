@@ -122,6 +122,7 @@ MOVED: dict[str, dict[str, str]] = {
     "monarch.runtime.client": {_ACTOR: "unhandled_fault_hook"},
     "monarch.runtime.future": {_ACTOR: "Future"},
     "monarch.runtime.ports": {_ACTOR: "Port PortReceiver"},
+    "monarch.simulator._costs": {"monarch.simulator": "Device"},
     "monarch.runtime.trace": {"monarch.runtime.observe.event": "Event"},
     f"{_ENGINE}._communication": _COMMUNICATION,
     f"{_ENGINE}._compile": {"monarch": "compile"},

@@ -32,6 +32,7 @@ MODULES = {
     "monarch.telemetry": "telemetry",
     "monarch.debugger": "breakpoints",
     "monarch.gradient": "gradients",
+    "monarch.estimate": "estimates",
     "monarch.simulator": "estimates",
     "monarch": "tensors training actors",
     "monarch.opaque_object": "training",

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import io
-import math
 import shlex
 import sys
 import warnings
@@ -14,14 +13,14 @@ from typing import Any
 import click
 
 from monarch import config
-from monarch.cli import _debug, _doctor, _jobs, _status, _telemetry, _worker
+from monarch.cli import _debug, _doctor, _estimate, _jobs, _status, _telemetry, _worker
+from monarch.cli._options import check_output, check_script, parse_time
 from monarch.cli._output import Commands, echo
 from monarch.cli._scratch import Scratch
 from monarch.cli._script import Script
 from monarch.faults.kinds import KINDS, Fault
 from monarch.faults.plan import FaultPlan
 from monarch.runtime.errors import headline
-from monarch.runtime.settings import check_trace_path, parse_seconds
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -32,7 +31,7 @@ def main() -> None:
     """
 
 
-for _module in (_debug, _doctor, _jobs, _status, _telemetry, _worker):
+for _module in (_debug, _doctor, _estimate, _jobs, _status, _telemetry, _worker):
     for _command in _module.COMMANDS:
         main.add_command(_command)
 
@@ -67,12 +66,7 @@ def _script_command(function: Callable[..., None]) -> click.Command:
         same: str | None,
         **options: Any,
     ) -> None:
-        if not module:
-            context = click.get_current_context()
-            (parameter,) = (it for it in context.command.params if it.name == "script")
-            click.Path(exists=True, dir_okay=False).convert(script, parameter, context)
-        elif not all(part.isidentifier() for part in script.split(".")):
-            raise click.UsageError(f"-m takes a module's name, such as pkg.train, not {script!r}")
+        check_script(script, module)
         if same is not None and scratch is None:
             raise click.UsageError("--same needs --scratch, the folder that holds the file")
         sizes = {name: options.pop(name) for name in ("nproc_per_node", "nnodes", "max_restarts")}
@@ -98,36 +92,11 @@ def _script_command(function: Callable[..., None]) -> click.Command:
     return main.command(context_settings={"allow_interspersed_args": False})(command)
 
 
-def _parse_step_time(_: object, __: object, text: str | None) -> float | None:
-    if text is None:
-        return None
-    with contextlib.suppress(ValueError):
-        if 0 <= (seconds := float(text)) < math.inf:
-            return seconds
-    try:
-        return float(parse_seconds(text))
-    except ValueError:
-        raise click.BadParameter(f"{text!r} is not a time, such as 1.5 or 200ms") from None
-
-
 def _load_plan(_: object, __: object, path: str | None) -> FaultPlan:
     try:
         return FaultPlan() if path is None else FaultPlan.load(path)
     except (ValueError, OSError) as error:
         raise click.BadParameter(str(error)) from None
-
-
-def _check_output(_: object, parameter: click.Parameter, path: str | None) -> str | None:
-    if path is not None and not Path(path).absolute().parent.is_dir():
-        raise click.BadParameter(f"there is no folder {Path(path).parent}")
-    if path is not None and Path(path).is_dir():
-        raise click.BadParameter(f"{path} is a folder, not a file")
-    try:
-        if path is not None and parameter.name == "trace":
-            check_trace_path(path)
-    except ValueError as error:
-        raise click.BadParameter(str(error)) from None
-    return path
 
 
 def _parse_kinds(_: object, __: object, text: str | None) -> list[type[Fault]] | None:
@@ -144,17 +113,17 @@ _faults_option = click.option(
 
 
 _trace_option = click.option(
-    "--trace", metavar="OUT", callback=_check_output, help="A .html or .json to write."
+    "--trace", metavar="OUT", callback=check_output, help="A .html or .json to write."
 )
 
 
 _telemetry_option = click.option(
-    "--telemetry", metavar="FILE", callback=_check_output, help="A history to write."
+    "--telemetry", metavar="FILE", callback=check_output, help="A history to write."
 )
 
 
 _step_time_option = click.option(
-    "--step-time", metavar="TIME", callback=_parse_step_time, help="What an optimizer step takes."
+    "--step-time", metavar="TIME", callback=parse_time, help="What an optimizer step takes."
 )
 _durability_option = click.option(
     "--durability",
@@ -244,6 +213,7 @@ def _plain_warnings() -> Iterator[None]:
 @_trace_option
 @_telemetry_option
 @click.option("--fake-tensors", is_flag=True, help="cuda tensors keep only their shapes.")
+@click.option("--device", metavar="NAME|FILE", help="Such as H100: GPUs have its speed and memory.")
 @click.option("--max-time", type=click.FloatRange(0, 1e15), help="Give up after so many seconds.")
 @_step_time_option
 @_isolation_option
@@ -258,6 +228,7 @@ def sim(
     trace: str | None,
     telemetry: str | None,
     fake_tensors: bool,
+    device: str | None,
     max_time: float | None,
 ) -> None:
     """Runs SCRIPT in the simulator."""
@@ -267,10 +238,14 @@ def sim(
         plan = FaultPlan(plan, seed, plan.schedule)
     options: dict[str, Any] = {
         "max_time": max_time,
+        "device": device,
         "tensors": "fake" if fake_tensors else "real",
         **_simulation_options(program, step_time, isolation, durability),
     }
-    simulation = Simulation(seed or 0, faults=plan, **options)
+    try:
+        simulation = Simulation(seed or 0, faults=plan, **options)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
     trace = trace and str(Path(trace).absolute())  # the script may change directory
     telemetry = telemetry and str(Path(telemetry).absolute())
     try:
@@ -299,7 +274,7 @@ def sim(
 @click.option(
     "--output",
     metavar="PLAN.json",
-    callback=_check_output,
+    callback=check_output,
     help="Default: SCRIPT's name.plan.json.",
 )
 @_step_time_option

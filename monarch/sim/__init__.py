@@ -1,7 +1,7 @@
 """Testing in simulation: deterministic runs, the faults to inject into them, and a search for those
 that break a program. See docs/simulation.md.
 
-For estimates of step time and memory, see `monarch.Simulator`.
+For estimates of step time and memory, see `monarch.estimate` and `monarch.Simulator`.
 """
 
 import importlib

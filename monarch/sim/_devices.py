@@ -1,6 +1,7 @@
 """Simulated devices for the tensor engine: ops that take virtual time, and show in the trace."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
@@ -8,7 +9,8 @@ import torch
 
 from monarch.runtime import ids
 from monarch.runtime.seam import span
-from monarch.sim._torch import cuda, fake, groups
+from monarch.sim._costs.ops import op_seconds
+from monarch.sim._torch import cuda, fake, groups, known
 
 if TYPE_CHECKING:
     from monarch.sim._backend import SimProc
@@ -31,12 +33,25 @@ class SimDevices:
     def __init__(self, proc: "SimProc") -> None:
         self.proc = proc
         self.streams = 0
+        self.device = proc.world.device
+        self._seconds: dict[int, tuple[Any, float]] = {}
 
     def queue(self, stream: str, local_rank: int) -> "SimQueue":
         self.streams += 1
         gpus = cuda.gpus_of(self.proc)
         gpus.starting_device = gpus.thread().device = min(local_rank, max(gpus.count - 1, 0))
+        gpus.thread().is_metered = False
         return SimQueue(self, stream)
+
+    def op_seconds(self, kernel: Any) -> float:
+        """A kernel of None is a remote function, whose work is unknown."""
+        if self.device is None or kernel is None:
+            return OP_TIME_S if self.device is None else self.device.op_latency
+        if id(kernel) not in self._seconds:
+            with known.unseen():
+                seconds = op_seconds(self.device, *kernel.rehearse()) if kernel.uses_cuda else 0.0
+            self._seconds[id(kernel)] = kernel, seconds
+        return self._seconds[id(kernel)][1]
 
     def abort(self, groups: Sequence[Any]) -> None:
         pass
@@ -62,8 +77,8 @@ class SimQueue:
         self._rank = ids.rank_of(proc.id)
         self._swimlane = f"stream {stream} of {proc.name}"
         self._observer = proc.world.observer
-        meter: tuple[Any, Any] = self._observer.meter or (lambda _: OP_TIME_S, None)
-        self._op_time, self._record = meter
+        self._record = self._observer.on_engine_op
+        self.capacity_bytes = math.inf if devices.device is None else devices.device.memory
         self._device = torch.device("meta" if self.shapes_only else "cpu")
         self._owed_s = 0.0
         self._ops = 0
@@ -141,6 +156,6 @@ class SimQueue:
             self.settle()  # peak memory depends on how the streams interleave
         start_s = self.now()
         self._ops += 1
-        self._owed_s += self._op_time(kernel)
+        self._owed_s += self._devices.op_seconds(kernel)
         if self._record is not None:
             self._record(Span(self._rank, self._stream, name, seq, start_s, self.now()))

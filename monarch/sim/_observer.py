@@ -40,8 +40,7 @@ class SimObserver(Observer, Stays):
         self.trace = Trace()
         # For a search to aim with, if it asks: by mesh index, rank and endpoint.
         self.census: dict[tuple[int, int, str], CallCount] | None = None
-        # What a tensor op costs, given its kernel, and who is told of each.
-        self.meter: tuple[Callable[[Any], float], Callable[[Any], None]] | None = None
+        self.on_engine_op: Callable[[Any], None] | None = None  # is told each one's `Span`
         self._world = world
         self._scheduler = world.scheduler
         self._injector = world.injector
@@ -98,6 +97,8 @@ class SimObserver(Observer, Stays):
             raise calls.injected_error(verdict.raises.error)
 
     def call_finished(self, actor: str, endpoint: str, tag: int, raised: bool) -> None:
+        if here.proc is not None and here.proc.gpus is not None:
+            here.proc.gpus.finish_call()
         if self._sets_traps and (traps := calls.finish()):
             assert here.proc is not None
             instance = context.instance_var.get()

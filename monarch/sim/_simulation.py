@@ -28,6 +28,7 @@ from monarch.sim import _patching, _process_state
 from monarch.sim._by_hand import ByHand
 from monarch.sim._carriers import here
 from monarch.sim._choices import Choices
+from monarch.sim._costs.device import AnyDevice, find
 from monarch.sim._errors import Abandoned, raise_as_exception
 from monarch.sim._network import Network
 from monarch.sim._observer import DEFAULT_CALL_TIME_S, CallTime
@@ -68,6 +69,8 @@ class Simulation(ByHand):
             modules. With "process", each has a real process of its own, which is slower.
         durability: What makes a write outlast a `HostLoss`: leaving Python's buffer ("flush"), or
             an `os.fsync` ("fsync").
+        device: The kind of GPU: a name such as "H100", a file, or a `monarch.simulator.Device`.
+            With one, work on "cuda" tensors takes virtual time, and a full GPU raises.
     """
 
     def __init__(
@@ -83,6 +86,7 @@ class Simulation(ByHand):
         carrier: Literal["auto", "thread", "greenlet"] = "auto",
         isolation: Literal["none", "process"] = "none",
         durability: Literal["flush", "fsync"] = "flush",
+        device: AnyDevice | None = None,
     ) -> None:
         if not isinstance(seed, int):
             raise TypeError(f"seed must be an int, not {seed!r}")
@@ -111,6 +115,7 @@ class Simulation(ByHand):
             isolation == "process",
             durability == "fsync",
         )
+        world.device = None if device is None else find(device)
         world.injector.step_time_s = _require_seconds("step_time", step_time)
         self._controller: Controller = start_controller(world.controller, world.controller.host.id)
         world.controller.runtime = self._controller.proc

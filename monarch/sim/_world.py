@@ -33,7 +33,9 @@ from monarch.sim._scheduler import NS_PER_S, Scheduler
 from monarch.sim._shared_globals import SharedGlobals, first_change
 
 if TYPE_CHECKING:
+    from monarch.sim._costs.device import Device
     from monarch.sim._torch.meeting import Meeting
+    from monarch.sim._torch.sample import Sample
     from monarch.sim._torch.stores import Servers
 
 THREAD_CARRIER_PROCS_MAX: Final = 256
@@ -77,6 +79,8 @@ class World(LocalWorld, Stays):
         self.tensors = tensors
         # Seconds for a collective: so many bytes through each link, in so many steps.
         self.link_time: Callable[[float, int, bool], float] = self.fabric.link_time
+        self.device: Device | None = None  # with one, work on GPUs takes time and memory
+        self.sample: Sample | None = None  # in an estimate
         self.forming_groups: dict[str, Meeting] = {}
         # For each collective that ranks called differently: whether it still holds up a proc.
         self.disputes: list[Callable[[SimProc], bool]] = []

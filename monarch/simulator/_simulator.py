@@ -4,6 +4,7 @@ import atexit
 import bisect
 import contextlib
 import json
+import math
 import os
 import pickle
 from collections.abc import Iterator
@@ -15,9 +16,9 @@ from monarch.actor._constructors import _start_hosts
 from monarch.runtime.messages import INTERNAL
 from monarch.runtime.util import printable
 from monarch.sim import Network, Simulation
+from monarch.sim._costs.device import AnyDevice
 from monarch.sim._devices import Span
 from monarch.simulator import _reports
-from monarch.simulator._costs import DEVICES, CostModel, Device
 from monarch.simulator._reports import Memory, Op
 from monarch.tensor_engine._calls.remote import Remote
 from monarch.tensor_engine._objects.mesh import DeviceMesh
@@ -30,6 +31,7 @@ from monarch.tensor_engine._values.state import Activation
 
 _SIMULATE_MODES: Final = ("simulate", "simulate_with_report_only", "command_history", "everything")
 _TRACE_MODES: Final = ("stream_only", "controller_trace_only", "everything")
+_FLAT_COLLECTIVE_S: Final = 100e-6
 
 _open: "list[Simulator]" = []
 
@@ -51,8 +53,8 @@ class Simulator:
     Args:
         hosts: The size of the mesh's dimension `host`.
         gpus: The size of its dimension `gpu`.
-        device: A `Device`, or the name of one in `DEVICES`. With None, each op takes 10 µs, each
-            collective takes 100 µs, and memory has no limit.
+        device: A `Device`, the name of one in `DEVICES`, or a device file. With None, each op takes
+            10 µs, each collective takes 100 µs, and memory has no limit.
         simulate_mode: Which files a step writes: the trace and memory view for "simulate", the
             history for "command_history", all three for "everything", and none for
             "simulate_with_report_only".
@@ -79,7 +81,7 @@ class Simulator:
         hosts: int,
         gpus: int,
         *,
-        device: str | Device | None = None,
+        device: AnyDevice | None = None,
         simulate_mode: str = "simulate",
         trace_mode: str = "stream_only",
         upload_trace: bool = False,
@@ -95,13 +97,10 @@ class Simulator:
         self._trace_mode = _one_of("trace_mode", trace_mode, _TRACE_MODES)
         if upload_trace:
             raise ValueError("upload_trace is not offered; open the trace at ui.perfetto.dev")
-        if not isinstance(device, Device | None):
-            device = DEVICES[_one_of("device", device, tuple(DEVICES))]
         self._trace_path = Path(trace_path).absolute()
         self._history_path = Path(command_history_path).absolute()
         self._group_workers = group_workers
         self._keeps_ops = build_ir or self._mode in ("command_history", "everything")
-        self._costs = CostModel(device)
         self._spans: list[Span] = []
         self._labels: list[tuple[int, tuple[str, ...]]] = [(0, ())]  # from which seq on
         self._steps = 0
@@ -111,16 +110,19 @@ class Simulator:
 
         # Commands travel in no time, so that only the devices' own time counts.
         network = Network(latency=0, jitter=0, bandwidth=1e18)
-        self._simulation = simulation = Simulation(tensors="fake", call_time=0, network=network)
-        simulation._world.link_time = self._costs.link_time
-        simulation._world.observer.meter = (self._costs.op_time, self._spans.append)
+        self._simulation = simulation = Simulation(
+            tensors="fake", call_time=0, network=network, device=device
+        )
+        if device is None:
+            simulation._world.link_time = lambda size_bytes, hops, same_host: _FLAT_COLLECTIVE_S
+        simulation._world.observer.on_engine_op = self._spans.append
         simulation._open()
         _open.append(self)
         try:
             host_mesh = _start_hosts(simulation._controller, hosts, False, transient=True)
             procs = host_mesh.spawn_procs({"gpus": gpus}, escalate=False)
             self.mesh: DeviceMesh = spawn_tensor_engine(procs.rename(hosts="host", gpus="gpu"))
-            self._on_every_rank(_start_ledger, self._costs.capacity_bytes)
+            self._on_every_rank(_start_ledger)
         except BaseException:
             self._close()
             raise
@@ -270,8 +272,9 @@ def _one_of(what: str, value: Any, choices: tuple[str, ...]) -> str:
 # These two run on the workers.
 
 
-def _start_ledger(capacity_bytes: float) -> None:
-    running_stream().rank.start_ledger(meta_only=True, capacity_bytes=capacity_bytes)
+def _start_ledger() -> None:
+    if (rank := running_stream().rank).ledger is None:  # with a device it has one already
+        rank.start_ledger(meta_only=True, capacity_bytes=math.inf)
 
 
 def _take_memory() -> Memory:

@@ -38,6 +38,9 @@ class _Rank(SPMDActor):
     def _monarch_script(
         self, master: tuple[str, int], argv: list[str], folder: str
     ) -> _Failure | None:
+        return self._run_script(master, argv, folder)
+
+    def _run_script(self, master: tuple[str, int], argv: list[str], folder: str) -> _Failure | None:
         """Returns what the script raised."""
         self._set_environment(*master)
         os.environ["ROLE_NAME"] = "default"

@@ -1,4 +1,4 @@
-"""torchtitan's own training script on its smallest Llama, with words and texts made here."""
+"""torchtitan's own training script on its Llamas, with words and texts made here."""
 
 import json
 import random
@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from monarch.estimate import estimate
 from monarch.sim import AtStep, Crash, Simulation
 from monarch.spmd import torchrun
 
@@ -58,3 +59,23 @@ def test_a_crash_and_a_restart_change_nothing(layout, inputs, capsys):
     crashed, log = train(Crash({"gpus": 1}, at=AtStep(6)))
     assert re.search(r"Loading the checkpoint from \S+/step-2", log)
     assert crashed == undisturbed
+
+
+@pytest.mark.parametrize(
+    ("device", "nnodes", "batch", "checkpointed", "tokens_a_second", "reserved_gib"),
+    [("H100-96GB", 1, 2, "op", 5762, 82.4), ("A100", 8, 1, "2", 2904, None)],
+)
+def test_an_estimate_of_llama_3_8b_is_near_the_published_run(
+    inputs, tmp_path, device, nnodes, batch, checkpointed, tokens_a_second, reserved_gib
+):
+    options = f"""
+        --model.name llama3 --model.flavor 8B --training.dataset c4_test --training.seq_len 8192
+        --training.local_batch_size {batch} --activation_checkpoint.mode selective
+        --activation_checkpoint.selective_ac_option {checkpointed}
+    """
+    job = ["-m", "torchtitan.train", "--job.dump_folder", tmp_path, *options.split(), *inputs]
+    found = estimate(job, device=device, nnodes=nnodes, nproc_per_node=8, steps=2, ranks=[0])
+    assert (found.fits, found.notes) == (True, ())
+    assert batch * 8192 / found.step_seconds == pytest.approx(tokens_a_second, rel=0.2)
+    if reserved_gib is not None:
+        assert found.peak_bytes / 2**30 == pytest.approx(reserved_gib, rel=0.15)

@@ -64,10 +64,10 @@ def test_an_op_takes_the_longer_of_its_arithmetic_and_its_memory_traffic():
     with Simulator(1, 1, device="H100") as simulator, simulator.mesh.activate():
         half, full = empty(n, n, dtype=torch.bfloat16), empty(n, n)
         for work, seconds in [
-            (lambda: half @ half, 2 * n**3 / 989e12),
-            (lambda: full @ full, 2 * n**3 / 67e12),
-            (lambda: full + full, 3 * 4 * n**2 / 3.35e12),
-            (lambda: full.t().mul_(2), 2 * 4 * n**2 / 3.35e12),
+            (lambda: half @ half, 2 * n**3 / h100.flops),
+            (lambda: full @ full, 2 * n**3 / h100.flops_32),
+            (lambda: full + full, 3 * 4 * n**2 / h100.memory_bandwidth),
+            (lambda: full.t().mul_(2), 2 * 4 * n**2 / h100.memory_bandwidth),
             (lambda: monarch.remote(torch.mm, propagate=torch.mm)(full, full), 0),
         ]:
             work()
@@ -83,7 +83,10 @@ def test_a_ring_all_reduce_moves_twice_n_minus_1_over_n(n):
             (lambda: x.reduce("gpu"), 2 * (n - 1) * (size / n / 1e11 + 1e-6)),
             (lambda: x.reduce("gpu", scatter=True), (n - 1) * (size / n / 1e11 + 1e-6)),
             (lambda: x.reduce("gpu", "stack"), (n - 1) * (size / 1e11 + 1e-6)),
-            (lambda: x.reduce(("host", "gpu")), 2 * (2 * n - 1) / (2 * n) * size / 1e10),
+            (
+                lambda: x.reduce(("host", "gpu")),  # with a ring through each rank's network card
+                2 * ((2 * n - 1) / (2 * n) * size / (n * 1e10) + (2 * n - 2) * 1e-6),
+            ),
             (lambda: x.slice_mesh(host=0).to_mesh(simulator.mesh.slice(host=1)), size / 1e10),
         ]:
             work()
@@ -304,7 +307,7 @@ def test_a_simulator_works_inside_a_simulation(simulation):
 def test_bad_input_is_named():
     for options, cause in [
         ({"hosts": 0}, "hosts must be an int above 0"),
-        ({"device": "TPU"}, "A100, H100, H200; got 'TPU'"),
+        ({"device": "TPU"}, "A100, H100, H100-96GB, H200; got 'TPU'"),
         ({"simulate_mode": "fast"}, "simulate_mode must be one of"),
         ({"trace_mode": "fast"}, "trace_mode must be one of"),
         ({"upload_trace": True}, "upload_trace"),

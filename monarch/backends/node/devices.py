@@ -1,6 +1,7 @@
 """Real devices for the tensor engine: CUDA streams and events, NCCL and gloo."""
 
 import contextlib
+import math
 import os
 import socket
 import threading
@@ -118,6 +119,7 @@ class RealDevices:
 
 class RealQueue:
     shapes_only = False
+    capacity_bytes = math.inf
     charge: Callable[[str, int, Any], None] | None = None
 
     def __init__(

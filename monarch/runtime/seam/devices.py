@@ -14,6 +14,7 @@ class DeviceQueue(Protocol):
 
     shapes_only: bool  # cuda tensors have no data here
     is_gpu: bool
+    capacity_bytes: float  # the limit that the engine must enforce, since no allocator does
     # Where time is virtual, it is given each op's name, seq and kernel.
     charge: Callable[[str, int, Any], None] | None
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -41,6 +41,7 @@ class Part:
     op: Op | None = None
     holder: Any = None  # has the data, if the tensors here only stand for another process's
     backend: str = "gloo"  # or "nccl": whose ways it has
+    ready_ns: int | None = None  # when its stream gets to it, if streams keep time
 
     @property
     def op_name(self) -> str | None:
@@ -54,6 +55,9 @@ class Part:
         if self.root is not None:
             details.append(f"root={self.root}")
         return f"{self.kind}({', '.join(details)})"
+
+
+Compute: TypeAlias = Callable[[Sequence[Part]], Sequence[Sequence[Tensor]]]  # as `results` is
 
 
 class Traffic(NamedTuple):
@@ -84,10 +88,13 @@ def check(parts: Sequence[Part]) -> None:
         _require_alike([part.inputs or part.outputs for part in parts])
 
 
+def whole_bytes(parts: Sequence[Part]) -> int:
+    return max(max(_bytes(part.inputs), _bytes(part.outputs)) for part in parts)
+
+
 def traffic(parts: Sequence[Part]) -> Traffic:
     """As a ring would move it."""
-    n, kind = len(parts), parts[0].kind
-    size_bytes = max(max(_bytes(part.inputs), _bytes(part.outputs)) for part in parts)
+    n, kind, size_bytes = len(parts), parts[0].kind, whole_bytes(parts)
     if kind in ("all_reduce", "barrier"):
         return Traffic(2 * (n - 1) / n * size_bytes, 2 * (n - 1))
     if kind in ("broadcast", "reduce", "send"):
@@ -100,9 +107,9 @@ def share_bytes(part: Part) -> int:
     return _bytes(part.outputs or part.inputs)
 
 
-def carry_out(parts: Sequence[Part]) -> None:
+def carry_out(parts: Sequence[Part], compute: Compute) -> None:
     """Writes every member's outputs."""
-    for part, values in zip(parts, _results(parts), strict=True):
+    for part, values in zip(parts, compute(parts), strict=True):
         for output, value in zip(part.outputs, values, strict=False):
             if output.is_sparse:
                 output.copy_(value)
@@ -110,7 +117,7 @@ def carry_out(parts: Sequence[Part]) -> None:
                 output.data.copy_(value.reshape(output.shape))
 
 
-def _results(parts: Sequence[Part]) -> Sequence[Sequence[Tensor]]:
+def results(parts: Sequence[Part]) -> Sequence[Sequence[Tensor]]:
     """By rank. None shares memory with an input, which an output may overwrite."""
     first, n = parts[0], len(parts)
     match first.kind:

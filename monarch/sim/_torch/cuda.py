@@ -16,9 +16,10 @@ from torch.overrides import _pop_mode, _push_mode
 from monarch.sim import _process_state
 from monarch.sim._backend import SimProc
 from monarch.sim._carriers import UsersThread, here
-from monarch.sim._torch import known, labels
+from monarch.sim._torch import fake, known, labels
 from monarch.sim._torch.cuda_mode import CudaMode
-from monarch.sim._torch.stream_order import Op, Queue, StreamOrder
+from monarch.sim._torch.meter import Meter, Placing
+from monarch.sim._torch.stream_order import TIME, Op, Queue, StreamOrder
 
 if TYPE_CHECKING:
     from monarch.sim._torch.cuda_streams import CudaStream
@@ -61,6 +62,9 @@ class ThreadState:
         self.device = device
         self.streams: dict[int, CudaStream] = {}  # the current ones, by device
         self.backward: tuple[Op, dict[int, torch.Tensor]] | None = None  # with its leaves, by id
+        self.is_metered = True  # the tensor engine's streams count their own ops
+        self.placing: Placing | None = None
+        self.futures_end_ns = 0  # of the collectives that its backward pass must wait for
 
 
 class Gpus:
@@ -81,6 +85,8 @@ class Gpus:
         self.unwatched_backward: Op | None = None  # the last before any second stream was made
         self.nccl_members: dict[Member, None] = {}
         self.mode = CudaMode(self)
+        device = proc.world.device
+        self._meter = None if device is None else Meter(self, device)
         self._queues: dict[tuple[int, int], Queue] = {}
         self._threads: dict[object, ThreadState] = {}
         self._shown_to: set[object] = set()  # carriers, and None for the controller's own thread
@@ -90,6 +96,27 @@ class Gpus:
         """One for each of its mesh's procs on the host. The real machine has no say."""
         visible = _visible()
         return self.proc.procs_per_host if visible is None else len(visible)
+
+    @property
+    def meter(self) -> Meter | None:
+        """The running thread's, if the simulation has a `device`."""
+        return self._meter if self._meter is not None and self.thread().is_metered else None
+
+    @contextlib.contextmanager
+    def metering(self, index: int | None, use: str | None = None) -> Iterator[None]:
+        """Counts ops that pass no function mode, as work on that GPU."""
+        if (meter := self.meter) is None or index is None:
+            yield
+            return
+        zeros = fake.reading_zeros(self.proc.world) if self.fake else contextlib.nullcontext()
+        with meter.placing(index, use=use), zeros:
+            yield
+
+    def finish_call(self) -> None:
+        """A call lasts until the work that it queued has ended."""
+        if (meter := self.meter) is not None:
+            self.order.host_waits_for({TIME: self.order.end_ns()})
+            meter.catch_up()
 
     @property
     def current(self) -> int:

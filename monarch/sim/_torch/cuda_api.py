@@ -6,7 +6,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import torch
 import torch.cuda.nccl
@@ -86,39 +86,73 @@ def _on_device(gpus: Gpus, device: Any) -> Iterator[None]:
         gpus.thread().device = previous
 
 
+def _name(gpus: Gpus, device: Any = None) -> str:
+    return _NAME if gpus.meter is None else f"Simulated {gpus.meter.device.name}"
+
+
+def _total_bytes(gpus: Gpus) -> int:
+    return _MEMORY_BYTES if gpus.meter is None else int(min(gpus.meter.device.memory, 2**63))
+
+
 def _properties(gpus: Gpus, device: Any = None) -> SimpleNamespace:
     major, minor = _CAPABILITY
     return SimpleNamespace(
-        name=_NAME, major=major, minor=minor, total_memory=_MEMORY_BYTES, multi_processor_count=132
+        name=_name(gpus),
+        major=major,
+        minor=minor,
+        total_memory=_total_bytes(gpus),
+        multi_processor_count=132,
     )
 
 
-def _held(gpus: Gpus, device: Any = None) -> int:
-    return gpus.ledger.held[_index(gpus, device)]
+class _Usage(NamedTuple):
+    allocated: int
+    peak_allocated: int
+    reserved: int
+    peak_reserved: int
 
 
-def _peak(gpus: Gpus, device: Any = None) -> int:
-    return gpus.ledger.peak[_index(gpus, device)]
+def _usage(gpus: Gpus, device: Any = None) -> _Usage:
+    index = _index(gpus, device)
+    if gpus.meter is None:
+        return _Usage(*(gpus.ledger.held[index], gpus.ledger.peak[index]) * 2)
+    memory = gpus.meter.memory(index)
+    return _Usage(
+        memory.allocator.allocated_bytes,
+        memory.peak_allocated_bytes,
+        memory.allocator.reserved_bytes,
+        memory.peak_reserved_bytes,
+    )
 
 
 def _reset_peak(gpus: Gpus, device: Any = None) -> None:
-    gpus.ledger.peak[_index(gpus, device)] = _held(gpus, device)
+    index = _index(gpus, device)
+    gpus.ledger.peak[index] = gpus.ledger.held[index]
+    if gpus.meter is not None:
+        gpus.meter.memory(index).reset_peaks()
+
+
+def _empty_cache(gpus: Gpus) -> None:
+    if gpus.meter is not None:
+        gpus.meter.empty_cache()
 
 
 def _memory_stats(gpus: Gpus, device: Any = None) -> dict[str, int]:
     stats: dict[str, int] = defaultdict(int)
+    usage = _usage(gpus, device)
     for kind in ("allocated", "reserved", "active", "requested"):
-        stats[f"{kind}_bytes.all.current"] = _held(gpus, device)
-        stats[f"{kind}_bytes.all.peak"] = _peak(gpus, device)
+        figures = usage[2:] if kind == "reserved" else usage[:2]
+        stats[f"{kind}_bytes.all.current"], stats[f"{kind}_bytes.all.peak"] = figures
     return stats
 
 
 def _memory_summary(gpus: Gpus, device: Any = None, abbreviated: bool = False) -> str:
-    return f"{_NAME}: {_held(gpus, device)} bytes allocated, at most {_peak(gpus, device)}"
+    usage = _usage(gpus, device)
+    return f"{_name(gpus)}: {usage.allocated} bytes allocated, at most {usage.peak_allocated}"
 
 
 def _free_and_total(gpus: Gpus, device: Any = None) -> tuple[int, int]:
-    return max(0, _MEMORY_BYTES - _held(gpus, device)), _MEMORY_BYTES
+    return max(0, _total_bytes(gpus) - _usage(gpus, device).reserved), _total_bytes(gpus)
 
 
 def _get_rng_state(gpus: Gpus, device: Any = None) -> torch.Tensor:
@@ -149,7 +183,7 @@ _ACTIONS: Final[dict[str, Callable[..., Any]]] = {
     "init": lambda gpus: _set_device(gpus, None),
     "current_device": _index,
     "set_device": _set_device,
-    "get_device_name": lambda gpus, device=None: _NAME,
+    "get_device_name": _name,
     "get_device_capability": lambda gpus, device=None: _CAPABILITY,
     "get_device_properties": _properties,
     "synchronize": cuda_streams.synchronize,
@@ -163,13 +197,16 @@ _ACTIONS: Final[dict[str, Callable[..., Any]]] = {
     "set_rng_state": _set_rng_state,
     "get_rng_state_all": lambda gpus: [_get_rng_state(gpus) for _ in range(gpus.count)],
     "set_rng_state_all": _set_rng_states,
-    "memory_allocated memory_reserved": _held,
-    "max_memory_allocated max_memory_reserved": _peak,
+    "memory_allocated": lambda gpus, device=None: _usage(gpus, device).allocated,
+    "memory_reserved": lambda gpus, device=None: _usage(gpus, device).reserved,
+    "max_memory_allocated": lambda gpus, device=None: _usage(gpus, device).peak_allocated,
+    "max_memory_reserved": lambda gpus, device=None: _usage(gpus, device).peak_reserved,
+    "empty_cache": _empty_cache,
     "reset_peak_memory_stats reset_max_memory_allocated reset_max_memory_cached": _reset_peak,
     "memory_stats": _memory_stats,
     "memory_summary": _memory_summary,
     "mem_get_info": _free_and_total,
-    "_sleep empty_cache ipc_collect reset_accumulated_memory_stats": _nothing,
+    "_sleep ipc_collect reset_accumulated_memory_stats": _nothing,
     "set_per_process_memory_fraction set_sync_debug_mode": _nothing,
 }
 # What `torch.accelerator` has too, under the same names.

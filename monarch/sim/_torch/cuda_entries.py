@@ -16,7 +16,7 @@ from monarch.runtime.proc.pickling import TorchReducer
 from monarch.sim._backend import SimProc
 from monarch.sim._carriers import here
 from monarch.sim._stand_ins.registry import register
-from monarch.sim._torch import blanks, cuda_ops, fake, known, labels
+from monarch.sim._torch import blanks, cuda_ops, fake, fused, known, labels
 from monarch.sim._torch.cuda import gpus_of
 from monarch.sim._torch.stand_ins import replace, replace_class, target
 
@@ -122,6 +122,8 @@ def _compile(proc: SimProc, original: Any, model: Any = None, **options: Any) ->
     """There is no GPU to compile for, so the code runs as it is."""
     if not _uses_gpus(proc):
         return original(model, **options)
+    if (meter := gpus_of(proc).meter) is not None:
+        meter.guessed("compiled")
     return torch.compiler.disable(model)
 
 
@@ -155,7 +157,19 @@ def _resize_storage(proc: SimProc, original: Any, storage: Any, size_bytes: int)
         return original(storage, size_bytes)
     result = original(storage, size_bytes)
     gpus.order.reallocate(storage, gpus.queue(index))
+    if (meter := gpus.meter) is not None:
+        meter.hold(storage, index)
     return result
+
+
+def _attend(proc: SimProc, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Inside another of torch's functions, as for `MultiheadAttention`, it passes no mode."""
+    gpus = proc.gpus
+    if gpus is None or gpus.meter is None or not gpus.fake or gpus.thread().placing is None:
+        return original(*args, **kwargs)
+    if gpus.mode in _get_current_function_mode_stack():
+        return original(*args, **kwargs)
+    return fused.call(original, original.__name__, args, kwargs)
 
 
 def _location_tag(proc: SimProc, original: Any, storage: Any) -> Any:
@@ -242,7 +256,16 @@ def _restore_storage(original: Any, storage: Any, location: str) -> Any:
                 with known.unseen():
                     known.keep(known.as_bytes(storage), known.as_bytes(loaded))
         labels.attach(storage, index, gpus.ledger)
+        if (meter := gpus.meter) is not None:
+            meter.hold(storage, index)
     return storage
+
+
+def _replace_builtin(owner: Any, name: str, virtual: Any) -> None:
+    """TorchScript must take the stand-in for the op."""
+    stand_in = replace(owner, name, virtual)
+    if stand_in and (builtin := _builtins._find_builtin(getattr(owner, name))):
+        _builtins._register_builtin(stand_in, builtin)
 
 
 def install() -> None:
@@ -250,9 +273,8 @@ def install() -> None:
     owners = [(torch, _FACTORIES), (torch.fft, "fftfreq rfftfreq"), (Tensor, _METHODS)]
     for owner, names in owners:
         for name in names.split():
-            stand_in = replace(owner, name, _factory)
-            if stand_in and (builtin := _builtins._find_builtin(getattr(owner, name))):
-                _builtins._register_builtin(stand_in, builtin)
+            _replace_builtin(owner, name, _factory)
+    _replace_builtin(torch.nn.functional, "scaled_dot_product_attention", _attend)
     replace(Tensor, "to", _to)
     replace(torch._C._nn, "_parse_to", _parse_to)
     replace(checkpoint._CheckpointFrame, "__init__", _start_checkpoint)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from monarch.sim._torch import autocast, blanks, cuda_ops, fake, known, labels
+from monarch.sim._torch import autocast, blanks, cuda_ops, fake, fused, known, labels
+from monarch.sim._torch.memory import owner_of
 
 if TYPE_CHECKING:
     from monarch.sim._torch.cuda import Gpus
@@ -65,8 +66,7 @@ class CudaMode(TorchFunctionMode):  # type: ignore[misc]
             return func(*args, **kwargs)
         tensors = list(labels.tensors_in((*args, *kwargs.values()) if kwargs else args))
         if any(_is_foreign(type(tensor)) for tensor in tensors):
-            with self._running(func, "") if self._holds_values(tensors) else _AS_IT_IS:
-                return func(*args, **kwargs)
+            return self._call_foreign(func, args, kwargs, tensors)
         memories = [labels.memory_of(tensor) for tensor in tensors]
         indices = [labels.index_of(memory) for memory in memories]
         index = next((index for index in indices if index is not None), None)
@@ -97,6 +97,22 @@ class CudaMode(TorchFunctionMode):  # type: ignore[misc]
         if name in _NEED_ONE_DEVICE and index is not None and None in indices:
             _refuse_cpu_tensors(name, index, tensors, indices)
         return self._place(func, name, args, kwargs, index, memories)
+
+    def _call_foreign(self, func: Any, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> Any:
+        """A subclass with its own `__torch_function__` is left alone, but its work has a cost."""
+        index = None
+        if self._gpus.meter is not None:
+            indices = (labels.index_of(labels.memory_of(tensor)) for tensor in tensors)
+            index = next((index for index in indices if index is not None), None)
+        with (
+            self._gpus.metering(index),
+            self._running(func, "") if self._holds_values(tensors) else _AS_IT_IS,
+        ):
+            result = func(*args, **kwargs)
+        for tensor in labels.tensors_in((result,)) if index is not None else ():
+            if (owner := owner_of(memory := labels.memory_of(tensor))) is not None:
+                labels.attach(memory, owner.memory.index, self._gpus.ledger)
+        return result
 
     def _holds_values(self, tensors: list[Tensor]) -> bool:
         """If so, even a subclass that is otherwise left alone must not change them unseen."""
@@ -135,12 +151,19 @@ class CudaMode(TorchFunctionMode):  # type: ignore[misc]
             kwargs = {**kwargs, "device": self._gpus.backing}
         else:
             target = index if device is None else None
-        if target is None and index is None and not self._gpus.fake:
+        if target is None and index is None and not (self._gpus.fake or self._gpus.meter):
             return func(*args, **kwargs)
         if torch.is_autocast_enabled("cuda") and device is None:
             args, kwargs = autocast.cast(name, args, kwargs)
-        with self._running(func, name if target is not None else ""):
-            result = func(*args, **kwargs)
+        meter = self._gpus.meter
+        with (
+            _AS_IT_IS if meter is None else meter.placing(target, device is not None),
+            self._running(func, name if target is not None else ""),
+        ):
+            if meter is not None and self._gpus.fake:
+                result = fused.call(func, name, args, kwargs)
+            else:
+                result = func(*args, **kwargs)
             if device is not None and isinstance(result, Tensor):
                 memory = labels.memory_of(result)
                 if labels.index_of(memory) != target and _is_borrowed(memory, memories, name):
@@ -148,11 +171,19 @@ class CudaMode(TorchFunctionMode):  # type: ignore[misc]
         if self._gpus.fake and target is not None and name in _FROM_DATA:
             with known.unseen():
                 known.keep_given(result, _data_given(name, args, kwargs))
+        if name == "isfinite" and meter is not None and meter.recorder is not None:
+            with known.unseen():  # an estimate is of steps that go well
+                if not known.is_known(flags := labels.innermost(result)):
+                    known.keep(flags, torch.tensor(True, device=_CPU))
         if name == "grad" and len(args) > 1:
             self._label_gradients(result, args[1])
         made = _made(result, memories)
         if target is not None:
             made = [it for it in made if labels.attach(it[1], target, self._gpus.ledger)]
+            for tensor, memory in made:
+                # Not torch's own fake tensors, with which DTensor works out shapes.
+                if meter is not None and type(tensor) in labels.PLAIN:
+                    meter.hold(memory, target)
         cuda_ops.note(
             self._gpus, func, name, args, kwargs, index if target is None else target, made
         )

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from monarch.sim._torch import labels
 from monarch.sim._torch.regions import Region
-from monarch.sim._torch.stream_order import Access, Op, Queue, users_line
+from monarch.sim._torch.stream_order import TIME, Access, Op, Queue, users_line
 
 if TYPE_CHECKING:
     from monarch.sim._torch.cuda import Gpus
@@ -266,6 +266,8 @@ def backward_pass(gpus: "Gpus", roots: Sequence[Any], accumulates: bool) -> Iter
         thread.device, thread.backward = device, outer
         for queue in queues[1:]:
             queues[0].wait_for(queue.seen)
+        if outer is None and thread.futures_end_ns:
+            queues[0].wait_for({TIME: thread.futures_end_ns})
     with torch._C.DisableTorchFunction():
         for leaf in leaves.values():
             if leaf.grad is not None and labels.index_of(labels.memory_of(leaf)) is not None:

@@ -7,6 +7,7 @@ from typing import Any, Final
 import torch
 
 from monarch.sim._carriers import here
+from monarch.sim._scheduler import NS_PER_S
 from monarch.sim._torch.cuda import Gpus, gpus_of
 from monarch.sim._torch.stream_order import Clock, Queue
 
@@ -45,7 +46,7 @@ class CudaStream:
         return True
 
     def synchronize(self) -> None:
-        _running(self.gpus).order.host_waits_for(self.queue.seen)
+        _wait(_running(self.gpus), self.queue.seen)
 
     def __enter__(self) -> "CudaStream":
         self._entered.append(on_stream(_running(self.gpus), self))
@@ -67,8 +68,10 @@ class CudaEvent:
         self._clock: Clock = {}  # so, as in CUDA, to wait for it before it is recorded does nothing
 
     def record(self, stream: CudaStream | None = None) -> None:
-        self._recorded_s = self._gpus.proc.now()
-        self._clock = dict((stream or current_stream(_running(self._gpus))).queue.seen)
+        gpus = _running(self._gpus)
+        queue, meter = (stream or current_stream(gpus)).queue, gpus.meter
+        self._recorded_s = gpus.proc.now() if meter is None else meter.ready_ns(queue) / NS_PER_S
+        self._clock = dict(queue.seen)
 
     def wait(self, stream: CudaStream | None = None) -> None:
         (stream or current_stream(_running(self._gpus))).queue.wait_for(self._clock)
@@ -78,7 +81,7 @@ class CudaEvent:
         return True
 
     def synchronize(self) -> None:
-        _running(self._gpus).order.host_waits_for(self._clock)
+        _wait(_running(self._gpus), self._clock)
 
     def elapsed_time(self, end_event: "CudaEvent") -> float:
         """In virtual milliseconds."""
@@ -118,6 +121,12 @@ def _stream(gpus: Gpus, index: int, stream_id: int, priority: int = 0) -> CudaSt
     if (index, stream_id) not in gpus.streams:
         gpus.streams[index, stream_id] = CudaStream(gpus, index, stream_id, priority)
     return gpus.streams[index, stream_id]
+
+
+def _wait(gpus: Gpus, clock: Clock) -> None:
+    gpus.order.host_waits_for(clock)
+    if (meter := gpus.meter) is not None:
+        meter.catch_up()
 
 
 def _running(maker: Gpus) -> Gpus:
@@ -160,3 +169,4 @@ def synchronize(gpus: Gpus, device: Any = None) -> None:
         for work in list(member.unfinished):
             work.wait()
     gpus.order.host_waits_for_all()
+    _wait(gpus, {})

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import sys
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
@@ -17,7 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from monarch.sim._backend import SimProc
 from monarch.sim._carriers import here
 from monarch.sim._stand_ins.registry import register
-from monarch.sim._torch import fake, meeting
+from monarch.sim._torch import fake, labels, meeting
 from monarch.sim._torch.collectives import Part
 from monarch.sim._torch.cuda import gpus_of
 from monarch.sim._torch.exchange import abridge
@@ -41,6 +42,8 @@ _TABLES: Final = (
     "_tags_to_pg",
     "_pg_to_tag",
 )
+
+_reducers_gpus: "weakref.WeakKeyDictionary[Any, int | None]" = weakref.WeakKeyDictionary()
 
 
 class OwnGlobals:
@@ -189,7 +192,7 @@ def _new_group(
         return dist.GroupMember.NON_GROUP_MEMBER, None
     if ranks:
         label = f"group {name} (global ranks {abridge(ranks)})"
-        member = meeting.join(proc, f"{own.job}/{name}/{ranks}", rank, size, label)
+        member = meeting.join(proc, f"{own.job}/{name}/{ranks}", rank, size, label, ranks=ranks)
     else:
         # Any store can say who shares it, without a wait that would block the simulation.
         token = store.compare_set("monarch/job", "", str(proc.pid)).decode()
@@ -256,9 +259,21 @@ def _verify_params(proc: SimProc, original: Any, group: Any, params: Any, logger
 
 
 def _rebuild_buckets(proc: SimProc, original: Any, reducer: Any) -> bool:
-    """Likewise, for their new order."""
+    """Likewise, for their new order. With a `device` it matters: the first bucket holds all."""
+    if proc.gpus is not None and proc.gpus.meter is not None and proc.gpus.in_use:
+        with proc.gpus.metering(_reducers_gpus.get(reducer), "gradients"):
+            return bool(original(reducer))
     is_fake = proc.gpus is not None and proc.gpus.fake and proc.gpus.in_use
     return False if is_fake else bool(original(reducer))
+
+
+def _new_reducer(proc: SimProc, original: Any, reducer: Any, /, *args: Any, **kwargs: Any) -> None:
+    """DDP makes its buckets in C++, where their memory would not count."""
+    parameters = args[0] if args else kwargs["params"]
+    index = labels.index_of(labels.memory_of(parameters[0]))
+    with gpus_of(proc).metering(index, "gradients"):
+        original(reducer, *args, **kwargs)
+    _reducers_gpus[reducer] = index
 
 
 def _broadcast_coalesced(proc: SimProc, original: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -307,6 +322,7 @@ def install() -> None:
     rendezvous = importlib.import_module("torch.distributed.rendezvous")
     replace_class(rendezvous, "TCPStore", _new_init_store, SimStore)
     replace(dist, "_verify_params_across_processes", _verify_params)
+    replace(dist.Reducer, "__init__", _new_reducer)
     replace(dist.Reducer, "_rebuild_buckets", _rebuild_buckets)
     replace(dist, "_broadcast_coalesced", _broadcast_coalesced)
     replace(c10d, "_get_object_coll_device", _object_device)

@@ -59,7 +59,7 @@ class Exchange(Stays):
             self._world.disputes.append(self._holds_up)
         if part.root == rank:
             self._root = work
-        if not _may_leave_early(work):
+        if not _may_leave_early(work) or len(self.ranks) < self.meeting.size:
             if self._has_suffered:  # it comes too late for what the lost rank had to give it
                 self._lucky[work] = False
         else:
@@ -176,7 +176,7 @@ class Exchange(Stays):
             parts = [(theirs.get(rank) or self._kept[rank]) for rank in self.ranks]
         try:
             with thread_state.bare():
-                far_parts.carry_out(parts)
+                self.meeting.carry_out(parts)
         except (RuntimeError, TypeError) as error:
             self.fail(error)
             return
@@ -240,6 +240,8 @@ class Exchange(Stays):
 
 def _may_leave_early(work: SimWork) -> bool:
     root = work.part.root
+    if work.part.ready_ns is not None:  # its host does not wait for the data anyway
+        return False
     return root is not None and (work.kind == "broadcast" or work.member.rank != root)
 
 

@@ -10,10 +10,12 @@ from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from monarch.sim._carriers import here
 from monarch.sim._torch import blanks, known
 from monarch.sim._waits import users_line
 
 if TYPE_CHECKING:
+    from monarch.sim._torch.meter import Meter
     from monarch.sim._world import World
 
 _C: Any = torch._C
@@ -52,7 +54,14 @@ def read(world: "World", tensor: Tensor) -> Tensor:
     with known.unseen():
         if tensor.is_meta and not known.is_known(tensor):
             warn_of_zeros(world)
+            if not (tensor.is_floating_point() or tensor.is_complex()) and (meter := _meter()):
+                meter.guessed("counts" if tensor.numel() > 1 else "choice")
         return known.values(tensor)
+
+
+def _meter() -> "Meter | None":
+    proc = here.proc
+    return None if proc is None or proc.gpus is None else proc.gpus.meter
 
 
 def set_data(setter: Any, tensor: Tensor, value: Any) -> bool:
@@ -76,7 +85,10 @@ class _ReadingZeros(TorchDispatchMode):  # type: ignore[misc]
         with _C.DisableTorchFunction():
             if FakeTensor in types:  # torch's own, with which DTensor works out shapes
                 return func(*args, **kwargs or {})
-            return self._run(func, args, kwargs or {})
+            result = self._run(func, args, kwargs or {})
+            if (meter := _meter()) is not None:
+                meter.count(func, args, kwargs or {}, result)
+            return result
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is _aten._to_copy.default and args[0].is_meta and _is_cpu(kwargs.get("device")):
@@ -105,6 +117,8 @@ class _ReadingZeros(TorchDispatchMode):  # type: ignore[misc]
         with known.unseen():
             inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
             is_true = all(map(known.is_known, inputs))
+        if not is_true and torch.Tag.dynamic_output_shape in func.tags and (meter := _meter()):
+            meter.guessed("shape")
 
         def to_fake(value: Tensor) -> Tensor:
             tensor = value.to("meta")

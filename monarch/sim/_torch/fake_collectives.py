@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from monarch.sim._torch import collectives, known
-from monarch.sim._torch.collectives import Op, Part
+from monarch.sim._torch.collectives import Compute, Op, Part
 
 
-def carry_out(parts: Sequence[Part]) -> None:
+def carry_out(parts: Sequence[Part], compute: Compute) -> None:
     """As `collectives.carry_out`, for tensors of either kind."""
     if not any(tensor.is_meta for part in parts for tensor in part.inputs[:1]):
-        collectives.carry_out(parts)
+        collectives.carry_out(parts, compute)
         return
     outputs = [tensor for part in parts for tensor in part.outputs]
     inputs = [tensor for part in parts for tensor in part.inputs]
@@ -28,8 +28,8 @@ def carry_out(parts: Sequence[Part]) -> None:
     data = [_with(part, lambda t: known.values(t).contiguous().clone(), part.op) for part in parts]
     # The same collective says which results are known: those whose every term is.
     flags = [_with(part, known.known_elements, part.op and Op("MIN", None)) for part in parts]
-    collectives.carry_out(data)
-    collectives.carry_out(flags)
+    collectives.carry_out(data, compute)
+    collectives.carry_out(flags, compute)
     for part, its_data, its_flags in zip(parts, data, flags, strict=True):
         for output in zip(part.outputs, its_data.outputs, its_flags.outputs, strict=True):
             known.keep(*output)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from monarch.sim._channel import Stays
 from monarch.sim._torch import fake_collectives, known, thread_state
-from monarch.sim._torch.collectives import Op, Part
+from monarch.sim._torch.collectives import Compute, Op, Part, results
 
 Packed = tuple[Any, ...]
 
@@ -40,6 +40,7 @@ class Outline:
             part.op_name,
             _Holder(part),
             part.backend,
+            part.ready_ns,
         )
 
 
@@ -76,13 +77,22 @@ class _Holder(Stays):
                     known.forget(output)
 
 
-def carry_out(parts: Sequence[Part]) -> None:
+def carry_out(parts: Sequence[Part], compute: Compute = results) -> None:
     """As `collectives.carry_out`, wherever the tensors are, and of whichever kind."""
     whole = [part if part.holder is None else _fetched(part) for part in parts]
-    fake_collectives.carry_out(whole)
+    fake_collectives.carry_out(whole, compute)
     for part in whole:
         if part.holder is not None and part.outputs:
             part.holder.store(list(map(_pack, part.outputs)))
+
+
+def forget_outputs(parts: Sequence[Part]) -> None:
+    """Nothing is known of what these fake tensors now hold."""
+    for part in parts:
+        if part.holder is not None:
+            part.holder.store(list(map(_pack, part.outputs)))
+        for output in part.outputs:
+            known.forget(output)
 
 
 def hand_over(root: Part, part: Part, rank: int) -> None:

@@ -11,9 +11,11 @@ import torch
 from monarch.sim._backend import SimProc
 from monarch.sim._torch import labels, nccl
 from monarch.sim._torch.collectives import Part
-from monarch.sim._torch.cuda import gpus_of
+from monarch.sim._torch.cuda import Gpus, gpus_of
+from monarch.sim._torch.memory import owner_of
+from monarch.sim._torch.meter import Meter, Span
 from monarch.sim._torch.regions import Region
-from monarch.sim._torch.stream_order import Access, Op, Queue, users_line
+from monarch.sim._torch.stream_order import TIME, Access, Launch, Op, Queue, users_line
 from monarch.sim._torch.work import SimWork
 
 if TYPE_CHECKING:
@@ -55,6 +57,9 @@ class GroupBackends:
             tensors = (*part.inputs, *part.outputs)
             indices = [labels.index_of(labels.memory_of(tensor)) for tensor in tensors]
             index = next((index for index in indices if index is not None), None)
+            if index is None and gpus.meter is not None and tensors:  # as for DDP's buckets
+                owner = owner_of(labels.memory_of(tensors[0]))
+                index = None if owner is None else owner.memory.index
             if callers and not has_objects:
                 self._refuse_devices(part, index, indices)
             on_gpu = index is not None or "cpu" not in self._backends
@@ -75,12 +80,16 @@ class GroupBackends:
             return post()
         index = gpus.current if index is None else index
         op = self._enqueue(part, index, None if is_batched else peer, backend)
+        if (meter := gpus.meter) is not None:
+            part.ready_ns = meter.ready_ns(op.queue)
         work = post()
         launch = gpus.order.launch(op, blocks_host=waits_for_gpu or backend != "nccl")
         if part.kind == "send":
             sending = weakref.ref(work)
             launch.has_arrived = lambda: (it := sending()) is None or it.exchange is None
         work.on_seen = lambda by_host: launch.finish(None if by_host else gpus.queue(index))
+        if meter is not None:
+            _Timed(gpus, meter, work, launch, index)
         return work
 
     def close(self) -> None:
@@ -137,6 +146,38 @@ class GroupBackends:
                     order.check(memory, access := Access(op, writes, region))
                     order.record(memory, access)
         return op
+
+
+class _Timed:
+    """Makes whoever waits for a collective wait until the time at which it would end."""
+
+    def __init__(self, gpus: Gpus, meter: Meter, work: SimWork, launch: Launch, index: int) -> None:
+        self._gpus, self._meter, self._launch, self._index = gpus, meter, launch, index
+        self._work = weakref.proxy(work)  # a cycle would keep its tensors' memory
+        self._end_ns: int | None = None
+        work.on_seen, work.on_future = self._seen, self._given_to_future
+
+    def _learn_end(self) -> int:
+        if self._end_ns is None:
+            start_ns, self._end_ns = self._work.span_ns
+            op = self._launch.op
+            op.queue.wait_for({TIME: self._end_ns})
+            self._meter.note(Span(op.queue.name, op.name, start_ns, self._end_ns, True))
+        return self._end_ns
+
+    def _seen(self, by_host: bool) -> None:
+        self._launch.clock[TIME] = self._learn_end()
+        self._launch.finish(None if by_host else self._gpus.queue(self._index))
+
+    def _given_to_future(self) -> None:
+        """We cannot see who waits for it. In a backward pass, as with DDP, that is its end."""
+        thread, end_ns = self._gpus.thread(), self._learn_end()
+        if thread.backward is None:
+            self._gpus.queue(self._index).wait_for({TIME: end_ns})
+        else:
+            thread.futures_end_ns = max(thread.futures_end_ns, end_ns)
+        self._launch.clock[TIME] = 0
+        self._launch.finish(None)
 
 
 def _labels_are_complete() -> bool:

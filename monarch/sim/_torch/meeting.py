@@ -3,6 +3,9 @@
 A member's nth collective meets every other member's nth. It starts when all have called the same
 one, and ends a link time later, or as soon after as all are running and can reach each other.
 Only then is data read and written. `exchange` has the ways in which it can end otherwise.
+
+With a `device`, NCCL's collectives end as soon as all have called them, since hosts run ahead of
+their GPUs. Each work is told the times between which its stream would be busy with it.
 """
 
 import itertools
@@ -14,8 +17,9 @@ import torch.distributed as dist
 
 from monarch.sim._backend import SimProc
 from monarch.sim._channel import Stays, in_controllers_process
+from monarch.sim._costs.links import collective_seconds
 from monarch.sim._scheduler import nanoseconds
-from monarch.sim._torch import collectives, thread_state
+from monarch.sim._torch import collectives, far_parts, thread_state
 from monarch.sim._torch.collectives import Part
 from monarch.sim._torch.exchange import Exchange
 from monarch.sim._torch.work import SimWork, Waiters
@@ -61,6 +65,7 @@ class Meeting(Stays):
         self.label = label
         self.serial = str(next(_serials))
         self.size = size
+        self.present: Sequence[int] = range(size)  # the ranks that run
         self.members: dict[int, Member] = {}
         self.world = proc.world
         self._open: dict[Exchange, None] = {}
@@ -72,12 +77,12 @@ class Meeting(Stays):
     def collective(self, member: Member, part: Part) -> SimWork:
         number = next(member.numbers)
         if number not in self._gathering:
-            self._gathering[number] = Exchange(self, range(self.size), None)
+            self._gathering[number] = Exchange(self, self.present, None)
         exchange = self._gathering[number]
         work = self._enter(exchange, member, part)
         if work.exchange is not None:
             exchange.welcome(work)
-        if len(exchange.works) == self.size:
+        if len(exchange.works) == len(self.present):
             del self._gathering[number]
             exchange.works.sort(key=lambda work: work.member.rank)
             if exchange.agrees:
@@ -138,6 +143,23 @@ class Meeting(Stays):
         seconds = self.world.link_time(size_bytes, hops, len({proc.host for proc in procs}) == 1)
         return max(self.world.injector.stretch(proc.id, seconds) for proc in procs)
 
+    def check(self, parts: Sequence[Part]) -> None:
+        collectives.check(parts)
+
+    def carry_out(self, parts: Sequence[Part]) -> None:
+        far_parts.carry_out(parts)
+
+    def extent(self, exchange: Exchange) -> tuple[int, int]:
+        """How many ranks take part in it, and on how many hosts."""
+        return len(exchange.works), len({work.member.proc.host for work in exchange.works})
+
+    def _seconds(self, exchange: Exchange, parts: Sequence[Part]) -> float:
+        if (device := self.world.device) is None:
+            return self.travel_time(exchange.works, *collectives.traffic(parts))
+        size_bytes = collectives.whole_bytes(parts)
+        seconds = collective_seconds(device, parts[0].kind, size_bytes, *self.extent(exchange))
+        return max(self.world.injector.stretch(it.member.proc.id, seconds) for it in exchange.works)
+
     def forget(self, exchange: Exchange) -> None:
         self._open.pop(exchange, None)
         if not self._open:
@@ -172,18 +194,19 @@ class Meeting(Stays):
         world, parts = self.world, list(map(exchange.as_called, exchange.works))
         try:
             with thread_state.bare():
-                collectives.check(parts)
-                size_bytes, hops = collectives.traffic(parts)
+                self.check(parts)
+                seconds = self._seconds(exchange, parts)
         except collectives.Mismatch as mismatch:
             exchange.fail(mismatch)
             return
-        seconds = self.travel_time(exchange.works, size_bytes, hops)
         now_ns = world.scheduler.now_ns
-        end_ns = max(now_ns, self._swimlane_free_ns.get(exchange.swimlane, 0)) + nanoseconds(
-            seconds
-        )
-        self._swimlane_free_ns[exchange.swimlane] = end_ns
-        world.scheduler.after(end_ns - now_ns, None, partial(self._come_due, exchange))
+        ready = [part.ready_ns for part in parts if part.ready_ns is not None]
+        start_ns = max(now_ns, self._swimlane_free_ns.get(exchange.swimlane, 0), *ready)
+        end_ns = self._swimlane_free_ns[exchange.swimlane] = start_ns + nanoseconds(seconds)
+        for work in exchange.works:
+            work.span_ns = start_ns, end_ns
+        delay_ns = 0 if len(ready) == len(parts) else end_ns - now_ns
+        world.scheduler.after(delay_ns, None, partial(self._come_due, exchange))
 
     def _come_due(self, exchange: Exchange) -> None:
         exchange.due = True
@@ -196,21 +219,32 @@ class Meeting(Stays):
 
 @in_controllers_process
 def join(
-    proc: SimProc, name: str, rank: int, size: int, label: str, *, whole: bool = False
+    proc: SimProc,
+    name: str,
+    rank: int,
+    size: int,
+    label: str,
+    *,
+    whole: bool = False,
+    ranks: Sequence[int] = (),
 ) -> Member:
     """A name is free again once its group is complete, or when one of its ranks is claimed anew.
 
-    With `whole`, it is also free once the group has lost a member.
+    With `whole`, it is also free once the group has lost a member. `ranks` are those of its members
+    in the default group, unless it is that.
     """
     if not 0 <= rank < size:
         raise ValueError(f"{label} has {size} rank(s), so it has no rank {rank}")
     forming = proc.world.forming_groups
     meeting = forming.get(name)
     if meeting is None or rank in meeting.members or (whole and meeting.lost):
-        meeting = forming[name] = Meeting(proc, label, size)
+        if (sample := proc.world.sample) is None:
+            meeting = forming[name] = Meeting(proc, label, size)
+        else:
+            meeting = forming[name] = sample.new_meeting(proc, label, ranks or range(size))
     if meeting.size != size:
         raise ValueError(f"rank {rank} gives {label} {size} rank(s), but others {meeting.size}")
     member = meeting.members[rank] = Member(meeting, proc, rank)
-    if len(meeting.members) == size:
+    if len(meeting.members) == len(meeting.present):
         del forming[name]
     return member

@@ -123,6 +123,8 @@ class SimStore(dist.Store):  # type: ignore[misc]
         self.server.clients += 1
         servers.review()
         if is_master and wait_for_workers and world_size:
+            if (sample := proc.world.sample) is not None:
+                world_size = min(world_size, len(sample.live))
             self._reach(
                 lambda: self.server.clients >= world_size, _Joiners(self.server, world_size)
             )

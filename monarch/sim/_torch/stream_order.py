@@ -50,6 +50,10 @@ class Queue:
         return Op(self, number, name, line)
 
 
+# With a `device`, a clock's count for this is the time in nanoseconds at which its ops end.
+TIME: Final = Queue("time")
+
+
 class Op(NamedTuple):
     queue: Queue
     number: int
@@ -91,6 +95,7 @@ class StreamOrder:
         self.has_side_streams = False
         self.is_watching = False  # otherwise only one queue is busy, and nothing can race yet
         self.copies_to_host: Clock = {}  # that the host has not waited for
+        self.on_host_wait: Callable[[int], None] | None = None  # is told until what time
         self._queues: list[Queue] = []
         self._launches: dict[Launch, None] = {}  # that nothing has waited for
         self._freed: dict[tuple[Queue, int], list[Access]] = {}  # by home and number of blocks
@@ -113,9 +118,15 @@ class StreamOrder:
             }
         if self._launches:
             self.drop_launches_before(self.host)
+        if self.on_host_wait is not None:
+            self.on_host_wait(clock.get(TIME, 0))
 
     def host_waits_for_all(self) -> None:
-        self.host_waits_for({queue: queue.seen[queue] for queue in self._queues})
+        clock = {queue: queue.seen[queue] for queue in self._queues}
+        self.host_waits_for(clock | {TIME: self.end_ns()})
+
+    def end_ns(self) -> int:
+        return max((queue.seen.get(TIME, 0) for queue in self._queues), default=0)
 
     def comes_before(self, op: Op, queue: Queue) -> bool:
         return op.number <= max(queue.seen.get(op.queue, 0), self.host.seen.get(op.queue, 0))
@@ -210,7 +221,7 @@ class StreamOrder:
     def notice_finished_sends(self) -> None:
         """Programs drop a send's work when a later exchange proves that the data has arrived."""
         for launch in [it for it in self._launches if it.has_arrived()]:
-            self.host_waits_for(launch.clock)
+            self.host_waits_for(launch.clock | {TIME: 0})
 
     def _history(self, memory: Any) -> _History:
         if not self.knows(memory):

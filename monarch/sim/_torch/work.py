@@ -91,12 +91,17 @@ class _Work(dist.Work):  # type: ignore[misc]
         self.member = member
         # For the order of streams: it is known to have ended, to the host or else to a stream.
         self.on_seen: Callable[[bool], None] | None = None
+        self.on_future: Callable[[], None] | None = None  # is called instead, for a future
         if not _TORCH_KEEPS_WORKS and member.proc.process is None:
             member.proc.unwaited.add(self)
 
     def get_future(self) -> Any:
         """It is complete, since torch's own wait for a future would block the whole simulation."""
+        if self.on_future is not None:
+            self.on_seen = None
         self.wait()
+        if self.on_future is not None:
+            self.on_future()
         self.is_completed()  # any stream may go on to wait for the future, out of our sight
         future: torch.futures.Future[Any] = torch.futures.Future()
         future.set_result(self.result())
@@ -110,6 +115,7 @@ class SimWork(_Work, Stays):
         self.kind = part.kind
         self.exchange: Exchange | None = None  # until it ends
         self.source = -1
+        self.span_ns = 0, 0  # when its data starts to move, and when it has arrived
         self.timeout = member.timeout  # a later change of the group's does not reach it
         self.is_watched = part.backend == "nccl" and self.timeout is not None  # by the watchdog
         self._error: Exception | None = None

@@ -9,6 +9,7 @@ A stream waits for another only at a `Take`, at a `Fence`, or for its turn to co
 """
 
 import contextlib
+import math
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -196,6 +197,8 @@ class StreamRunner:
         try:
             local_rank = rank.number % rank.cell.roster.procs.per_host
             self.device = rank.proc.backend.devices.queue(self.name, local_rank)
+            if self.device.capacity_bytes < math.inf and rank.ledger is None:
+                rank.start_ledger(self.device.shapes_only, self.device.capacity_bytes)
             while True:
                 self._wait_until(lambda: bool(self._work), None)
                 self._run(self._work.popleft())

@@ -2,6 +2,7 @@
 
 import pickle
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
@@ -99,6 +100,19 @@ class Kernel:
         if self.default_dtype is None:
             return function
         return partial(_with_default_dtype, self.default_dtype, function)
+
+    def rehearse(self) -> tuple[Any, Sequence[Any], dict[str, Any], Any]:
+        """The op, with arguments and results that have no data, for working out its cost."""
+        tensors = [layout.zeros(CUDA_STAND_IN) for layout in self.inputs]
+        fill = bind(lambda *args, **kwargs: (args, kwargs), self.args, self.kwargs)
+        ones: Any = defaultdict(lambda: 1.0)
+        args, kwargs = fill(tensors, ones, lambda: CUDA_STAND_IN)
+        made = [
+            it.layout.zeros(CUDA_STAND_IN) for it in self.outputs if it.layout and it.source < 0
+        ]
+        if self.op.overloadpacket is torch.ops.aten.convolution_backward:
+            made = self.op(*args, **kwargs)  # its count of operations goes by their places
+        return self.op, args, kwargs, made[0] if len(made) == 1 else made
 
     @cached_property
     def _fields(self) -> tuple[Any, ...]:
