@@ -33,6 +33,7 @@ SECONDS = Unit(" s", 1, 2)
 MEGABYTES = Unit(" MB", 1e6, 0)
 TIMES = Unit("\N{MULTIPLICATION SIGN}", 1, 1)
 RATIO = Unit("\N{MULTIPLICATION SIGN}", 1, 2)
+SHARE = Unit("\N{MULTIPLICATION SIGN}", 1, 2, higher_is_better=True)
 PERCENT = Unit("%", 0.01, 0, higher_is_better=True)
 COUNT = Unit("", 1, 0)
 PER_SECOND = Unit("/s", 1, 0, higher_is_better=True)
@@ -76,6 +77,20 @@ TABLES = (
             Row("big_bytes", "64 MB argument, bytes", GB_PER_SECOND, 3),
             Row("big_array", "64 MB argument, numpy array", GB_PER_SECOND, 3),
             Row("big_tensor", "64 MB argument, torch tensor", GB_PER_SECOND, 3),
+        ),
+    ),
+    Table(
+        "Telemetry",
+        baseline=None,
+        scripts={OURS: "telemetry_cost.py"},
+        rows=(
+            Row(
+                "telemetry_in_flight",
+                "Telemetry on, against off, for calls in flight",
+                SHARE,
+                0.8,
+                cold=True,
+            ),
         ),
     ),
     Table(

@@ -177,7 +177,8 @@ class Collector:
             if retention_us and now_us - self._expired_us > retention_us / _EXPIRIES_A_RETENTION:
                 self._expired_us = now_us
                 self._store.expire(now_us - retention_us)
-            self._store.shrink(config.max_bytes, now_us)
+            if self._store.shrink(config.max_bytes, now_us):
+                self._report("full", "has reached max_bytes, and drops its oldest rows from now on")
         except sqlite3.Error as error:
             self._report("write", f"cannot write {self._store.path} ({error}). It will try again")
             with self._lock:  # failures and counts wait for that, but samples would pile up

@@ -15,6 +15,7 @@ from typing import Any, Final
 
 from monarch.runtime import errors
 from monarch.runtime.errors import Cause
+from monarch.runtime.util import Recent
 from monarch.telemetry import _records as records
 from monarch.telemetry._allowance import RAISED_CALLS, SAMPLED, Allowance
 from monarch.telemetry._members import Failure, Member, Mesh, Process, Run, Timing
@@ -48,6 +49,7 @@ class Ledger:
         self.processes: dict[str, Process] = {}  # that have not ended
         self._salt = "" if run.is_simulated else run.job  # a replay has the same ids
         self._meshes: dict[str, Mesh] = {}
+        self._proc_meshes: Recent[str, Mesh] = Recent()  # the latest of each name
         self._members: dict[str, Member] = {}
         self._ended: deque[Member] = deque()
         self._unrecovered: dict[tuple[str, str, int], list[Failure]] = {}  # by seat
@@ -68,6 +70,7 @@ class Ledger:
                 (records.Raised, self._on_raised),
                 (records.SpanEnded, self._on_span_ended),
                 (records.Logged, self._on_logged),
+                (records.Printed, self._on_printed),
                 (records.Skipped, lambda it: self.skip(it.table, it.rows)),
                 (records.Counted, self._on_counted),
                 (records.Measured, self._on_measured),
@@ -83,9 +86,6 @@ class Ledger:
         for kind, fields in batch.records:
             make, handle = self._handlers[kind]
             handle(make(fields))
-
-    def member(self, name: str) -> Member | None:
-        return self._members.get(name)
 
     def skip(self, name: str, rows: int) -> None:
         self.changes.add_up("sampling", self.run.seen_us, (name,), (rows,))
@@ -152,6 +152,8 @@ class Ledger:
             self.run.id,
             started.owners_proc,
         )
+        if mesh.kind == "proc":
+            self._proc_meshes.remember(mesh.name, mesh)
         self._process(started.owners_proc).owned[mesh] = None
         self.changes.changed["meshes"][mesh] = None
         for metric in ("failures", "replacements"):  # or Prometheus would miss the first increase
@@ -312,7 +314,9 @@ class Ledger:
 
     def _add_message(self, record: records.Queued | records.Raised, time_us: int) -> int:
         id, ends = next(self._message_ids), (self._id(record.sender), self._id(record.member))
-        self._add("messages", id, time_us, *ends, record.endpoint, record.tag)
+        self._add(
+            "messages", id, time_us, *ends, record.endpoint, record.tag if record.tag > 0 else None
+        )
         return id
 
     def _on_progressed(self, progressed: records.Progressed) -> None:
@@ -344,6 +348,12 @@ class Ledger:
     def _on_logged(self, logged: records.Logged) -> None:
         if self._may_add("events"):
             self._add("events", logged.time_us, *logged[2:], self._id(logged.member))
+
+    def _on_printed(self, printed: records.Printed) -> None:
+        mesh = self._proc_meshes.get(printed.mesh)
+        if mesh and (member := mesh.ranks.get(printed.rank)) and self._may_add("events"):
+            what = (printed.stream, None, printed.fields_json, None, None, None)
+            self._add("events", printed.time_us, *what, member.id)
 
     def _add(self, table: str, *row: object) -> None:
         self.changes.added[table].append(row)

@@ -1,4 +1,4 @@
-"""Log records as rows of `events`."""
+"""Log records and forwarded output as rows of `events`."""
 
 import logging
 import traceback
@@ -7,8 +7,10 @@ from typing import Any, Final
 from weakref import WeakSet
 
 from monarch._public import public
+from monarch.runtime.observe import LINES, Line, ProcQuestions
+from monarch.runtime.proc import Proc
 from monarch.telemetry import _carrying, _fields, _probe
-from monarch.telemetry._records import Logged
+from monarch.telemetry._records import Logged, Printed
 
 _KEPT_UNASKED: Final = logging.INFO  # below it, libraries log data and not messages
 _seen: WeakSet[logging.LogRecord] = WeakSet()
@@ -68,3 +70,17 @@ def _keep(record: logging.LogRecord) -> None:
         int(record.lineno or 0),
     )
     (probe.add_in_haste if record.levelno >= logging.WARNING else probe.add)(logged)
+
+
+def keep_forwarded_lines(proc: Proc, probe: _probe.Probe) -> None:
+    topics = proc.feature(ProcQuestions).topics
+    print_lines = topics[LINES]
+
+    def keep(answer: Any, lines: Any, *rest: Any) -> None:
+        for line in map(Line._make, lines):
+            if probe.may_add("events"):
+                text = _fields.to_json({"message": line.text})
+                probe.add(Printed(probe.now_ns() // 1000, line.mesh, line.rank, line.stream, text))
+        print_lines(answer, lines, *rest)
+
+    topics[LINES] = keep

@@ -63,6 +63,11 @@ def _find_collector(job: str) -> Any:
     return collectors.get(job)
 
 
+def _tag_in_lieu() -> int:
+    """For a call from a proc with no probe, which may overlap with others of its kind."""
+    return -id(_call_var.get())
+
+
 def _key_of(roster: Roster) -> str:
     return roster.key or f"{roster.name}-{roster.procs.launch}"
 
@@ -132,6 +137,13 @@ class Probe(Observer):
 
     # The path of a call. Each line here is paid for by every call.
 
+    def mark(self, sender: str, target: Target, endpoint: str, call: object) -> tuple[int, object]:
+        tag, sends = next(self.numbers), self._sends
+        if sends.left < 1 and self._is_due and "opentelemetry.context" not in _modules:
+            sends.skipped += 1
+            return tag, None
+        return tag, self.addressed(sender, target, endpoint, tag)
+
     def sent(self, sender: str, what: str, tag: int) -> int:
         return tag or next(self.numbers)
 
@@ -160,7 +172,7 @@ class Probe(Observer):
     def delivered(self, actor: str, endpoint: str, tag: int, sender: str) -> None:
         if (tally := self._tallies.get(actor)) is None:
             return
-        if self._messages.left < 1:
+        if self._messages.left < 1 or not tag:
             self._messages.skipped += 1
         else:
             self._messages.left -= 1
@@ -173,6 +185,7 @@ class Probe(Observer):
     def call_started(self, actor: str, endpoint: str, tag: int) -> None:
         if (tally := self._tallies.get(actor)) is None:
             return
+        tag = tag or _tag_in_lieu()
         tally.running[tag] = (endpoint, self.now_ns())
         if tag in tally.sampled:
             self._records.append(records.Progressed(self._now_us(), tag, actor, False))
@@ -182,6 +195,7 @@ class Probe(Observer):
             self._touch(tally)
 
     def call_finished(self, actor: str, endpoint: str, tag: int, raised: bool) -> None:
+        tag = tag or _tag_in_lieu()
         try:
             tally = self._tallies[actor]
             started_ns = tally.running.pop(tag)[1]
@@ -364,7 +378,7 @@ class Probe(Observer):
             was_s, self._snapshot_interval_s = self._snapshot_interval_s, snapshot_interval_s or 0
             if self._snapshot_interval_s and not was_s:
                 self._take_snapshot()
-            if self._held_back and not self._in_flight:
+            if self._held_back and self._in_flight <= 0:
                 self._flush()
 
     def _take_snapshot(self) -> None:
@@ -391,7 +405,6 @@ class Probe(Observer):
             if self._collector is not None:
                 self._collector.accept(None, batch)
             return
-        self._in_flight += 1
         if self._collector is not None:
             self._collector.accept(self._on_taken, batch)
         else:
@@ -400,6 +413,7 @@ class Probe(Observer):
                 {proc.controller: (batch,)},
                 lambda answers: self._on_taken(answers.get(proc.controller)),
             )
+        self._in_flight += 1  # last, so that Ctrl-C leaves nothing to wait for
 
     def _take_records(self, now_us: int) -> Sequence[tuple[str, Any]]:
         taken = [self._records.popleft() for _ in range(len(self._records))]

@@ -135,6 +135,16 @@ class Logged(NamedTuple):
     line: int
 
 
+class Printed(NamedTuple):
+    """A line of a proc's output, which reached the controller by `logging_option`."""
+
+    time_us: int
+    mesh: str
+    rank: int
+    stream: str
+    fields_json: str
+
+
 class Skipped(NamedTuple):
     table: str
     rows: int

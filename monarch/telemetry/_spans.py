@@ -74,6 +74,7 @@ def traced(fn: Any = None, *, name: str | None = None) -> Any:
 class _Block:
     def __init__(self, name: str, attributes: dict[str, Any]) -> None:
         self._trace = library("opentelemetry.trace")
+        library("opentelemetry.propagate")  # now, and not under the lock when a call needs it
         self._name = name
         self._attributes = attributes
 

@@ -163,24 +163,25 @@ class Store:
         self._folded_until_us = max(self._folded_until_us, until_us)
 
     def _drop_ended_meshes(self, before_us: int) -> None:
-        """Those in which something failed stay, to say what it was."""
+        """What failed stays, with its mesh and proc, to say what it was."""
         db = self._db
-        ended = db.execute(
-            """SELECT id FROM meshes WHERE ended_us < ? AND id NOT IN
-            (SELECT mesh_id FROM failures JOIN actors ON actors.id = actor_id)""",
+        failed = "actors WHERE id IN (SELECT actor_id FROM failures)"
+        members = db.execute(
+            f"""SELECT id FROM actors WHERE mesh_id IN (SELECT id FROM meshes WHERE ended_us < ?)
+            AND id NOT IN (SELECT id FROM {failed} UNION SELECT proc_id FROM {failed})""",
             (before_us,),
         ).fetchall()
-        members = "(SELECT id FROM actors WHERE mesh_id = ?)"
         for table in ("actor_status_events", "timings"):
-            db.executemany(f"DELETE FROM {table} WHERE actor_id IN {members}", ended)
-        db.executemany(f"DELETE FROM procs WHERE id IN {members}", ended)
-        db.executemany("DELETE FROM actors WHERE mesh_id = ?", ended)
-        db.executemany("DELETE FROM meshes WHERE id = ?", ended)
+            db.executemany(f"DELETE FROM {table} WHERE actor_id = ?", members)
+        for table in ("procs", "actors"):
+            db.executemany(f"DELETE FROM {table} WHERE id = ?", members)
+        is_empty = "NOT EXISTS (SELECT 1 FROM actors WHERE mesh_id = meshes.id)"
+        db.execute(f"DELETE FROM meshes WHERE ended_us < ? AND {is_empty}", (before_us,))
 
-    def shrink(self, bytes_max: float, now_us: int) -> None:
-        """Gives up what matters least until it fits."""
+    def shrink(self, bytes_max: float, now_us: int) -> bool:
+        """Gives up what matters least until it fits. True if it had to."""
         if self._size() <= bytes_max:
-            return
+            return False
         goal = bytes_max * _SHRINK_TO
         with self._db as db:
             while self._size() > goal and self._drop_oldest(BULK):
@@ -193,6 +194,7 @@ class Store:
                 )
             while self._size() > bytes_max and self._drop_oldest(SUMS):
                 pass
+        return True
 
     def _middle_failure(self) -> float:
         middle = self._db.execute("SELECT avg(id) FROM failures WHERE detail != ''").fetchone()[0]

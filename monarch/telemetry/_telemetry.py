@@ -45,6 +45,7 @@ class Telemetry(History):
         self._proc = _proc
         self._collector = Collector(_proc, store, _config, _allocation)
         self._probe = watch(_proc)
+        _logs.keep_forwarded_lines(_proc, self._probe)
 
     def metrics(self) -> str:
         """Returns the job's metrics as they are now, in Prometheus's text format.
@@ -197,6 +198,10 @@ def _open_store(proc: Proc, config: TelemetryConfig, allocation: str | None) -> 
     path = Path(chosen or TELEMETRY_PATH).absolute()
     try:
         return Store(path, allocation)
+    except ValueError as error:
+        problem = str(error)
+        if chosen is not None:
+            raise
     except (OSError, sqlite3.Error) as error:
         problem = f"telemetry cannot write {path}: {getattr(error, 'strerror', None) or error}"
         if chosen is not None:

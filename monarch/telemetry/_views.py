@@ -51,6 +51,8 @@ def overview(db: Db) -> dict[str, Any]:
     stragglers = [it for mesh in meshes for it in mesh.pop("stragglers")]
     stragglers.sort(key=lambda it: (it["why"] == "slow", it["usual_us"] - it["its_us"]))
     incidents = _incidents(db)
+    for incident in incidents[:_INCIDENTS_MAX]:
+        incident |= _rows(db, "SELECT detail FROM failures WHERE id = ?", incident["id"])[0]
     calls, raised = db.execute("SELECT total(count), total(raised) FROM call_counts").fetchone()
     skipped = "SELECT name, sum(skipped) FROM sampling GROUP BY name HAVING sum(skipped) > 0"
     return {
@@ -96,7 +98,7 @@ def _mesh(db: Db, run: dict[str, Any], mesh: dict[str, Any]) -> dict[str, Any]:
     size, is_procs = math.prod(shape["sizes"]), mesh["class"] == PROC_CLASS
     interval_us = 0 if run["is_simulated"] else run["snapshot_interval_secs"] * 1e6
     heard_since_us = interval_us and now_us - 2 * interval_us - _PROC_SLACK_US
-    letters, memory, queued = ["c"] * size, {}, 0
+    letters, memory, queued = ["c" if mesh["ended_us"] is None else "s"] * size, {}, 0
     running: dict[int, tuple[str, int] | None] = {}
     for rank, status, its_queued, endpoint, since_us, heard_us, memory_bytes in db.execute(
         """SELECT rank, status, queued, endpoint, endpoint_since_us, procs.timestamp_us,
@@ -167,7 +169,8 @@ def _incidents(db: Db) -> list[dict[str, Any]]:
     """Failures that came together with one cause are one incident. The latest is first."""
     failures = _rows(
         db,
-        """SELECT failures.*, rank, mesh_id, proc_id, given_name, class = ? AS is_proc,
+        """SELECT failures.id, failures.timestamp_us, summary, last_seen_in, replaced_us,
+        recovered_us, rank, mesh_id, proc_id, given_name, class = ? AS is_proc,
         meshes.ended_us, host FROM failures JOIN actors ON actors.id = actor_id
         JOIN meshes ON meshes.id = mesh_id LEFT JOIN procs ON procs.id = proc_id
         ORDER BY failures.id DESC LIMIT ?""",
@@ -214,7 +217,6 @@ def _incident(failures: list[dict[str, Any]]) -> dict[str, Any]:
         "rank": first["rank"],
         "hosts": sorted({it["host"] for it in failures if it["host"]})[:3],
         "summary": first["summary"],
-        "detail": first["detail"],
         "last_seen_in": first["last_seen_in"],
         "state": state,
         "recovery_us": max(recoveries) - time_us if state == "recovered" else None,
@@ -248,7 +250,7 @@ def _latest_in(db: Db, mesh_id: int, rank: int) -> dict[str, Any]:
     )
     if not found:
         raise QueryError(f"the history has no rank {rank} in that mesh")
-    return found[0] | {"ids": [it["id"] for it in found]}
+    return found[0] | {"ids": [it["id"] for it in found], "procs": [it["proc_id"] for it in found]}
 
 
 def names_of(db: Db, mesh_id: int, rank: int) -> tuple[str, str]:
@@ -263,7 +265,8 @@ def names_of(db: Db, mesh_id: int, rank: int) -> tuple[str, str]:
 def actor(db: Db, mesh_id: int, rank: int) -> dict[str, Any]:
     """The rank as it is now, with the calls, logs and changes of all who have had it."""
     member = _latest_in(db, mesh_id, rank)
-    recent = (json.dumps(member.pop("ids")), _LISTED_MAX)
+    ids, procs = member.pop("ids"), member.pop("procs")
+    recent = (json.dumps(ids), _LISTED_MAX)
     its = "IN (SELECT value FROM json_each(?))"
 
     def when(condition: str, column: str = "timestamp_us") -> str:
@@ -277,14 +280,14 @@ def actor(db: Db, mesh_id: int, rank: int) -> dict[str, Any]:
         FROM messages LEFT JOIN actors ON actors.id = from_actor_id WHERE messages.id IN
         (SELECT id FROM messages WHERE to_actor_id {its} ORDER BY id DESC LIMIT ?)
         ORDER BY messages.id DESC"""
-    logs = f"""SELECT timestamp_us, level, fields_json FROM events WHERE actor_id {its}
-        ORDER BY rowid DESC LIMIT ?"""
+    logs = f"""SELECT timestamp_us, coalesce(level, name) AS level, fields_json FROM events
+        WHERE actor_id {its}        ORDER BY rowid DESC LIMIT ?"""
     changes = f"""SELECT timestamp_us, new_status, reason FROM actor_status_events
         WHERE actor_id {its} ORDER BY timestamp_us DESC, id DESC LIMIT ?"""
     timings = "SELECT * FROM timings WHERE actor_id = ? ORDER BY total_us DESC LIMIT ?"
     return member | {
         "timings": _rows(db, timings, member["id"], _LISTED_MAX),
         "calls": _rows(db, calls, *recent),
-        "logs": _rows(db, logs, *recent),
+        "logs": _rows(db, logs, json.dumps(ids + procs), _LISTED_MAX),
         "changes": _rows(db, changes, *recent),
     }

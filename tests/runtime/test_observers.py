@@ -6,7 +6,7 @@ from lifecycle.actors import Worker
 from monarch.runtime.proc import context
 from monarch.runtime.seam.observer import Observer, ObserverPair
 
-HOOKS = [name for name in vars(Observer) if not name.startswith("_")]
+HOOKS = [name for name in vars(Observer) if not name.startswith("_") and name != "mark"]
 
 
 class Tagger(Observer):

@@ -1,5 +1,6 @@
 """What the tables say of a job, on each backend."""
 
+import asyncio
 import json
 import logging
 import time
@@ -7,7 +8,7 @@ import time
 import pytest
 
 from monarch import config, telemetry
-from monarch.actor import SupervisionError, proc_mesh
+from monarch.actor import Actor, SupervisionError, concurrent_endpoint, proc_mesh
 from monarch.job import LocalJob, TelemetryConfig
 from monarch.sim import Crash, Disconnect, FaultPlan, Simulation
 from monarch.telemetry import TracingForwarder, _probe
@@ -144,6 +145,17 @@ def test_log_records_are_kept_once_each(backend):
     ]
 
 
+def test_forwarded_output_is_kept_as_its_procs(isolated_backend, capfd):
+    job, procs = telemetry.start(), proc_mesh(gpus=2)
+    procs.logging_option(stream_to_client=True, aggregate_window_sec=None).get()
+    procs.spawn("trainers", Trainer).slice(gpus=1).run.call_one(print, "loss 0.5").get()
+    procs.stop().get()
+    assert table(job, f"SELECT display_name, name, fields_json FROM events {NAMED}") == [
+        ("procs[1]", "stdout", '{"message": "loss 0.5"}')
+    ]
+    assert "loss 0.5" in capfd.readouterr().out
+
+
 def test_the_setting_turns_it_on_and_clearing_that_does_not_turn_it_off(backend, tmp_path):
     config.configure(telemetry=tmp_path / "run.sqlite")
     backend.proc_mesh(gpus=1)
@@ -168,12 +180,22 @@ def test_a_job_gives_its_state_a_client(isolated_backend):
     assert (state.metrics_url is None) == (isolated_backend.name == "sim")
 
 
-def test_turning_it_on_late_or_in_a_proc_says_so():
+class Sleeper(Actor):
+    @concurrent_endpoint
+    async def sleep(self):
+        await asyncio.sleep(1)
+
+
+def test_turning_it_on_late_says_so_and_calls_from_earlier_procs_still_count():
     with Simulation():
         trainers = proc_mesh(gpus=1).spawn("trainers", Trainer)
         with pytest.warns(UserWarning, match="will lack the calls in procs"):
-            telemetry.start()
+            job = telemetry.start()
         assert "in the controller" in str(trainers.run.call_one(telemetry.start).exception())
+        sleeper = proc_mesh(gpus=1).spawn("sleeper", Sleeper)
+        trainers.run.call_one(lambda: [sleeper.sleep.broadcast() for _ in range(3)]).get()
+        time.sleep(2)
+        assert table(job, "SELECT name, count FROM timings") == [("sleep", 3)]
 
 
 def eventful_run(is_on, **options):

@@ -8,6 +8,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import tempfile
 import threading
 from pathlib import Path
 
@@ -114,6 +115,14 @@ def test_a_bad_option_is_named(options):
         TelemetryConfig(**options)
 
 
+def test_a_default_path_that_is_of_no_use_does_not_stop_the_job(real_backend, capfd, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", os.getcwd())
+    Path(".monarch").write_text("not a folder")
+    job = telemetry.start()
+    assert f"Its history is {job.path}" in capfd.readouterr().err
+    assert table(job, "SELECT display_name FROM actors") == [("root[0]",)]
+
+
 def test_two_writers_do_not_share_a_file_and_a_new_job_keeps_the_last_ones(saved, capfd):
     first = _store.Store(saved, "another job")
     second = _store.Store(saved, None)
@@ -154,9 +163,10 @@ def test_a_simulated_week_keeps_its_last_day_and_all_its_failures_and_counts():
     assert len(chart["bars"]) <= 121 and sum(calls for _, calls, _ in chart["bars"]) == 7 * 24 + 1
 
 
-def test_the_size_limit_drops_the_oldest_samples_first():
+def test_the_size_limit_drops_the_oldest_samples_first(capfd):
     job = fail_once_and_go_on(500, 1, max_bytes=1 << 20)
     assert 1 << 19 < job.path.stat().st_size <= 1 << 20
+    assert capfd.readouterr().err.count("has reached max_bytes") == 1
     [(first, last)] = table(job, "SELECT min(id), max(id) FROM messages")
     assert first > 100 and last == 502
 

@@ -9,6 +9,7 @@ import shutil
 import signal
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Final
@@ -47,6 +48,8 @@ def record_shortage(mailbox: Mailbox, stacks: IO[bytes]) -> None:
 
 
 class ProcessInspector(SharedProcessInspector):
+    epoch_ns = staticmethod(time.time_ns)  # telemetry reads it twice in each call
+
     def __init__(self, io: IoLoop) -> None:
         self._io = io
         self._outputs: dict[bool, list[int]] = {}  # descriptors: the pipe's, and the first ones

@@ -11,7 +11,7 @@ Lock: hold it to ask a question. Answers and recorders take it for themselves.
 
 from monarch.runtime.observe import stacks
 from monarch.runtime.observe.event import Event
-from monarch.runtime.observe.log_forwarding import LOGGING, LogForwarder
+from monarch.runtime.observe.log_forwarding import LINES, LOGGING, Line, LogForwarder
 from monarch.runtime.observe.log_printer import rank_list
 from monarch.runtime.observe.proc_questions import TELEMETRY, ProcQuestions, answer_questions
 from monarch.runtime.observe.questions import Questions
@@ -29,6 +29,7 @@ from monarch.runtime.observe.trace import BATCH_EVENTS, Record, Trace
 
 __all__ = [
     "BATCH_EVENTS",
+    "LINES",
     "LOGGING",
     "STATUS",
     "TELEMETRY",
@@ -36,6 +37,7 @@ __all__ = [
     "Collector",
     "Event",
     "HostSurvey",
+    "Line",
     "LogForwarder",
     "ProcQuestions",
     "ProcReport",

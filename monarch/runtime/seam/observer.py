@@ -1,9 +1,15 @@
 """The hooks through which traces and fault injection see what actors do."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Protocol
 
 from monarch.runtime.errors import Cause
 from monarch.runtime.roster import ProcRoster, Roster, Target
+
+
+class Answerable(Protocol):
+    on_finished: Callable[[], None] | None
 
 
 class Observer:
@@ -12,6 +18,18 @@ class Observer:
     A *tag* is a number that travels with a call, and so ties its events together. A hook may run
     on any thread and with the lock held, so it must not block unless it says that it may.
     """
+
+    def mark(
+        self, sender: str, target: Target, endpoint: str, call: Answerable | None
+    ) -> tuple[int, object]:
+        """Gives a new call its tag and baggage, by the next three hooks.
+
+        An observer may override this with a cheaper way, for when it is the only one.
+        """
+        tag = self.sent(sender, what := f"{target.roster.name}.{endpoint}", 0)
+        if call is not None:
+            call.on_finished = partial(self.answered, sender, what, tag)
+        return tag, self.addressed(sender, target, endpoint, tag)
 
     def sent(self, sender: str, what: str, tag: int) -> int:
         """Returns the call's tag. It may choose one if `tag` is still 0."""

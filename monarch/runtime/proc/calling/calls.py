@@ -243,10 +243,7 @@ class Calls:
         with mailbox.lock:
             tag, baggage = 0, None
             if observer := mailbox.backend.observer:
-                tag = observer.sent(sender.id, what := f"{target.roster.name}.{method}", 0)
-                baggage = observer.addressed(sender.id, target, method, tag)
-                if call is not None:
-                    call.on_finished = partial(observer.answered, sender.id, what, tag)
+                tag, baggage = observer.mark(sender.id, target, method, call)
             if call is None:
                 detail = (method, extent, None, explicit_port, tag, gate, 0, baggage)
                 self._tell(sender, target, method, detail, payload)
