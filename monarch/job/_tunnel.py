@@ -23,6 +23,7 @@ from monarch.job._worker_job import WorkerJob, checked_text
 from monarch.runtime.proc import context
 
 _READY: Final = b"monarch-tunnel-ready"
+_NOT_SHARED: Final = "-oControlPath=none"
 _FIRST_PATIENCE_S: Final = 60.0
 _CHECK_S: Final = 1.0
 _PAUSE_MAX_S: Final = 4.0
@@ -80,7 +81,8 @@ class Tunnel:
         with socket.create_server(("127.0.0.1", 0)) as free:
             self._port = free.getsockname()[1]
         self.address = f"tcp://127.0.0.1:{self._port}"
-        self._ssh_args = ssh_args
+        # What passes through a shared connection outlives our ssh, and would hang on a dead route.
+        self._ssh_args = [_NOT_SHARED, *ssh_args]
         self._routes = deque(routes)
         self._settings = context.settings()
         self._closing = threading.Event()
@@ -101,7 +103,9 @@ class Tunnel:
                 forwarding = self._open(_FIRST_PATIENCE_S)
                 if forwarding.errors is None:
                     return forwarding
-                if not ssh.was_turned_away(ssh.FAILED, forwarding.errors):
+                if "Permission denied" in forwarding.errors and self._ssh_args[:1] == [_NOT_SHARED]:
+                    del self._ssh_args[0]  # as where a login takes a second factor
+                elif not ssh.was_turned_away(ssh.FAILED, forwarding.errors):
                     break
             host, worker = self._routes[0]
             said = indented(forwarding.errors or "")

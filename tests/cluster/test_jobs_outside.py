@@ -4,6 +4,7 @@ import io
 import os
 import signal
 import socket
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -164,6 +165,19 @@ def test_a_server_that_forwards_nothing_is_named(cluster, tmp_path, monkeypatch)
     with pytest.raises(JobError, match=r"(?s)tunnel through node0.*administratively prohibited"):
         job.state()
     assert (job.active, tunnels()) == (True, [])
+
+
+def test_a_shared_login_is_used_when_no_other_is_allowed(ssh, cluster, tmp_path, request):
+    args = [*ssh.args, "-oControlPath=master"]
+    master = cluster.head.popen(["ssh", *args, "-MN", "node0"], stdin=subprocess.DEVNULL)
+    eventually(Path("master").exists, "the shared connection")
+    (tmp_path / "user_key").unlink()
+    request.getfixturevalue("real_backend")
+    job = SSHJob({"a": ["node0"]}, ssh_args=args, out_of_cluster=True)
+    assert names(job.state().a) == ["node0"]
+    port = job._gateway().rpartition(":")[2]
+    job.kill()
+    assert (master.poll(), cluster.head.run(f"ss -Hltn sport {port}")) == (None, "")
 
 
 def test_slurms_nodes_are_reached_through_a_login_node(

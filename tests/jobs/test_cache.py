@@ -13,6 +13,7 @@ from jobs.support import CACHE, Ledger, ledger, python
 from monarch.job import JobError, LocalJob, ProcessJob, SlurmJob, SSHJob, job_load, job_loads
 
 FIXTURES = json.loads((Path(__file__).parents[1] / "fixtures/jobs_v1.json").read_text())
+KEYWORDS = json.loads((Path(__file__).parents[1] / "fixtures/job_keywords_v1.json").read_text())
 
 
 def test_apply_and_kill_each_happen_once():
@@ -130,6 +131,14 @@ def test_version_1_is_read_and_written(kind, Class):
     assert type(job) is Class
     assert job.active
     assert json.loads(job.dumps()) == FIXTURES[kind]
+
+
+@pytest.mark.parametrize("kind", KEYWORDS)
+def test_the_keywords_that_version_1_gained_are_read_and_written(kind):
+    fields = FIXTURES[kind] | {"spec": FIXTURES[kind]["spec"] | KEYWORDS[kind]}
+    job = job_loads(json.dumps(fields))
+    assert {name: getattr(job, name) for name in KEYWORDS[kind]} == KEYWORDS[kind]
+    assert json.loads(job.dumps()) == fields
 
 
 def test_version_1_of_a_users_job_is_read():

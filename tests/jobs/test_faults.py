@@ -2,43 +2,21 @@
 
 import json
 import os
+import textwrap
 from pathlib import Path
 
 import pytest
 from lifecycle.support import SHORT_TIMEOUT_S
+from stepping import STEPS
 
 from jobs.support import TOKEN, python
 from monarch.sim import Crash, Disconnect, FaultPlan, Hang, HostLoss, InCall, Partition, Raise
 
-STEPS = """
-import json, sys, time
-from monarch import config
-from monarch.actor import Actor, ActorError, SupervisionError, endpoint
-from monarch.job import job_load
-
-class Stepper(Actor):
-    steps = 0
-
-    @endpoint
-    def step(self):
-        time.sleep(0.02)
-        self.steps += 1
-        return self.steps
-
-def attempt(actor):
-    start = time.monotonic()
-    try:
-        outcome = actor.step.call_one().get()
-    except SupervisionError:
-        outcome = "lost"
-    except ActorError as error:
-        outcome = type(error.exception).__name__
-    return outcome, time.monotonic() - start
-
-config.configure(host_liveness_timeout=sys.argv[1], stop_timeout="1s")
-mesh = job_load().state().a.spawn_procs(escalate=False).spawn("steppers", Stepper)
-print(json.dumps([attempt(mesh.slice(hosts=host)) for host in (1, 1, 1, 0)]))
-"""
+ON_THE_JOB = textwrap.dedent(STEPS).replace(
+    "mesh = proc_mesh(hosts=2, gpus=1)",
+    "from monarch.job import job_load\nmesh = job_load().state().a.spawn_procs(escalate=False)",
+)
+assert "job_load" in ON_THE_JOB
 WHERE = {"hosts": 1}, InCall("step", 2)
 
 
@@ -46,7 +24,7 @@ WHERE = {"hosts": 1}, InCall("step", 2)
 def applied(tmp_path_factory, certificates):
     """The workers start under a plan, which must not outlast that run."""
     folder = tmp_path_factory.mktemp("applied")
-    (folder / "steps.py").write_text(STEPS)
+    (folder / "steps.py").write_text(ON_THE_JOB)
     (folder / "start.py").write_text(
         f"from monarch.job import ProcessJob\nProcessJob({{'a': 2}}, **{certificates[0]}).state()"
     )

@@ -169,9 +169,3 @@ def test_a_tunnel_of_the_users_own_that_is_down_does_not_cost_the_job(slurm, mon
 def test_a_bad_way_in_is_refused(options, complaint):
     with pytest.raises((TypeError, ValueError), match=complaint):
         SlurmJob({"a": 1}, **options)
-
-
-def test_the_way_in_is_saved():
-    job = SlurmJob({"a": 1}, out_of_cluster=True, ssh_host="login", ssh_args=("-p", "2222"))
-    assert job_loads(job.dumps()).dumps() == job.dumps()
-    assert job_loads(job.dumps()).ssh_args == ["-p", "2222"]
