@@ -36,6 +36,9 @@ check() {
     [ "$(env/bin/monarch sim --trace hello.html hello.py)" = "$expected" ]
     grep -q '<html' hello.html
     rm hello.html
+    env/bin/monarch sim --telemetry hello.sqlite hello.py >/dev/null
+    env/bin/monarch query --history hello.sqlite 'SELECT status FROM actors' | grep -q Stopped
+    [ -f env/lib/*/site-packages/monarch/telemetry/dashboard.html ]
     timeout 60 env/bin/pytest --quiet --strict-markers test_plugin.py
 }
 

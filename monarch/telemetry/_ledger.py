@@ -80,6 +80,7 @@ class Ledger:
 
     def add(self, batch: records.Batch, now_us: int) -> None:
         self.run.seen_us = now_us
+        self._skew_us = now_us - batch.time_us
         self._source = source = self._process(batch.proc)
         source.heard_us, source.pid = now_us, batch.pid
         self.changes.changed["procs"][source] = None
@@ -261,7 +262,9 @@ class Ledger:
             return
         changed, now_us = self.changes.changed, self.run.seen_us
         if not member.has_ended:
-            member.queued, member.endpoint, member.since_us = activity[1:4]
+            member.queued, member.endpoint = activity.queued, activity.endpoint
+            # By our clock, or a host whose own is behind would seem stuck.
+            member.since_us = activity.since_us and activity.since_us + self._skew_us
             changed["actors"][member] = None
         for kind, name, counts in activity.timings:
             count, raised, total_ns = sum(counts[:RAISED]), counts[RAISED], counts[TOTAL_NS]

@@ -38,8 +38,6 @@ ROWS_BURST: Final = 500
 OTHERS: Final = "(others)"
 _SPAN_NAMES_MAX: Final = 100  # of one actor
 _SERIES_MAX: Final = 1000
-_DELAY_S: Final = 0.5
-_BATCHES_PER_S_MAX: Final = 500  # from all the procs of one mesh
 _BOUNDS_NS: Final = [round(bound * 1e9) for bound in records.BOUNDS_S]
 _HURRIED_PER_S, _HURRIED_BURST, _IN_FLIGHT_MAX = 2, 10, 4
 
@@ -116,7 +114,7 @@ class Probe(Observer):
         self._is_due = self._is_urgent = False
         self._in_flight = 0
         self._held_back = False
-        self._delay_s = max(_DELAY_S, proc.root.point.extent.nelements / _BATCHES_PER_S_MAX)
+        self._delay_s = records.report_delay_s(proc.root.point.extent.nelements)
         self._snapshot_interval_s = 0.0
         self._hurried = Allowance(_HURRIED_PER_S, _HURRIED_BURST)
         self._traffic = (0, 0)

@@ -14,7 +14,7 @@ _ROWS_MAX: Final = 200_000  # of each table
 _TIMEOUT_S: Final = 120.0
 _KINDS: Final = {"queued": "deliver", "active": "call", "complete": "return", "failed": "raise"}
 # Among events of one instant, what must come first for a call to make sense.
-_ORDER: Final = {"spawn": 0, "send": 1, "deliver": 2, "call": 3}
+_ORDER: Final = {"spawn": 0, "send": 1, "deliver": 2, "call": 3, "fault": 4}
 
 
 def save(history: History, path: str | os.PathLike[str], last_s: float | None) -> tuple[int, int]:
@@ -65,9 +65,9 @@ def _events(
         if id in actors and status == CREATED:
             yield event(time_us, "spawn", id, procs.get(actors[id], ""))
         elif id in actors and status != RUNNING:
-            yield event(time_us, "end", id, status.lower())
-            if status == FAILED and time_us >= start_us:
-                yield event(time_us, "failure", id, reason)
+            yield event(time_us, "end", id, f"failed: {reason}" if status == FAILED else "stopped")
+        elif id in procs and status == FAILED and time_us >= start_us:
+            yield time_us, _ORDER["fault"], "fault", procs[id], reason, ""
     for time_us, id, endpoint, tag in latest(
         "SELECT timestamp_us, sender_actor_id, endpoint, id FROM sent_messages", "timestamp_us"
     ):

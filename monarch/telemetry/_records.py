@@ -23,6 +23,11 @@ RAISED: Final = len(BOUNDS_S) + 1
 TOTAL_NS: Final = RAISED + 1
 
 
+def report_delay_s(procs: int) -> float:
+    """How long a proc in a mesh of so many may keep news to itself."""
+    return max(0.5, procs / 500)
+
+
 def new_timing() -> list[int]:
     return [0] * (TOTAL_NS + 1)
 

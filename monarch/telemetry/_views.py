@@ -10,7 +10,15 @@ from typing import Any, Final
 from monarch.runtime.observe import rank_list
 from monarch.telemetry import _stragglers
 from monarch.telemetry._history import QueryError
-from monarch.telemetry._records import CALL, CREATED, FAILED, PROC_CLASS, RUNNING, STOPPED
+from monarch.telemetry._records import (
+    CALL,
+    CREATED,
+    FAILED,
+    PROC_CLASS,
+    RUNNING,
+    STOPPED,
+    report_delay_s,
+)
 from monarch.telemetry._schema import BUCKET_US, OLD_BUCKET_US
 
 _MESHES_MAX: Final = 24
@@ -98,6 +106,8 @@ def _mesh(db: Db, run: dict[str, Any], mesh: dict[str, Any]) -> dict[str, Any]:
     size, is_procs = math.prod(shape["sizes"]), mesh["class"] == PROC_CLASS
     interval_us = 0 if run["is_simulated"] else run["snapshot_interval_secs"] * 1e6
     heard_since_us = interval_us and now_us - 2 * interval_us - _PROC_SLACK_US
+    # A call may have ended this long ago, unknown to us.
+    lag_us = 0 if run["is_simulated"] else round(report_delay_s(size) * 1e6)
     letters, memory, queued = ["c" if mesh["ended_us"] is None else "s"] * size, {}, 0
     running: dict[int, tuple[str, int] | None] = {}
     for rank, status, its_queued, endpoint, since_us, heard_us, memory_bytes in db.execute(
@@ -111,7 +121,7 @@ def _mesh(db: Db, run: dict[str, Any], mesh: dict[str, Any]) -> dict[str, Any]:
         if memory_bytes:
             memory[rank] = memory_bytes
         if status == RUNNING:
-            running[rank] = (endpoint, now_us - since_us) if endpoint else None
+            running[rank] = (endpoint, now_us - since_us - lag_us) if endpoint else None
             is_silent = heard_us is not None and heard_us < heard_since_us
             letters[rank] = "u" if is_silent else "b" if endpoint else "i"
     series, stragglers = _timings(db, mesh["id"], size, running)

@@ -84,9 +84,9 @@ def test_what_a_dead_proc_owned_has_failed_too(isolated_backend):
     assert table(job, staff) == [("Failed",)]
 
 
-def test_a_flood_is_sampled_and_says_so_while_counts_stay_exact(backend):
+def test_a_flood_is_sampled_and_says_so_while_counts_stay_exact(isolated_backend):
     job, calls = telemetry.start(), 2 * _probe.ROWS_BURST
-    trainer = backend.proc_mesh(gpus=1).spawn("trainers", Trainer)
+    trainer = proc_mesh(gpus=1).spawn("trainers", Trainer)
     for _ in range(calls):
         trainer.step.broadcast()
     trainer.fail.call_one("the last").exception()
@@ -99,14 +99,14 @@ def test_a_flood_is_sampled_and_says_so_while_counts_stay_exact(backend):
         [(kept,)] = table(job, f"SELECT count(*) FROM {name}")
         [(skipped,)] = table(job, "SELECT total(skipped) FROM sampling WHERE name = ?", name)
         assert kept + skipped == calls + 1
-        assert skipped > 0 or backend.name != "sim"  # a busy machine makes no flood
+        assert skipped > 0 or isolated_backend.name != "sim"  # a busy machine may make none
     failed = "SELECT reason FROM message_status_events WHERE status = 'failed'"
     assert table(job, failed) == [("ValueError: the last",)]
 
 
-def test_spans_join_one_trace_across_calls(backend):
+def test_spans_join_one_trace_across_calls(isolated_backend):
     job = telemetry.start()
-    relays = backend.proc_mesh(gpus=2).spawn("relays", Relay)
+    relays = proc_mesh(gpus=2).spawn("relays", Relay)
     with telemetry.span("outer"):
         relays.slice(gpus=0).forward.call_one(relays.slice(gpus=1)).get()
     relays.slice(gpus=1).forward.call_one(None).get()
@@ -136,9 +136,9 @@ def log_at_three_levels():
     logger.removeHandler(forwarder)
 
 
-def test_log_records_are_kept_once_each(backend):
+def test_log_records_are_kept_once_each(isolated_backend):
     job = telemetry.start()
-    backend.proc_mesh(gpus=1).spawn("trainers", Trainer).run.call_one(log_at_three_levels).get()
+    proc_mesh(gpus=1).spawn("trainers", Trainer).run.call_one(log_at_three_levels).get()
     assert table(job, f"SELECT display_name, level, fields_json FROM events {NAMED}") == [
         ("trainers[0]", "DEBUG", '{"message": "forwarded 1"}'),
         ("trainers[0]", "ERROR", '{"message": "once", "traceback": "KeyError: \'why\'\\n"}'),

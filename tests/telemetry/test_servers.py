@@ -64,6 +64,7 @@ def test_enable_admin_gives_only_the_tree(real_backend):
     assert not Path(".monarch").exists()
 
 
+@pytest.mark.long
 def test_the_dashboard_command_reaches_a_running_scripts_stacks(real_backend):
     job = telemetry.start()
     trainers = proc_mesh(gpus=2).spawn("trainers", Trainer)

@@ -163,6 +163,7 @@ def test_a_simulated_week_keeps_its_last_day_and_all_its_failures_and_counts():
     assert len(chart["bars"]) <= 121 and sum(calls for _, calls, _ in chart["bars"]) == 7 * 24 + 1
 
 
+@pytest.mark.long
 def test_the_size_limit_drops_the_oldest_samples_first(capfd):
     job = fail_once_and_go_on(500, 1, max_bytes=1 << 20)
     assert 1 << 19 < job.path.stat().st_size <= 1 << 20
