@@ -118,7 +118,7 @@ class Collector:
         if self._is_closed:
             return
         self._is_closed, done = True, OsDoorbell()
-        self.run.ended_us = self._now_us()
+        self._inbox.append(partial(self.ledger.end_run, self._proc.id, self._now_us()))
         self._inbox.extend((self._write, self._store.close, done.ring, self._leave))
         if self._at_once:
             self._drain()

@@ -88,6 +88,12 @@ class Ledger:
             make, handle = self._handlers[kind]
             handle(make(fields))
 
+    def end_run(self, controller: str, now_us: int) -> None:
+        """What a failed simulation leaves running stays so, to show where it was."""
+        self.run.ended_us = now_us
+        if member := self._members.get(controller):
+            self._set_status(member, now_us, STOPPED, "the run ended")
+
     def skip(self, name: str, rows: int) -> None:
         self.changes.add_up("sampling", self.run.seen_us, (name,), (rows,))
         if rows > 0:

@@ -230,6 +230,9 @@ def test_a_simulation_that_fails_leaves_its_history(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["run.sqlite"]
     history = telemetry.History("run.sqlite")
     assert table(history, "SELECT last_seen_in FROM failures") == [("die",), (None,)]
+    assert table(history, "SELECT status FROM actors WHERE display_name = 'root[0]'") == [
+        ("Stopped",)
+    ]
 
 
 def test_rdma_queues_bytes_and_resends_are_counted():
