@@ -3,13 +3,15 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 # Apart, since some would change other tests just by being there, as pytest plugins or for torch.
 STACKS := .venv-stacks/site-packages
+# Kubernetes and containerd, unpacked.
+KUBERNETES := .venv-kubernetes
 # In the order that tests/conftest.py gives them.
 BY_FILE := --dist=loadfile --no-loadscope-reorder
 
 # Tests start hundreds of interpreters, and without a cache each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-long test-stacks test-gpu test-cluster test-wheel lint demo bench soak clean
+.PHONY: test test-long test-stacks test-gpu test-cluster test-kubernetes test-wheel lint demo bench soak clean
 
 # Three workers for two cores, since some tests wait for real timeouts.
 test: $(INSTALLED)
@@ -36,6 +38,11 @@ test-gpu:
 # Needs root, and the Debian packages that .ci/run installs. The machine's own network is untouched.
 test-cluster: $(INSTALLED)
 	$(BIN)/python -m pytest -m cluster tests/cluster --numprocesses=2 $(BY_FILE) $(ARGS)
+
+# Needs root and micromamba, and the same Debian packages. It changes no setting of the machine.
+test-kubernetes: $(INSTALLED) $(KUBERNETES)/installed
+	MONARCH_TEST_KUBERNETES="$(CURDIR)/$(KUBERNETES)" $(BIN)/python -m pytest -m cluster -rs \
+		tests/kube $(ARGS)
 
 test-wheel: $(INSTALLED)
 	tests/wheel.sh
@@ -68,4 +75,8 @@ $(INSTALLED): pyproject.toml requirements-dev.txt
 $(STACKS)/installed: requirements-stacks.txt $(INSTALLED)
 	rm -rf $(STACKS)
 	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $(STACKS) -r $<
+	touch $@
+
+$(KUBERNETES)/installed: tests/kube/install.sh
+	$< $(KUBERNETES)
 	touch $@

@@ -110,6 +110,7 @@ MIRRORS: dict[str, tuple[str, ...]] = {
     **_under(_BINDINGS, "shape", "monarch.shape"),
     **_under("monarch._src.job", "host_mesh job job_state process shell slurm", "monarch.job"),
     **_under("monarch._src.job", "job_components telemetry_config", "monarch.job"),
+    **_under("monarch._src.job", "kubernetes", "monarch.job.kubernetes"),
     **_under("monarch._src.rdma", "rdma", "monarch.rdma"),
     **_under("monarch._src.spmd", "actor", "monarch.spmd"),
 }

@@ -1,4 +1,4 @@
-"""Jobs: hosts from this machine, SSH or Slurm, kept between runs of a script. See docs/jobs.md."""
+"""Jobs: hosts from this machine, SSH, Slurm or Kubernetes, kept between runs. See docs/jobs.md."""
 
 from monarch.actor import hosts_from_config
 from monarch.job._cache import DEFAULT_JOB_PATH
@@ -9,6 +9,7 @@ from monarch.job._job import JobState, JobTrait, job_load, job_loads
 from monarch.job._local import LocalJob, ProcessJob
 from monarch.job._slurm import SlurmJob
 from monarch.job._ssh import SSHJob
+from monarch.job.kubernetes import KubernetesJob
 from monarch.telemetry import MeshAdminConfig, TelemetryConfig
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "JobError",
     "JobState",
     "JobTrait",
+    "KubernetesJob",
     "LocalJob",
     "MeshAdminConfig",
     "ProcessJob",

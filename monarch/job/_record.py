@@ -23,7 +23,8 @@ _VERSION: Final = 1
 _CUSTOM: Final = "custom"
 _ADDED: Final = "added"
 
-# Dataclasses whose fields are JSON, as is their `_allocation`.
+# Dataclasses whose fields are JSON, as is their `_allocation`. One whose constructor does not take
+# them in that form has a `_from_spec`.
 KINDS: dict[str, Any] = {}
 
 
@@ -87,10 +88,12 @@ def _rebuild(fields: dict[str, Any]) -> Any:
     if fields["kind"] not in KINDS:
         raise ValueError(f"{fields['kind']!r} is not a kind of job")
     spec = _field(fields, "spec", dict)
-    job = KINDS[fields["kind"]](**spec)
+    Kind = KINDS[fields["kind"]]
+    job = getattr(Kind, "_from_spec", Kind)(**spec)
+    made = dataclasses.asdict(job)
     for name, value in spec.items():
         if value is not None:  # a constructor would take a dict for a list, or [] for a default
-            _field(spec, name, type(getattr(job, name)))
+            _field(spec, name, type(made[name]))
     if fields["run"]:
         job._restore(fields["allocation"])
     elif fields.get("allocation") is not None:

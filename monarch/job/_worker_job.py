@@ -54,6 +54,10 @@ class WorkerJob(JobTrait):
         """
         return None
 
+    def _worker_finder(self, name: str) -> Callable[[int], str] | None:
+        """That mesh's `find_worker`, as `attach_to_workers` takes it, if lost workers come back."""
+        return None
+
     def can_run(self, spec: JobTrait) -> bool:
         return self._allocation is not None and self._why_not(spec) is None
 
@@ -76,7 +80,9 @@ class WorkerJob(JobTrait):
         if state := self._attached_state():
             return state
         workers = self._workers()
-        state = JobState({name: self._attach(workers[name], name) for name in workers})
+        state = JobState(
+            {name: self._attach(workers[name], name, self._worker_finder(name)) for name in workers}
+        )
         try:
             for hosts in state._hosts.values():
                 hosts.initialized.get()
@@ -92,11 +98,13 @@ class WorkerJob(JobTrait):
             for name, workers in self._workers().items()
         }
 
-    def _attach(self, workers: list[str], name: str) -> HostMesh:
+    def _attach(
+        self, workers: list[str], name: str, find_worker: Callable[[int], str] | None = None
+    ) -> HostMesh:
         options: dict[str, Any] = tls_here(self.ca, self.private_key)
         if (gateway := self._gateway()) is not None:
             options["attach_to"] = gateway
-        return attach_to_workers(workers=workers, name=name, **options)
+        return attach_to_workers(workers=workers, name=name, find_worker=find_worker, **options)
 
     def _workers(self) -> dict[str, list[str]]:
         addresses = iter(self._addresses())

@@ -44,7 +44,8 @@ class SPMDActor(Actor):
     def get_host_port(self, use_ipaddr: object = None) -> tuple[str, int]:
         """Returns this host's name and a port that is free on it, for use as the master's.
 
-        A name that does not resolve is replaced by "127.0.0.1".
+        A name that does not resolve is replaced by "127.0.0.1". In a Kubernetes pod, whose name
+        means nothing to other pods, it is replaced by the pod's address.
 
         Args:
             use_ipaddr: If true, it gives the host's IPv4 address and not its name. "ipv6" gives its
@@ -63,6 +64,8 @@ class SPMDActor(Actor):
             if use_ipaddr:
                 raise OSError(f"{name} has no IP address ({error}); pass master_addr") from None
             name = "127.0.0.1"  # a mesh on one machine must not need DNS
+        else:
+            name = address if "KUBERNETES_SERVICE_HOST" in os.environ else name
         return address if use_ipaddr else name, _free_port()
 
     @endpoint

@@ -116,8 +116,10 @@ def test_a_second_kill_during_recovery_changes_nothing(tmp_path, second_victim):
         assert None in second_interruptions, "no kill landed inside replace_failed()"
 
 
-@pytest.mark.parametrize("where", ["--slurm 3", "--ssh a.invalid b.invalid c.invalid"])
-def test_on_a_cluster_the_spare_takes_over_from_a_lost_host(where, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    "where", ["--slurm 3", "--ssh a.invalid b.invalid c.invalid", "--kubernetes 2 --image a"]
+)
+def test_on_a_cluster_another_host_takes_over_from_a_lost_one(where, monkeypatch, capsys):
     monkeypatch.setattr(train_on_cluster, "Config", lambda: TINY)
     endings = []
     for faults in ([], [HostLoss({"hosts": 1}, at=InCall("compute_gradient", 2))]):
