@@ -5,13 +5,15 @@ INSTALLED := .venv/installed
 STACKS := .venv-stacks/site-packages
 # Kubernetes and containerd, unpacked.
 KUBERNETES := .venv-kubernetes
+# Meta's Monarch, which also imports as `monarch`, and projects that were written for it.
+COMPAT := .venv-compat
 # In the order that tests/conftest.py gives them.
 BY_FILE := --dist=loadfile --no-loadscope-reorder
 
 # Tests start hundreds of interpreters, and without a cache each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-long test-stacks test-gpu test-cluster test-kubernetes test-wheel lint demo bench soak clean
+.PHONY: test test-long test-stacks test-gpu test-cluster test-kubernetes test-compat test-wheel lint demo bench soak clean
 
 # Three workers for two cores, since some tests wait for real timeouts.
 test: $(INSTALLED)
@@ -43,6 +45,10 @@ test-cluster: $(INSTALLED)
 test-kubernetes: $(INSTALLED) $(KUBERNETES)/installed
 	MONARCH_TEST_KUBERNETES="$(CURDIR)/$(KUBERNETES)" $(BIN)/python -m pytest -m cluster -rs \
 		tests/kube $(ARGS)
+
+# Compares with Meta's Monarch, as a black box. Each program runs in a network namespace.
+test-compat: $(COMPAT)/installed
+	$(BIN)/python -m pytest tests/compat --numprocesses=2 $(BY_FILE) $(ARGS)
 
 test-wheel: $(INSTALLED)
 	tests/wheel.sh
@@ -79,4 +85,11 @@ $(STACKS)/installed: requirements-stacks.txt $(INSTALLED)
 
 $(KUBERNETES)/installed: tests/kube/install.sh
 	$< $(KUBERNETES)
+	touch $@
+
+$(COMPAT)/installed: tests/compat/requirements-meta.txt tests/compat/requirements-projects.txt $(INSTALLED)
+	$(BIN)/python -m venv --clear --without-pip $(COMPAT)
+	$(BIN)/python -m pip --python $(COMPAT)/bin/python install --quiet --no-deps --no-compile -r $<
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $(COMPAT)/projects \
+		-r tests/compat/requirements-projects.txt
 	touch $@

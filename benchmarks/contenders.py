@@ -79,7 +79,7 @@ class Contender:
                 *(f"--results={results}", f"--home={home}", f"--timeout-s={WORKLOAD_TIMEOUT_S}"),
             ]
             timeout_s = DRIVER_OVERHEAD_S + WORKLOAD_TIMEOUT_S * len(workloads)
-            problem = _supervise(command, self._environment(scratch), scratch, log, timeout_s)
+            problem = supervise(command, self._environment(scratch), scratch, log, timeout_s)
             values = dict(json.loads(line) for line in results.read_text().splitlines())
             if problem is None and len(values) < len(workloads):
                 problem = "exited without a result"
@@ -121,7 +121,7 @@ def find_isolation() -> list[str] | None:
     return None
 
 
-def _supervise(
+def supervise(
     command: Sequence[str], env: dict[str, str], cwd: Path, log: Path, timeout_s: float
 ) -> str | None:
     """Runs `command`, ends what it left behind, and says what went wrong, if anything."""

@@ -72,7 +72,6 @@ ALIASES: dict[str, dict[str, str]] = {
     },
     "monarch.mesh_controller": _SPAWN | {f"{_ENGINE}._errors": "RemoteException"},
     "monarch.utils": {"monarch.spmd._setup": "setup_env_for_distributed"},
-    "monarch._src.spmd.host_mesh": {"monarch.job.spmd": "host_mesh_from_store"},
     "monarch._testing": {f"{_ENGINE}._mock": "mock_mesh"},
     "monarch.future": {_ACTOR: "ActorFuture"},
     "monarch.proc_mesh": {_ACTOR: "ProcMesh local_proc_mesh proc_mesh sim_proc_mesh"},
@@ -87,6 +86,8 @@ ALIASES: dict[str, dict[str, str]] = {
     # These import, and raise an error when they are used.
     f"{_BINDINGS}.alloc": {_NOT_OFFERED: "AllocConstraints"},
     f"{_SOURCE}.allocator": {_NOT_OFFERED: "RemoteAllocator TorchXRemoteAllocInitializer"},
+    "monarch.job": {_NOT_OFFERED: "PortForwarder"},
+    "monarch.job.spmd": {_NOT_OFFERED: "SPMDJob serve"},
     "monarch.tools.commands": {
         _NOT_OFFERED: "create get_or_create info kill kill_and_confirm server_ready"
     },
@@ -103,6 +104,7 @@ def _under(package: str, modules: str, *homes: str) -> dict[str, tuple[str, ...]
 MIRRORS: dict[str, tuple[str, ...]] = {
     **_under(_SOURCE, "actor_mesh bootstrap concurrent endpoint future host_mesh", _ACTOR),
     **_under(_SOURCE, "proc_mesh returns_future supervision", _ACTOR),
+    **_under(_SOURCE, "debugger.debug_controller", _ACTOR),
     **_under(_SOURCE, "telemetry", "monarch.telemetry"),
     **_under(_SOURCE, "shape", "monarch.shape"),
     **_under(_BINDINGS, "channel config", "monarch.config"),
@@ -111,8 +113,12 @@ MIRRORS: dict[str, tuple[str, ...]] = {
     **_under("monarch._src.job", "host_mesh job job_state process shell slurm", "monarch.job"),
     **_under("monarch._src.job", "job_components telemetry_config", "monarch.job"),
     **_under("monarch._src.job", "kubernetes", "monarch.job.kubernetes"),
+    **_under("monarch._src.job", "spmd", "monarch.job.spmd"),
     **_under("monarch._src.rdma", "rdma", "monarch.rdma"),
+    **_under("monarch._src", "spmd", "monarch.spmd"),
     **_under("monarch._src.spmd", "actor", "monarch.spmd"),
+    **_under("monarch._src.spmd", "host_mesh", "monarch.job.spmd"),
+    **_under("monarch.simulator", "config interface", "monarch.simulator"),
 }
 
 # Pickles that an earlier release saved name things by the private modules that then defined them.

@@ -119,7 +119,6 @@ class _EndpointDecorator:
     def __call__(
         self,
         method: Any = None,
-        /,
         *,
         propagate: object = None,
         explicit_response_port: bool = False,

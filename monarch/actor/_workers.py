@@ -17,7 +17,7 @@ from monarch.actor._worker_finder import WorkerFinder
 from monarch.runtime import ids
 from monarch.runtime.proc import Future, Proc, Promise, context
 from monarch.runtime.proc.owning import AttachedHosts, OwnedHosts
-from monarch.runtime.util import standard_streams
+from monarch.runtime.util import either, standard_streams
 from monarch.shape import Shape
 
 __all__ = [
@@ -187,7 +187,13 @@ def attach_to_workers(
     return _AwaitedHosts(given, attach_all)
 
 
-def attach(address: str, *, ca: File | None = None, private_key: File | None = None) -> None:
+def attach(
+    address: str | None = None,
+    *,
+    addr: str | None = None,
+    ca: File | None = None,
+    private_key: File | None = None,
+) -> None:
     """Names a gateway, through which this job reaches the workers that it attaches to from now on.
 
     A gateway is any one worker that this machine can connect to, as through `kubectl port-forward`
@@ -197,6 +203,7 @@ def attach(address: str, *, ca: File | None = None, private_key: File | None = N
 
     Args:
         address: Where this machine reaches that worker, such as "tcp://127.0.0.1:22222".
+        addr: Another name for `address`.
         ca: For TLS, a PEM file with the certificate of the authority. None or
             "trust_all_connections" means no TLS.
         private_key: For TLS, a PEM file with a key and then its certificate.
@@ -204,6 +211,7 @@ def attach(address: str, *, ca: File | None = None, private_key: File | None = N
     Raises:
         ValueError: The address is malformed, or only one of the TLS files is given.
     """
+    address = either("attach", address=address, addr=addr)
     gateway = _Gateway(_address(address), _backend_choice.tls_files(ca, private_key))
     _gateways[_backend_choice.for_meshes((), gateway.tls).proc] = gateway
 

@@ -1,5 +1,9 @@
 """Jobs: hosts from this machine, SSH, Slurm or Kubernetes, kept between runs. See docs/jobs.md."""
 
+from functools import partial
+from typing import TYPE_CHECKING
+
+from monarch import _aliases
 from monarch.actor import hosts_from_config
 from monarch.job._cache import DEFAULT_JOB_PATH
 from monarch.job._current import load_current_job, set_current_job
@@ -32,3 +36,6 @@ __all__ = [
     "set_current_job",
     "shell",
 ]
+
+if not TYPE_CHECKING:
+    __getattr__ = partial(_aliases.look_up, __name__)

@@ -46,6 +46,7 @@ def test_every_path_of_the_alias_table_has_its_names():
     [
         "monarch._rust_bindings.monarch_hyperactor.alloc:AllocConstraints",
         "monarch._src.actor.allocator:RemoteAllocator",
+        "monarch.job.spmd:serve",
         "monarch.tools.commands:get_or_create",
         "monarch.tools.components.hyperactor:host_mesh",
     ],
