@@ -312,11 +312,11 @@ class SimProc(Node, Backend, Stays):
 
     def freeze(self) -> None:
         self.freezes += 1
-        self.world.fabric.changed()
+        self.world.fabric.changed([self.host])
 
     def thaw(self) -> None:
         self.world.scheduler.thaw(self)
-        self.world.fabric.changed()
+        self.world.fabric.changed([self.host])
 
     def pause(self) -> None:
         """Unlike freezes, pauses do not add up."""
@@ -430,4 +430,4 @@ class SimHost(Launcher, Stays):
             node.die()
         if self.agent.freezes:  # its silence is over: its sockets now refuse
             self.agent.freezes = 0
-            self.world.fabric.changed()
+            self.world.fabric.changed([self])

@@ -1,9 +1,10 @@
 """Simulated connections: ordered byte streams with latency, bandwidth, resets and partitions."""
 
 import dataclasses
+import itertools
 import math
-from collections import deque
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import TYPE_CHECKING, Final, Protocol
 
@@ -190,11 +191,14 @@ class SilenceWatch(Stays):
         self._timeout_ns = nanoseconds(timeout_s)
         self._on_silent = on_silent
         self._verdict: Timer | None = None
-        self._fabric.watches[self] = None
+        self.number = next(self._fabric.watch_numbers)
+        for end in (proc.host, host):
+            self._fabric.silence_watches[end][self] = None
         self.review()
 
     def cancel(self) -> None:
-        self._fabric.watches.pop(self, None)
+        for end in (self._proc.host, self._host):
+            self._fabric.silence_watches[end].pop(self, None)
         self._call_off()
 
     def review(self) -> None:
@@ -220,7 +224,10 @@ class Fabric(Stays):
         self.troubled = False
         self.held: dict[SimConnection, None] = {}
         self.watches: dict[Watch, None] = {}
-        self._cuts: dict[Cut, None] = {}
+        # These two are by host, so that a fault costs in proportion to what it strikes.
+        self.silence_watches: dict[SimHost, dict[SilenceWatch, None]] = defaultdict(dict)
+        self._cuts: dict[SimHost, dict[Cut, None]] = {}
+        self.watch_numbers = itertools.count()
         self._listeners: dict[str, tuple[SimProc, Callable[[Connection], Receiver]]] = {}
 
     def listen(self, proc: "SimProc", accept: Callable[[Connection], Receiver]) -> None:
@@ -252,22 +259,27 @@ class Fabric(Stays):
         return (hops * latency_ns + size_bytes * ns_per_byte) / NS_PER_S
 
     def passes(self, source: "SimHost", destination: "SimHost") -> bool:
-        return source is destination or not any(
-            cut.stops(source, destination) for cut in self._cuts
-        )
+        cuts = (*self._cuts.get(source, ()), *self._cuts.get(destination, ()))
+        return source is destination or not any(cut.stops(source, destination) for cut in cuts)
 
     def cut(self, cut: Cut) -> None:
-        self._cuts[cut] = None
-        self.changed()
+        for host in cut.hosts:
+            self._cuts.setdefault(host, {})[cut] = None
+        self.changed(cut.hosts)
 
     def mend(self, cut: Cut) -> None:
-        self._cuts.pop(cut, None)
-        self.changed()
+        for host in cut.hosts & self._cuts.keys():
+            self._cuts[host].pop(cut, None)
+            if not self._cuts[host]:
+                del self._cuts[host]
+        self.changed(cut.hosts)
 
-    def changed(self) -> None:
+    def changed(self, hosts: "Collection[SimHost]") -> None:
+        """Something on those hosts froze or thawed, or a cut around them began or ended."""
         self.troubled = bool(self._cuts)
-        for watch in list(self.watches):
+        silences = {watch for host in hosts for watch in self.silence_watches[host]}
+        for watch in (*sorted(silences, key=lambda it: it.number), *self.watches):
             watch.review()
-        held, self.held = self.held, {}
-        for connection in held:
+        for connection in [it for it in self.held if it.remote in hosts or it.proc.host in hosts]:
+            del self.held[connection]
             self.world.scheduler.after(0, connection.proc, partial(connection.deliver, 0))
