@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from lifecycle.actors import Worker
 
 from monarch.actor import ActorError, attach_to_workers, this_host
 from workers.support import PATIENCE_S, on_each, read
@@ -40,6 +41,15 @@ def test_later_procs_import_from_the_workspace(isolated_backend, start_worker, p
     assert on_each(hosts, read, "my_package", "__name__") == ["my_package"]
     assert this_host().sync_workspace(project).get(PATIENCE_S) == 0
     assert on_each(this_host(), read, "my_model", "SIZE") == [1]
+
+
+def test_running_procs_import_from_their_hosts_copy(real_backend, start_worker, project, tmp_path):
+    worker = start_worker(env={"HOME": str(tmp_path / "home")})
+    procs = attach_to_workers(workers=[worker.address]).spawn_procs()
+    actor = procs.spawn("worker", Worker).get()
+    assert procs.sync_workspace(project / "my_package").get(PATIENCE_S) == 2
+    path = actor.run.call_one(read, "my_package", "__file__").get(PATIENCE_S)
+    assert Path(path).is_relative_to(tmp_path / "home")
 
 
 def test_only_changes_travel_and_output_is_kept(real_backend, start_worker, project, tmp_path):
