@@ -4,14 +4,18 @@ This runs in every contender's environment, and loads numpy or torch only to bui
 """
 
 import argparse
+import contextlib
 import faulthandler
 import functools
 import json
+import os
 import re
+import signal
 import statistics
+import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -26,6 +30,21 @@ MEASURE_S = 0.6
 PAYLOAD_WARM_UP_S = 2.0  # until the pages in use have all been touched before
 SAMPLES_MIN = 3
 IDLE_S = 0.5
+BUSY_S = 2.0
+STATE_DICT_TENSORS = 256
+PACED_CALLS_PER_S = 200
+
+# Prints how many products it has made, each time that it gets SIGUSR1.
+_BUSY_CODE = """
+import signal, torch
+torch.set_num_threads(1)
+x, count = torch.rand(256, 256), 0
+signal.signal(signal.SIGUSR1, lambda *_: print(count, flush=True))
+print(flush=True)
+while True:
+    x @ x
+    count += 1
+"""
 
 
 # Bound now, so that it tells the real time even inside a simulation.
@@ -36,6 +55,12 @@ def median_s(operation: Callable[[], object], warm_up_s: float = WARM_UP_S) -> f
     """The median time of `operation`, after a warm-up."""
     _repeat(operation, warm_up_s, 1)
     return statistics.median(_repeat(operation, MEASURE_S, SAMPLES_MIN))
+
+
+def mean_s(operation: Callable[[], object]) -> float:
+    """For a busy machine, where the median would hide the waits for a core."""
+    _repeat(operation, WARM_UP_S, 1)
+    return statistics.mean(_repeat(operation, BUSY_S, SAMPLES_MIN))
 
 
 def p99_s(operation: Callable[[], object]) -> float:
@@ -64,6 +89,62 @@ def idle_resident_bytes(pid: int) -> float:
     match = re.search(r"VmRSS:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
     assert match, f"process {pid} has ended"
     return int(match[1]) * 1024
+
+
+def proportional_bytes(pids: Iterable[int]) -> float:
+    """Of those processes together, each shared page counted by their share of it."""
+    time.sleep(IDLE_S)
+    texts = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids]
+    return 1024 * sum(int(re.findall(r"^Pss:\s+(\d+)", text, re.M)[0]) for text in texts)
+
+
+@contextlib.contextmanager
+def cores_busy() -> Iterator[Callable[[], int]]:
+    """Keeps every core multiplying matrices in torch. Gives a way to count the products so far."""
+    command = [sys.executable, "-c", _BUSY_CODE]
+    with contextlib.ExitStack() as stack:
+        workers: list[Any] = []
+        for _ in os.sched_getaffinity(0):
+            workers.append(stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE)))
+            stack.callback(workers[-1].kill)
+        for worker in workers:
+            worker.stdout.readline()
+
+        def count() -> int:
+            for worker in workers:
+                worker.send_signal(signal.SIGUSR1)
+            return sum(int(worker.stdout.readline()) for worker in workers)
+
+        yield count
+
+
+def work_kept(call: Callable[[], object]) -> float:
+    """The share of the busy cores' work that they still do beside a steady stream of calls."""
+
+    def products_per_s(step: Callable[[], object]) -> float:
+        before, start = count(), now_s()
+        for number in range(PACED_CALLS_PER_S // 4):
+            step()
+            time.sleep(max(0.0, start + (number + 1) / PACED_CALLS_PER_S - now_s()))
+        return (count() - before) / (now_s() - start)
+
+    with cores_busy() as count:
+        return statistics.median(products_per_s(call) / products_per_s(int) for _ in range(9))
+
+
+def state_dict() -> dict[str, Any]:
+    import torch
+
+    size = PAYLOAD_BYTES // STATE_DICT_TENSORS // 4
+    return {f"layers.{n}.weight": torch.ones(size // 256, 256) for n in range(STATE_DICT_TENSORS)}
+
+
+def touch_pages(state: dict[str, Any]) -> int:
+    """Reads one element of each page, so that mapping memory lazily does not count as moving it."""
+    import torch
+
+    rows = PAGE_BYTES // (256 * 4)
+    return int(torch.cat([it[::rows, 0] for it in state.values()]).sum())
 
 
 def bytes_payload() -> bytes:

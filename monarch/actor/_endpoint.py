@@ -14,7 +14,7 @@ from monarch.actor._status import inquire
 from monarch.actor._value_mesh import ValueMesh
 from monarch.runtime.proc import Future, Instance, Proc, context
 from monarch.runtime.proc.calling import Call, CallOnAll, Fold, Port, Redirected, StreamedCall
-from monarch.runtime.proc.pickling import NeedsGate
+from monarch.runtime.proc.pickling import Bundle, NeedsGate
 from monarch.runtime.roster import Roster, Target
 from monarch.runtime.util import Payload, one_line
 from monarch.shape import Shape
@@ -196,7 +196,14 @@ class Endpoint(Generic[P, R]):
     def _to_value_mesh(self) -> Callable[[list[R]], ValueMesh[R]]:
         return functools.partial(ValueMesh, Shape.from_sizes(self._target.shape.extent))
 
-    def _pickle(self, proc: Proc, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Payload:
+    def _pickle(
+        self,
+        proc: Proc,
+        target: Target,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        carried: list[Bundle],
+    ) -> Payload:
         form = (len(args), *kwargs) if kwargs else len(args)
         if form not in self._forms_that_bind:
             parameters = self._method.parameters
@@ -204,7 +211,7 @@ class Endpoint(Generic[P, R]):
                 parameters = without_first(parameters)
             check_arguments(f"{self._label}()", parameters, args, kwargs)
             self._forms_that_bind.add(form)
-        return proc.serializer.dumps_arguments(args, kwargs)
+        return proc.serializer.dumps_arguments(args, kwargs, target, carried)
 
     def _invoke(
         self,
@@ -220,11 +227,14 @@ class Endpoint(Generic[P, R]):
         call: Any = kind and kind(proc, target, self._name, *options)
         if self._method.can_be_held_up and call is not None:
             call._inquire = inquire
+        carried: list[Bundle] = []
         try:
-            payload = self._pickle(proc, args, kwargs)
+            payload = self._pickle(proc, target, args, kwargs, carried)
         except NeedsGate:
             payload = None
         if payload is not None:
+            if carried and call is not None and call.redirect is None:
+                call.bundles = carried
             proc.calls.invoke(sender, target, self._name, payload, call, self._explicit_port)
         elif guard := self._send_with_tensors(sender, target, args, kwargs, call, rref=False):
             call = call.guarded(guard)
@@ -248,7 +258,7 @@ class Endpoint(Generic[P, R]):
             sender,
             target,
             self._label,
-            lambda: self._pickle(sender.proc, args, kwargs),
+            lambda: self._pickle(sender.proc, target, args, kwargs, []),
             send,
             propagator and propagator.get(),
             rref,

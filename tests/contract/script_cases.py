@@ -1,10 +1,12 @@
 """Cases that must be code of `__main__`. test_script_module.py runs this file on each backend."""
 
+import copy
 import dataclasses
 import enum
 import functools
 import inspect
 import logging.handlers
+import operator
 import os
 import pathlib
 import pickle
@@ -365,6 +367,97 @@ class Move(enum.Enum):
 @dataclasses.dataclass
 class Annotated:
     path: "pathlib.Path | Move"
+
+
+FACTOR = 1
+
+
+class Mood(enum.Enum):
+    GOOD = 1
+
+
+@dataclasses.dataclass
+class Inner:
+    LIMIT: typing.ClassVar[int] = 1
+
+
+@dataclasses.dataclass
+class Rollout:
+    value: int = 1
+    tags: list[str] = dataclasses.field(default_factory=list)
+    TABLE: typing.ClassVar[dict] = {"offset": 0}
+
+    def score(self, bonus=0):
+        return self.value * FACTOR * Inner.LIMIT + self.TABLE["offset"] + bonus
+
+
+class Pair(typing.NamedTuple):
+    mood: Mood
+    rollout: Rollout
+
+
+def factor():
+    return FACTOR
+
+
+def case_a_class_of_the_script_travels_once_to_each_proc():
+    procs = HOST.spawn_procs({"gpus": 2})
+    mesh, sizes = procs.spawn("runner", Runner), []
+    serializer, pair = mesh._home.serializer, Pair(Mood.GOOD, Rollout(3))
+    dumps = serializer.dumps_arguments
+
+    def measured(*args):
+        sizes.append(len(payload := dumps(*args)))
+        return payload
+
+    serializer.dumps_arguments = measured
+    try:
+        for receivers in (mesh.slice(gpus=1), mesh.slice(gpus=1), mesh, mesh, mesh.slice(gpus=0)):
+            echoed = receivers.run.call(copy.copy, pair).get().values()
+            assert echoed == [pair] * len(echoed) and type(echoed[0].rollout) is Rollout
+    finally:
+        del serializer.dumps_arguments
+    assert [size < 1000 for size in sizes] == [False, True, False, True, True], sizes
+
+
+def case_each_change_to_a_class_that_a_proc_holds_reaches_it():
+    global FACTOR
+    run, score = spawn(HOST.spawn_procs()), operator.methodcaller("score")
+
+    def check():
+        assert [run(score, Rollout()) for _ in range(3)] == [Rollout().score()] * 3
+
+    check()
+    FACTOR = 2
+    check()
+    Rollout.TABLE["offset"] = 10
+    check()
+    Inner.LIMIT = 3
+    check()
+    Rollout.score.__defaults__ = (100,)
+    check()
+    # The proc hears of these two by other messages, and then they are as they were.
+    FACTOR = 5
+    assert run(factor) == 5
+    FACTOR = 2
+    check()
+    Inner.LIMIT = 7
+    assert run(operator.attrgetter("LIMIT"), Inner()) == 7
+    Inner.LIMIT = 3
+    check()
+    Rollout.score = lambda self: -1
+    check()
+
+
+class Weighted:
+    WEIGHTS = bytearray(1)  # it can change with no reference changing
+
+
+def case_a_class_that_changes_unseen_is_pickled_each_time():
+    run = spawn()
+    for weight in range(3):
+        Weighted.WEIGHTS[0] = weight
+        assert run(operator.attrgetter("WEIGHTS"), Weighted()) == bytearray([weight])
 
 
 def case_enums_and_annotations_arrive_whole():

@@ -241,7 +241,7 @@ def test_each_call_that_waits_for_tensor_arguments_counts_as_queued(backend):
     procs = backend.proc_mesh(gpus=1)
     workers, holder = (procs.spawn(name, Worker).get() for name in ("workers", "holder"))
     sender, never_opened = context.running(), gate_id(holder._target.roster.key, 1)
-    payload = sender.proc.serializer.dumps_arguments((), {})
+    payload = sender.proc.serializer.dumps_own_arguments(())
     sender.proc.calls.invoke(sender, workers._target, "pid", payload, None, False, never_opened)
     for _ in range(2):
         workers.pid.broadcast()

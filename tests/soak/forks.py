@@ -1,23 +1,26 @@
 """Children that try their parent's handles, and then end in each way that a process can."""
 
 import contextlib
+import copy
 import multiprocessing
 import os
 import signal
 import sys
 import time
 
-from monarch.actor import Channel, this_host
+from monarch.actor import Channel, SupervisionError, this_host
 
 STARTS = ("os.fork", "multiprocessing")
 EXIT_CODES = {"return": 0, "os._exit": 5, "sys.exit": 6, "raise": 1, "SIGKILL": -9, "SIGTERM": -15}
 # These wait to be killed, so they outlive their parent. A daemon also leaves its process group.
 LINGERINGS = ("linger", "daemon")
+# Only these join the job, since that is slow. What they then own must end with them.
+JOINING_ENDINGS = ("sys.exit", "SIGKILL")
 
 
 def fork(start, ending, party, evidence):
     """True in a child of `os.fork` that is to end by returning from its parent's endpoint."""
-    uses = _uses_of_handles(party)
+    uses = _uses_of_handles(party, joins=ending in JOINING_ENDINGS)
     if start == "multiprocessing":
         child = multiprocessing.get_context("fork").Process(
             target=_live, args=(ending, uses, evidence)
@@ -74,22 +77,25 @@ def _linger():
         time.sleep(3600)
 
 
-def _uses_of_handles(party):
+def _uses_of_handles(party, joins):
+    """Each with whether a fork may do it."""
     host, (_, receiver) = this_host(), Channel.open()
-    return {
-        "call": lambda: party.sink.take.call_one(None).get(),
-        "broadcast": lambda: party.sink.take.broadcast(None),
-        "send to a port": lambda: party.port.send(None),
-        "wait on a port": lambda: receiver.recv().get(),
-        "spawn": host.spawn_procs,
-    }
+    uses = {"wait on a port": (lambda: receiver.recv().get(), False)}
+    if joins:
+        uses["reach an actor"] = (lambda: copy.copy(party.sink).get(), True)
+        uses["spawn"] = (lambda: host.spawn_procs(escalate=False).get(), True)
+    return uses
 
 
 def _try(uses, evidence):
-    for name, use in uses.items():
+    for name, (use, is_allowed) in uses.items():
         try:
             outcome = use()
         except Exception as error:
             outcome = error
-        if not (isinstance(outcome, RuntimeError) and "fork" in str(outcome)):
+        if is_allowed:  # what it reaches for may have been killed
+            is_right = isinstance(outcome, SupervisionError) or not isinstance(outcome, Exception)
+        else:
+            is_right = isinstance(outcome, RuntimeError) and "fork" in str(outcome)
+        if not is_right:
             evidence.complain(f"a fork's attempt to {name} gave {outcome!r}")

@@ -124,7 +124,7 @@ class FaultAgent(Observer):
 
     def can_ask(self) -> bool:
         """Neither the I/O thread, a fork, nor a main thread that is exiting would be answered."""
-        if os.getpid() != self._pid or self._backend.io.is_current():
+        if os.getpid() != self._pid or self._backend.io.is_handling():
             return False
         is_main = threading.current_thread() is threading.main_thread()
         return context.call_var.get() is not None or not is_main

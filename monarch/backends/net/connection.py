@@ -1,4 +1,4 @@
-"""One socket. Any thread writes to it; the I/O thread reads.
+"""One socket. Any thread writes to it; the I/O thread reads, or else one that waits.
 
 A write to a quiet connection goes straight to the kernel, which saves a hop between threads.
 Writes that follow on its heels are batched, and leave when the batch is full, when their
@@ -13,10 +13,10 @@ from collections import deque
 from collections.abc import Callable
 from itertools import islice
 from time import monotonic
-from typing import Final
+from typing import Any, Final
 
 from monarch.backends.system import IoLoop, close_in_forks
-from monarch.backends.trust import Handshake, Rejected
+from monarch.backends.trust import MAILBOX, Handshake, Rejected
 from monarch.runtime.seam import PlacingReceiver, Receiver
 from monarch.runtime.util import Buffer
 
@@ -49,6 +49,8 @@ class SocketConnection:
         self.receiver: Receiver | None = None
         self._placing: PlacingReceiver | None = None
         self._io = io
+        self._poller: Any = io.loop  # or, for an open link, whichever `Readers` it has
+        self._buffer = io.read_buffer
         self._on_open = on_open
         self._on_close = on_close
         self._lock = threading.RLock()
@@ -161,12 +163,12 @@ class SocketConnection:
         if self._closing or self.receiver is None:
             return
         if self._deaf:
-            self._io.loop.remove_reader(self.sock.fileno())
+            self._poller.remove_reader(self.sock.fileno())
         else:
-            self._io.loop.add_reader(self.sock.fileno(), self._read)
+            self._poller.add_reader(self.sock.fileno(), self._read)
 
     def _read(self) -> None:
-        buffer, placing, placed = self._io.read_buffer, self._placing, 0
+        buffer, placing, placed = self._buffer, self._placing, 0
         try:
             if placing is not None and placing.in_chunk and (hole := placing.destination()):
                 # A little more, to learn where the chunk after this one belongs.
@@ -179,6 +181,7 @@ class SocketConnection:
         except OSError:
             size = 0
         if size == 0:
+            self._poller.remove_reader(self.sock.fileno())  # or a waiter would read it again
             self.close()
         elif self.receiver is not None:
             self._burst = 0
@@ -224,11 +227,14 @@ class SocketConnection:
         self._placing = self.receiver if isinstance(self.receiver, PlacingReceiver) else None
         if self.receiver is None:
             self.close()
+        elif (readers := self._io.readers) and self.handshake and self.handshake.service == MAILBOX:
+            self._io.loop.remove_reader(self.sock.fileno())
+            self._poller, self._buffer = readers, readers.read_buffer
         self._update_reader()
         self._unstall(_HANDSHAKE)
 
     def _release(self, refused: bool) -> None:
-        self._io.loop.remove_reader(self.sock.fileno())
+        self._poller.remove_reader(self.sock.fileno())
         self._io.loop.remove_writer(self.sock.fileno())
         self.sock.close()
         self._on_close(self, refused)

@@ -26,7 +26,14 @@ from monarch.backends.node import shared_memory
 from monarch.backends.node.inspection import ProcessInspector
 from monarch.backends.node.segments import SegmentPool
 from monarch.backends.node.shared_memory import SharedMemory
-from monarch.backends.system import SPIN_S, IoLoop, Timer, interrupt
+from monarch.backends.system import (
+    IoLoop,
+    ReadingDoorbell,
+    ReadingLoop,
+    SpinningDoorbell,
+    Timer,
+    interrupt,
+)
 from monarch.backends.trust import Contexts, Credentials, handshake
 from monarch.backends.workers import Attachment
 from monarch.runtime import ids
@@ -36,25 +43,11 @@ from monarch.runtime.seam import (
     Connection,
     Devices,
     Doorbell,
-    OsDoorbell,
     Receiver,
 )
-from monarch.runtime.util import held_back, open_files, run_held_back, standard_streams
+from monarch.runtime.util import open_files, standard_streams
 
 FAULT_DIRECTOR_VARIABLE = "MONARCH_FAULT_DIRECTOR"  # set by `monarch run --faults`
-
-
-class _Doorbell(OsDoorbell):
-    io: IoLoop
-
-    def wait(self, timeout_s: float | None, reason: object) -> bool:
-        if self.io.unflushed:
-            self.io.flush_all()
-            if held_back:
-                run_held_back()
-        if timeout_s is None or timeout_s > SPIN_S:
-            self.io.spinner.spin_while(self._silent.locked)
-        return super().wait(timeout_s, reason)
 
 
 class _Unwatched:
@@ -75,6 +68,7 @@ class RealBackend(InProcessBackend):
     ) -> None:
         """It listens at `bind`, or on the given socket; the hosts that it starts, beside that."""
         self.job = credentials.name
+        self.is_locked = lambda: False
         self.pid = os.getpid()
         self.random = random.Random()
         self.io = io
@@ -112,14 +106,20 @@ class RealBackend(InProcessBackend):
         return sibling
 
     def doorbell(self) -> Doorbell:
-        bell = _Doorbell()
+        bell: SpinningDoorbell
+        if (readers := self.io.readers) is None:
+            bell = SpinningDoorbell()
+        else:
+            bell = reading = ReadingDoorbell()
+            reading.readers, reading.is_locked = readers, self.is_locked
         bell.io = self.io
         return bell
 
     @open_files.explained()
     def new_event_loop(self) -> asyncio.AbstractEventLoop:
         standard_streams.plug()
-        return uvloop.new_event_loop()
+        readers = self.io.readers
+        return uvloop.new_event_loop() if readers is None else ReadingLoop(self.io, readers)
 
     def unique_name(self) -> str:
         return secrets.token_hex(6)

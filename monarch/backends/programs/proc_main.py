@@ -103,6 +103,7 @@ def _run(request: ProcRequest, stacks: IO[bytes], is_warm: bool = False) -> NoRe
     faulthandler.enable(stacks)
     os.register_at_fork(after_in_child=faulthandler.disable)  # a fork's crash is not ours
     signal_handlers.defer_in_critical_sections()
+    signal_handlers.defer_ctrl_c()
     inspection.allow_forced_stacks()
     with _reporting_to(stacks):
         take_place(spec["cwd"], sys.path if is_warm else request.import_path())
@@ -112,7 +113,7 @@ def _run(request: ProcRequest, stacks: IO[bytes], is_warm: bool = False) -> NoRe
             if isinstance(stream, python_io.TextIOWrapper):
                 # Also flushes at "\r", and keeps each rank's lines whole.
                 stream.reconfigure(line_buffering=True, write_through=False)
-        io = IoLoop()
+        io = IoLoop(shares_reading=True)
         io.start_thread()
         atexit.register(io.stop_thread)
         backend = ProcBackend(io, Credentials(*credentials), bind)

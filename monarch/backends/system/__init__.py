@@ -1,6 +1,7 @@
 """The I/O loop, and what the operating system offers for processes, signals, CPUs and memory.
 
-Threads: `IoLoop` is the I/O thread, and any thread may give it work. The rest runs on its caller's.
+Threads: `IoLoop` is the I/O thread, and any thread may give it work. In a proc, a thread that waits
+may read in its place (`readers`, `waiting`). The rest runs on its caller's.
 
 Lock: nothing here uses it.
 """
@@ -16,11 +17,13 @@ from monarch.backends.system import (
 )
 from monarch.backends.system.io_loop import IoLoop, Timer
 from monarch.backends.system.processes import close_in_forks
-from monarch.backends.system.spinning import SPIN_S
+from monarch.backends.system.waiting import ReadingDoorbell, ReadingLoop, SpinningDoorbell
 
 __all__ = [
-    "SPIN_S",
     "IoLoop",
+    "ReadingDoorbell",
+    "ReadingLoop",
+    "SpinningDoorbell",
     "Timer",
     "binding",
     "cgroups",

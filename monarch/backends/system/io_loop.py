@@ -9,6 +9,7 @@ from typing import Protocol
 
 import uvloop
 
+from monarch.backends.system.readers import Readers
 from monarch.backends.system.spinning import Spinner
 from monarch.runtime.util import open_files, standard_streams, uninterrupted
 
@@ -47,11 +48,16 @@ class Timer:
 
 
 class IoLoop:
-    def __init__(self) -> None:
+    def __init__(self, shares_reading: bool = False) -> None:
+        """With `shares_reading`, threads that wait may read its links: see `readers.py`."""
         standard_streams.plug()
-        open_files.require(12)  # libuv aborts the process if it runs out as it starts
+        open_files.require(
+            12 + 4 * shares_reading
+        )  # libuv aborts the process if it runs out as it starts
         self.loop = uvloop.new_event_loop()
         self.read_buffer = memoryview(bytearray(READ_BYTES_MAX))
+        is_shared = shares_reading and Readers.are_supported()
+        self.readers = Readers(self.loop, READ_BYTES_MAX) if is_shared else None
         self.unflushed: dict[Flushable, None] = {}
         self.spinner = Spinner()  # for the threads that wait on this one
         self._thread = threading.current_thread()
@@ -72,6 +78,11 @@ class IoLoop:
 
     def is_current(self) -> bool:
         return threading.get_ident() == self._ident
+
+    def is_handling(self) -> bool:
+        """Whether the caller is the I/O thread, or is reading in its place."""
+        reader = self.readers and self.readers.reading_thread
+        return threading.get_ident() in (self._ident, reader)
 
     def call_soon(self, callback: Callable[..., object], *args: object) -> None:
         if self._is_inherited:
@@ -108,6 +119,8 @@ def _disown_loops() -> None:
     for io in _loops:
         io._is_inherited, io._ident = True, 0
         io.unflushed.clear()
+        if io.readers is not None:
+            io.readers.disown()
         _inherited.append(io)
 
 

@@ -6,7 +6,7 @@ is held back, and runs as the send ends. For any other section, a private signal
 main thread until it is out. Sending the same signal again would not do, since asyncio hears of each
 through a pipe and would run its callback twice.
 
-Python's own handler for Ctrl-C is left alone, so that it can break into anything.
+Python's own handler for Ctrl-C is left alone, so that it can break into anything in a controller.
 """
 
 import _signal  # type: ignore[import-not-found]
@@ -30,6 +30,7 @@ _RETRY_SIGNAL: Final = getattr(signal, "SIGRTMIN", 0) + 12  # nothing common use
 _RETRY_S: Final = 0.001
 _install, _installed = _signal.signal, _signal.getsignal
 
+_left_alone: list[object] = [signal.default_int_handler]
 _retries: list[SimpleQueue[None]] = []  # one, once its thread runs
 
 
@@ -68,7 +69,7 @@ def _keep_asking(retries: SimpleQueue[None], main_thread: int) -> None:
 
 
 def _wrapped(handler: Any) -> Any:
-    is_users = callable(handler) and handler is not signal.default_int_handler
+    is_users = callable(handler) and handler not in _left_alone
     return _Deferring(handler) if is_users else handler
 
 
@@ -87,3 +88,9 @@ def defer_in_critical_sections() -> None:
         for number in signal.valid_signals():
             if (handler := _wrapped(_installed(number))) is not _installed(number):
                 _install(number, handler)
+
+
+def defer_ctrl_c() -> None:
+    """For a proc, whose main thread may be reading messages, none of which must be cut short."""
+    _left_alone.clear()
+    signal.signal(signal.SIGINT, signal.getsignal(signal.SIGINT))

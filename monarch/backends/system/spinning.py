@@ -26,30 +26,38 @@ class Spinner:
         self, clock: Callable[[], float] = monotonic, give_way: Callable[[], object] = _sched_yield
     ) -> None:
         self._clock = clock
-        self._give_way = give_way
+        self.give_way = give_way
         self._skips = 0
         self._penalty = 1.0
         self._in_use = False  # a second thread would only fight the first for the GIL
 
-    def spin_while(self, is_waiting: Callable[[], bool]) -> None:
-        """May return early, or at once."""
+    def is_due(self) -> bool:
+        """Whether this wait is one to spin in."""
         if self._skips > 0:
             self._skips -= 1
+            return False
+        return not self._in_use
+
+    def hit(self) -> None:
+        self._penalty = max(1.0, self._penalty * _FORGIVENESS)
+
+    def missed(self) -> None:
+        self._skips = int(self._penalty)
+        self._penalty = min(2 * self._penalty, SKIPS_MAX)
+
+    def spin_while(self, is_waiting: Callable[[], bool]) -> None:
+        """May return early, or at once."""
+        if not (self.is_due() and is_waiting()):
             return
-        if self._in_use or not is_waiting():
-            return
-        clock, give_way = self._clock, self._give_way
+        clock, give_way = self._clock, self.give_way
         end_s = clock() + SPIN_S
         try:
             self._in_use = True
             while True:
                 give_way()
                 if clock() > end_s:
-                    self._skips = int(self._penalty)
-                    self._penalty = min(2 * self._penalty, SKIPS_MAX)
-                    return
+                    return self.missed()
                 if not is_waiting():
-                    self._penalty = max(1.0, self._penalty * _FORGIVENESS)
-                    return
+                    return self.hit()
         finally:
             self._in_use = False

@@ -8,7 +8,7 @@ Lock: the mailbox's is not used. A TLS layer has a lock of its own, as a connect
 from monarch.backends.trust import handshake, tls, token
 from monarch.backends.trust.banner import BANNER, BANNER_BYTES, PRODUCT
 from monarch.backends.trust.credentials import Credentials
-from monarch.backends.trust.handshake import JOIN, Handshake, Rejected
+from monarch.backends.trust.handshake import JOIN, MAILBOX, Handshake, Rejected
 from monarch.backends.trust.tls import Contexts, TlsLayer
 from monarch.backends.trust.token import TOKEN_VARIABLE, join_key, user_token
 
@@ -16,6 +16,7 @@ __all__ = [
     "BANNER",
     "BANNER_BYTES",
     "JOIN",
+    "MAILBOX",
     "PRODUCT",
     "TOKEN_VARIABLE",
     "Contexts",

@@ -34,7 +34,9 @@ _os_threads = Threads()
 class Unjoined:
     """Stands for this process's proc in a job that it has not joined. Any use of it joins."""
 
+    # What merely making a handle reads.
     settings = process_settings
+    passed_on = ()
 
     def __init__(self, job: str) -> None:
         self.job = job

@@ -1,8 +1,9 @@
 """The seam: everything that the runtime needs from the world, real or simulated.
 
 Each proc and each host agent has a `Backend` of its own. A backend makes its callbacks (timers,
-received bytes, exits) one at a time, on its I/O thread, and they never block or run user code.
-Its methods may be called from any thread, and never call back before they return.
+received bytes, exits) on its I/O thread, but for bytes that a waiting thread reads in its
+place. They never block or run user code. Its methods may be called from any thread, and only a
+doorbell's wait calls back before it returns.
 """
 
 import random
@@ -39,6 +40,7 @@ class Backend(Threads, ABC):
     segments: Segments | None = None
     machine: str | None = None  # what `this_host()` means; by default, this proc's own host
     inspector: Inspector
+    is_locked: Callable[[], bool]  # whether the caller holds this node's lock; its mailbox says
     preloads = False  # its hosts heed a launch's `preload`
     shares_process = False  # with other nodes, and so all of its libraries' state
     has_stuck_threads = False  # inside torch, which may abort if they wake as Python exits

@@ -59,9 +59,7 @@ class Inspector(ABC):
     def threads(self) -> list[tuple[str, FrameType]]:
         names = {thread.ident: thread.name for thread in threading.enumerate()}
         return [
-            (names.get(ident, "unnamed"), frame)
-            for ident, frame in sys._current_frames().items()
-            if ident != threading.get_ident()
+            (names.get(ident, "unnamed"), frame) for ident, frame in sys._current_frames().items()
         ]
 
     @abstractmethod

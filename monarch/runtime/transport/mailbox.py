@@ -110,6 +110,7 @@ class Mailbox:
         self.lock = OwnLock()
         # Whether the calling thread holds the lock. Methods that need it assert this.
         self.is_locked: Callable[[], bool] = self.lock._is_owned  # type: ignore[attr-defined]
+        backend.is_locked = self.is_locked
         guarding_locks.add(self.lock)
         self.pack = new_packer()
         self.traffic = Traffic()

@@ -19,6 +19,7 @@ from monarch.runtime.messages import CALL, NO_REPLY, VALUE, Ended, Envelope, Poo
 from monarch.runtime.proc.calling.backpressure import wait_for_room
 from monarch.runtime.proc.calling.pending import PendingIndex
 from monarch.runtime.proc.future import Future, Promise, raising
+from monarch.runtime.proc.pickling import Bundle
 from monarch.runtime.roster import Target
 from monarch.runtime.routing.tree import DIRECT_REPLIES_MAX
 from monarch.runtime.util import Payload, Recent, held_back, run_held_back
@@ -48,6 +49,7 @@ class Call(Future[T]):
     """Takes the first reply. `answer` and `lose` return True when no more are wanted."""
 
     is_poolable = False  # it wants nothing until all have replied, or one has failed
+    bundles: Sequence[Bundle] = ()  # that it carries whole, to receivers that it reaches directly
 
     def __init__(self, proc: "Proc", target: Target, method: str) -> None:
         self._finish = self._lazy = None
@@ -66,6 +68,12 @@ class Call(Future[T]):
 
     def awaits(self, position: int) -> bool:
         return True
+
+    def note_holder(self, position: int) -> None:
+        target = self.target  # one that was picked keeps its position among the others
+        proc = target.roster.procs.proc(target.ranks[position if target.count > 1 else 0])
+        for bundle in self.bundles:
+            bundle.add_holder(proc)
 
     def guarded(self, guard: Callable[[Future[Any]], Future[Any]]) -> Future[T]:
         """What the caller gets instead, so that each outcome passes through `guard`."""
@@ -316,7 +324,10 @@ class Calls:
         call = self._pending.get(port)
         if call is None:
             self._proc.ports.deliver(origin, port, position, status, payload)
-        elif call.answer(position, status, payload):
+            return
+        if call.bundles and status == VALUE:
+            call.note_holder(position)
+        if call.answer(position, status, payload):
             del self._pending[port]
             if call.on_finished is not None:
                 call.on_finished()

@@ -11,6 +11,7 @@ never unpickles one.
 Lock: it must not be held, since pickling runs the user's code.
 """
 
+from monarch.runtime.proc.pickling.bundles import Bundle
 from monarch.runtime.proc.pickling.children import send_script_to_children
 from monarch.runtime.proc.pickling.reducing import displaced
 from monarch.runtime.proc.pickling.script import (
@@ -26,6 +27,7 @@ from monarch.runtime.proc.pickling.tensors import TorchReducer
 __all__ = [
     "INLINE_BYTES_MAX",
     "NONE",
+    "Bundle",
     "MainModule",
     "NeedsGate",
     "Scripts",

@@ -7,12 +7,24 @@ and stock pickle work as they do for imported code.
 
 A copy keeps its state, such as class attributes or a cache, when the definition comes again. It is
 filled afresh only if the original itself has changed since.
+
+A class that has a name in the script is *kept*: its maker never forgets it, so its id is enough.
 """
 
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
+
+_KEPT: Final = "+"
+
+
+def is_kept(id: str) -> bool:
+    return id.endswith(_KEPT)
+
+
+def is_kept_by(id: str, proc: str) -> bool:
+    return is_kept(id) and id.rpartition("/")[0] == proc
 
 
 class Entry(NamedTuple):
@@ -22,13 +34,18 @@ class Entry(NamedTuple):
 
 
 class Definitions:
-    def __init__(self, proc: str) -> None:
+    def __init__(self, proc: str, is_named: Callable[[type], bool]) -> None:
+        self.kept: dict[str, type] = {}
+        self.refills = 0  # how often a copy has been filled afresh
+        self.sent_as: WeakKeyDictionary[Any, bytes] = WeakKeyDictionary()  # an original's version
+        self._is_named = is_named
         self._ids = (f"{proc}/{number}" for number in itertools.count())
         self._entries: WeakKeyDictionary[Any, Entry] = WeakKeyDictionary()
         self._by_id: WeakValueDictionary[str, Any] = WeakValueDictionary()
 
     def inherited_by(self, proc: str) -> "Definitions":
-        heir = Definitions(proc)
+        heir = Definitions(proc, self._is_named)
+        heir.kept = self.kept
         heir._entries, heir._by_id = self._entries, self._by_id
         return heir
 
@@ -39,7 +56,11 @@ class Definitions:
         """One that is not yet known was made here."""
         entry = self._entries.get(definition)
         if entry is None:
-            entry = self._entries.setdefault(definition, Entry(next(self._ids), is_original=True))
+            keeps = isinstance(definition, type) and self._is_named(definition)
+            id = next(self._ids) + _KEPT * keeps
+            entry = self._entries.setdefault(definition, Entry(id, is_original=True))
+            if keeps:
+                self.kept[entry.id] = definition  # type: ignore[assignment]
             self._by_id[entry.id] = definition
         return entry
 
@@ -56,4 +77,5 @@ class Definitions:
         is_stale = sent.is_original and sent.version != ours.version
         if not ours.is_original and (ours.version is None or is_stale):
             fill()
+            self.refills += ours.version is not None
             self._entries[definition] = ours._replace(version=sent.version)

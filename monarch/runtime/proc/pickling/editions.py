@@ -44,6 +44,9 @@ class Editions:
         self.strangers.pop(name, None)
         return version
 
+    def latest(self, name: str) -> Version:
+        return self._sent[name].version
+
     def sent_with(self, name: str, company: frozenset[object]) -> frozenset[object]:
         """Gives those of the company that this edition has never travelled without."""
         always = self._companions[name] = self._companions.get(name, company) & company

@@ -3,11 +3,12 @@
 import io
 import math
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import FunctionType
 from typing import Any, Final, NamedTuple
 
 from monarch.runtime.proc.pickling import sharing
+from monarch.runtime.proc.pickling.bundles import Bundle, bundles_of
 from monarch.runtime.proc.pickling.definitions import Entry
 from monarch.runtime.proc.pickling.editions import Version
 from monarch.runtime.proc.pickling.fingerprint import Fingerprint
@@ -16,6 +17,7 @@ from monarch.runtime.proc.pickling.script import MAIN, Namespace, Scripts, recei
 from monarch.runtime.proc.pickling.sharing import Place
 from monarch.runtime.proc.pickling.source import source_of
 from monarch.runtime.proc.pickling.supplied_values import NeedsGate
+from monarch.runtime.proc.pickling.witness import witness_of
 from monarch.runtime.proc.pickling.wrappers import Recipe
 from monarch.runtime.util import warn
 
@@ -30,10 +32,39 @@ class Pickled(NamedTuple):
     buffers: list[pickle.PickleBuffer]  # that travel beside it
 
 
+def dumps_with_bundles(
+    value: object, scripts: Scripts, to: str, receivers: Collection[str], carried: list[Bundle]
+) -> Pickled:
+    """For a message that only those procs will load, or any if none is given. See `bundles.py`."""
+    pickler = _BundlingPickler(scripts, to, receivers)
+    try:
+        pickled = pickler.pickle(value)
+    except _HasOtherCode:
+        return dumps(value, scripts, to)
+    if pickler.has_code:
+        return _finish(pickler, pickled, value, scripts, to, False)
+    if pickler.torch.needs_second_pass():
+        pickler, first = _BundlingPickler(scripts, to, receivers), pickler
+        pickler.torch = first.torch
+        pickled = pickler.pickle(value)
+    carried += pickler.carried
+    return pickled
+
+
 def dumps(value: object, scripts: Scripts, to: str = "", in_band: bool = False) -> Pickled:
     """`to` is the proc that it is for, if that is known. With `in_band` it has no buffers."""
     pickler = _MessagePickler(scripts, to, in_band)
-    pickled = pickler.pickle(value)
+    return _finish(pickler, pickler.pickle(value), value, scripts, to, in_band)
+
+
+def _finish(
+    pickler: "_MessagePickler",
+    pickled: Pickled,
+    value: object,
+    scripts: Scripts,
+    to: str,
+    in_band: bool,
+) -> Pickled:
     # Only now is it known which objects are shared, and which tensors overlap.
     places = pickler.places_of_shared_objects()
     if not (pickler.torch.needs_second_pass() or places):
@@ -124,7 +155,9 @@ class _MessagePickler(Reducer):
             return recipe.make, recipe.args, filling, None, None, _fill
         entry = self._scripts.definitions.entry(obj)
         if entry.is_original:
-            entry = entry._replace(version=self._digest(entry.id, obj, in_full=obj))
+            version = self._digest(entry.id, obj, in_full=obj)
+            entry = entry._replace(version=version)
+            self._scripts.definitions.sent_as[obj] = version
         found_by = (entry.id, recipe.make, recipe.args)
         return _find, found_by, (entry, recipe.fill, recipe.state, extras), None, None, _fill
 
@@ -175,6 +208,62 @@ class _PlacingPickler(_MessagePickler):
         # Pickle asks again as it writes the copy that is in the pair.
         self._passing = None if obj is self._passing else obj
         return None if self._passing is None else (self.places[id(obj)], obj)
+
+
+class _HasOtherCode(Exception):
+    pass
+
+
+class _BundlingPickler(_MessagePickler):
+    has_code = False  # by value, and outside any bundle
+    _has_bundles = False
+
+    def __init__(self, scripts: Scripts, to: str, receivers: Collection[str]) -> None:
+        super().__init__(scripts, to, in_band=False)
+        self._receivers = receivers
+        self.carried: list[Bundle] = []
+
+    def _reduce_class(self, cls: type) -> Any:
+        if cls.__module__ == MAIN and not self.has_code:
+            bundles = bundles_of(self._scripts)
+            if reduced := bundles.reduce(cls, self._receivers, self._bundle, self.carried):
+                self._has_bundles = True
+                return reduced
+        return super()._reduce_class(cls)
+
+    def _by_value(self, *args: Any) -> tuple[Any, ...]:
+        if self._has_bundles:
+            raise _HasOtherCode
+        self.has_code = True
+        return super()._by_value(*args)
+
+    def _bundle(self, cls: type) -> Bundle:
+        scripts, maker = self._scripts, _BundleMaker(self._scripts)
+        data = _finish(maker, maker.pickle(cls), cls, scripts, "", True).data
+        sent = [key for key, it in maker._globals.items() if it]
+        definitions = [it for it in maker.by_value.values() if it in scripts.definitions]
+        namespaces, sent_as = {space for space, _ in maker._globals}, scripts.definitions.sent_as
+
+        def editions() -> object:
+            return (
+                scripts.is_launcher,
+                [len(space.names) for space in namespaces],  # a name that it lacked may have come
+                [space.editions.latest(name) for space, name in sent],
+                [sent_as.get(it) for it in definitions],
+            )
+
+        names = [(space.names, name) for space, name in maker._globals]
+        return Bundle(data, witness_of(cls, names, lambda it: id(it) in maker.by_value), editions)
+
+
+class _BundleMaker(_MessagePickler):
+    def __init__(self, scripts: Scripts) -> None:
+        super().__init__(scripts, "", in_band=True)
+        self.by_value: dict[int, Any] = {}
+
+    def _by_value(self, obj: Any, *args: Any) -> tuple[Any, ...]:
+        self.by_value[id(obj)] = obj
+        return super()._by_value(obj, *args)
 
 
 class _Global:

@@ -119,7 +119,8 @@ class Scripts:
     def __init__(self, proc: str, controller: str, launcher: str) -> None:
         self.proc = proc
         self.controller = controller
-        self.definitions = Definitions(proc)
+        self.definitions = Definitions(proc, self._is_named)
+        self.bundles: Any = None  # its `Bundles`, once it has any
         self.arrived: WeakSet[object] = WeakSet()  # the functions that were made elsewhere
         self.is_launcher = False
         self.warned_of: set[str] = set()
@@ -135,11 +136,14 @@ class Scripts:
         """For a child process that joins the job, and already holds the same code."""
         heir = copy.copy(self)
         heir.proc, heir.definitions = proc, self.definitions.inherited_by(proc)
-        heir.is_launcher = False
+        heir.is_launcher, heir.bundles = False, None
         return heir
 
     def main_names(self) -> dict[str, Any]:
         return vars(self.main_module or sys.modules[MAIN])
+
+    def _is_named(self, cls: type) -> bool:
+        return cls.__module__ == MAIN and self.main_names().get(cls.__qualname__) is cls
 
     def namespace_of(self, names: dict[str, Any]) -> Namespace:
         """Globals that are not yet known belong to a script that runs here."""

@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any, Final
 from monarch.runtime.errors import ActorError, clip, format_traceback, headline, safe_str
 from monarch.runtime.proc import context
 from monarch.runtime.proc.pickling import pickler, tensors
+from monarch.runtime.proc.pickling.bundles import Bundle
 from monarch.runtime.proc.pickling.script import Scripts
+from monarch.runtime.roster import Target
 from monarch.runtime.transport import bulk
 from monarch.runtime.util import Buffer, Payload, allocate, allocate_bytes, size_of
 
@@ -41,9 +43,12 @@ class Serializer:
         if type(value) in _ATOMS:
             data = pickle.dumps(value, 5)
             return data if len(data) <= _ALWAYS_FITS_BYTES else self._payload(data, [])
-        return self._cloudpickle(_spare_a_copy(value), to)
+        return self._cloudpickle(_spare_a_copy(value), to, [to] if to else [], [])
 
-    def dumps_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Payload:
+    def dumps_arguments(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], target: Target, carried: list[Bundle]
+    ) -> Payload:
+        """The bundles that its receivers will hold, once they have loaded it, go in `carried`."""
         if not args and not kwargs:
             return _NO_ARGUMENTS
         if _ATOMS.issuperset(map(type, args)) and (
@@ -52,7 +57,10 @@ class Serializer:
             data = pickle.dumps((args, kwargs), 5)
             return data if len(data) <= _ALWAYS_FITS_BYTES else self._payload(data, [])
         kwargs = {name: _spare_a_copy(value) for name, value in kwargs.items()}
-        return self._cloudpickle((tuple(map(_spare_a_copy, args)), kwargs))
+        itinerary = target.itinerary or target.make_itinerary()
+        receivers = [] if itinerary.relays else [stop[1] for stop in itinerary.direct]
+        value = (tuple(map(_spare_a_copy, args)), kwargs)
+        return self._cloudpickle(value, "", receivers, carried if receivers else [])
 
     def dumps_own_arguments(self, args: tuple[Any, ...]) -> Payload:
         """For values of our own making, which need none of cloudpickle's care."""
@@ -113,9 +121,11 @@ class Serializer:
         error = rebuilt[0] if rebuilt else type(type_name, (Exception,), {})(text)
         return ActorError(error, message, traceback)
 
-    def _cloudpickle(self, value: object, to: str = "") -> Payload:
+    def _cloudpickle(
+        self, value: object, to: str, receivers: list[str], carried: list[Bundle]
+    ) -> Payload:
         try:
-            data, buffers = pickler.dumps(value, self.scripts, to)
+            data, buffers = pickler.dumps_with_bundles(value, self.scripts, to, receivers, carried)
         except Exception as error:
             error.add_note(f"while pickling a message ({headline(error)})")
             raise
