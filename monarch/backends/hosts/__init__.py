@@ -12,7 +12,12 @@ Lock: the owner must not hold it while it starts a host, since that may block.
 
 from monarch.backends.hosts import template
 from monarch.backends.hosts.host_process import HostProcess, Tenancy
-from monarch.backends.hosts.in_process import IN_PROCESS_PREFIX, InProcessBackend, InProcessHost
+from monarch.backends.hosts.in_process import (
+    IN_PROCESS_PREFIX,
+    InProcessBackend,
+    InProcessHost,
+    heard_at,
+)
 from monarch.backends.hosts.requests import ProcRequest, take_environment, take_place, unnamed_file
 
 __all__ = [
@@ -22,6 +27,7 @@ __all__ = [
     "InProcessHost",
     "ProcRequest",
     "Tenancy",
+    "heard_at",
     "take_environment",
     "take_place",
     "template",

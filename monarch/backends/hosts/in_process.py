@@ -15,6 +15,18 @@ from monarch.runtime.transport import Mailbox
 from monarch.runtime.util import Payload
 
 IN_PROCESS_PREFIX: Final = "in-process-"
+_BESIDE: Final = " beside "
+
+
+def heard_at(host: str) -> str:
+    """The address whose heartbeat stands for that host's, if any does.
+
+    An in-process host's answers would need a user's GIL. One in a fork that has joined the job
+    names the agent of its machine, so that it is at least lost with that.
+    """
+    if not host.startswith(IN_PROCESS_PREFIX):
+        return ids.host_address(host)
+    return ids.host_name(host).partition(_BESIDE)[2]
 
 
 OnExit = Callable[[int], None]  # takes the exit code
@@ -36,13 +48,16 @@ def _close(backend: InProcessBackend, mailbox: Mailbox) -> None:
 
 
 class InProcessHost(Launcher):
-    def __init__(self, io: IoLoop, new_backend: Callable[[OnExit], InProcessBackend]) -> None:
-        """`new_backend` is given the function that ends the new node."""
+    def __init__(
+        self, io: IoLoop, new_backend: Callable[[OnExit], InProcessBackend], machine: str = ""
+    ) -> None:
+        """`new_backend` is given the function that ends the new node. `heard_at` has the rest."""
         self._io = io
         self._new_backend = new_backend
         self._backend = new_backend(lambda _: io.call_soon(self.end, lambda: None))
         self._exits: dict[str, OnExit] = {}
-        self.id = ids.host_id(IN_PROCESS_PREFIX + secrets.token_hex(2), self._backend.address)
+        name = IN_PROCESS_PREFIX + secrets.token_hex(2) + (machine and _BESIDE + machine)
+        self.id = ids.host_id(name, self._backend.address)
         self._agent = HostAgent(self._backend, self.id, self)
 
     def launch(

@@ -11,7 +11,7 @@ from functools import cached_property
 
 import uvloop
 
-from monarch.backends.hosts import IN_PROCESS_PREFIX, HostProcess, InProcessBackend, InProcessHost
+from monarch.backends.hosts import HostProcess, InProcessBackend, InProcessHost, heard_at
 from monarch.backends.net import (
     BEATS_PER_TIMEOUT,
     Accept,
@@ -155,11 +155,11 @@ class RealBackend(InProcessBackend):
         return self.network.dial(address, handshake.MAILBOX, receiver)
 
     def watch_host(self, host: str, timeout_s: float, on_silent: Callable[[], None]) -> Cancellable:
-        if host.startswith(IN_PROCESS_PREFIX):
-            return _Unwatched()  # its answers would need a user's GIL
-        address = ids.host_address(host)
-        if not ids.can_dial(self.address, address):
+        address = heard_at(host)
+        if not ids.can_dial(self.address, host) and address == ids.host_address(host):
             return self._outsiders_beats.watch(address, timeout_s, on_silent)
+        if not (address and ids.can_dial(self.address, address)):
+            return _Unwatched()
         outsider = "" if ids.can_dial(address, self.address) else self.address
         return Heartbeat(self.network, address, timeout_s, on_silent, outsider)
 
@@ -181,6 +181,13 @@ class RealBackend(InProcessBackend):
             host = HostProcess(self.io, self.credentials, addresses.beside(self._bind))
         self._hosts[host.id] = host
         self.credentials = self.credentials.started_on(host.id)
+        return host.id
+
+    def settle_beside(self, machine: str) -> str:
+        """Gives a fork a host of its own that costs no process, on the machine of that host."""
+        self.machine = machine
+        host = InProcessHost(self.io, self.sibling, heard_at(machine))
+        self._hosts[host.id] = host
         return host.id
 
     def end_host(self, host: str, on_ended: Callable[[], None]) -> None:

@@ -25,9 +25,16 @@ _KILLING_S: Final = 10.0
 
 class ControllerProcess:
     def __init__(
-        self, bind: str, credentials: Credentials, inherited: Scripts | None = None
+        self,
+        bind: str,
+        credentials: Credentials,
+        inherited: Scripts | None = None,
+        machine: str = "",
     ) -> None:
-        """If the credentials name a controller, this process joins its job as a client."""
+        """If the credentials name a controller, this process joins its job as a client.
+
+        A fork gives the host that its parent is on, as `machine`.
+        """
         interrupt.prepare()
         signal_handlers.defer_in_critical_sections()
         processes.allow_many_descriptors()  # it holds one for each proc that it calls
@@ -35,8 +42,9 @@ class ControllerProcess:
         self._io = IoLoop()
         backend = self._backend = RealBackend(self._io, credentials, bind)
         self._io.start_thread()
+        host = backend.settle_beside(machine) if machine else backend.start_host(False)
         self.controller: Controller = start_controller(
-            backend, backend.start_host(False), credentials.controller, inherited
+            backend, host, credentials.controller, inherited
         )
         self._control_server: RealControlServer | None = None
         if not self.controller.has_joined:

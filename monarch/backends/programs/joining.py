@@ -33,7 +33,8 @@ def join(home: Proc | context.Unjoined, tls: Tls) -> ControllerProcess:
             " them in the parent, as with num_workers=0"
         )
     credentials, bind = home.backend.invitation
-    return ControllerProcess(addresses.beside(bind), credentials, home.serializer.scripts)
+    scripts, machine = home.serializer.scripts, home.backend.machine or ""
+    return ControllerProcess(addresses.beside(bind), credentials, scripts, machine)
 
 
 def _be_admitted(job: str, hosts: list[str], tls: Tls) -> tuple[Credentials, str]:
