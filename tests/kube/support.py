@@ -1,6 +1,8 @@
 """A namespace for one test, and the manifests of the manual."""
 
+import os
 import re
+import signal
 import socket
 from pathlib import Path
 
@@ -120,3 +122,8 @@ def tenants(hosts, **options):
 
 def hostnames(actors):
     return actors.run.call(socket.gethostname).get(PATIENCE_S).values()
+
+
+def take_notice():
+    """A bootstrap, after which SIGTERM only sets NOTICE. It too travels by value."""
+    return lambda: signal.signal(signal.SIGTERM, lambda *_: os.environ.update(NOTICE="given"))

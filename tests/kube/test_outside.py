@@ -9,10 +9,11 @@ import zlib
 import pytest
 from jobs.support import python
 
-from kube.cluster import LAPTOP_IP, PATIENCE_S
-from kube.support import hostnames, tenants
+from kube.cluster import LAPTOP_IP, PATIENCE_S, until
+from kube.support import hostnames, take_notice, tenants
 from monarch import config
 from monarch.actor import Actor, Channel, SupervisionError, endpoint
+from monarch.job import JobError
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("kubelet", "outside")]
 
@@ -61,6 +62,20 @@ def test_traffic_outlasts_dropped_forwards_and_the_loss_of_the_gateway(namespace
         actors.slice(hosts=0).run.call_one(signal.pause).get(PATIENCE_S)
     assert hostnames(actors.replace_failed().get(PATIENCE_S)) == names
     assert python("-m", "monarch", "exec", "uname", "-n").stdout.split() == names[:1]
+
+
+def test_when_all_pods_are_given_notice_the_last_can_still_be_reached(namespace):
+    hosts = namespace.job(2, out_of_cluster=True).state().hosts
+    actors = tenants(hosts, bootstrap=take_notice())
+    names = hostnames(actors)
+    namespace.ask("DELETE", "statefulsets")
+    until(lambda: all(actors.run.call(os.getenv, "NOTICE").get().values()), "the notices")
+    with pytest.raises(SupervisionError):
+        actors.slice(hosts=0).run.call_one(os._exit, 0).get(PATIENCE_S)
+    until(lambda: namespace.names("pods") == names[1:], "the gateway to go")
+    assert hostnames(actors.slice(hosts=1)) == names[1:]
+    with pytest.raises(JobError, match=r"its StatefulSet .* has been deleted"):
+        actors.replace_failed().get(PATIENCE_S)
 
 
 def test_the_tunnel_does_not_need_the_scripts_gil(namespace):

@@ -12,7 +12,7 @@ from kubernetes import client
 
 from kube.cluster import PATIENCE_S, until
 from kube.image import IMAGE
-from kube.support import Told, from_manual, hostnames, template, tenants
+from kube.support import Told, from_manual, hostnames, take_notice, template, tenants
 from monarch.actor import SupervisionError, shutdown_context
 from monarch.job import JobError
 from monarch.job.kubernetes import ImageSpec, _mesh_pods
@@ -123,12 +123,9 @@ def test_a_worker_that_cannot_be_attached_leaves_nothing(namespace):
 
 
 def test_an_evicted_pod_has_time_to_save_and_then_comes_back(namespace, capfd):
-    def take_notice():
-        signal.signal(signal.SIGTERM, lambda *_: os.environ.update(NOTICE="given"))
-
     told = Told(capfd)
     job = namespace.job(2)
-    actors = tenants(job.state().hosts, bootstrap=take_notice)
+    actors = tenants(job.state().hosts, bootstrap=take_notice())
     names = hostnames(actors)
     actors.run.call(lambda: os.environ.update(STEP="7")).get()
     eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": names[1]}}

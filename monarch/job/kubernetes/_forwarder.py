@@ -29,13 +29,12 @@ _PROTOCOL: Final = {"sec-websocket-protocol": "v4.channel.k8s.io"}
 _DATA: Final = b"\0"  # the channel; the other one carries an error
 _OPENING_BYTES: Final = 2  # each channel begins with the port's number
 _BUFFER_BYTES: Final = 256 << 10
-_GREETING_S: Final = 10.0  # well within host_liveness_timeout
 _ACCEPT_RETRY_S: Final = 0.1
 _WOULD_BLOCK: Final = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
 class _Forwarder:
-    """It stays with one pod for as long as that is ready and answers."""
+    """It stays with one pod for as long as that is offered and answers."""
 
     def __init__(self, orders: Json) -> None:
         self._lock = threading.Lock()
@@ -48,7 +47,6 @@ class _Forwarder:
     def obey(self, orders: Json) -> None:
         with self._lock:
             self._orders = orders
-            # With none ready, one that is being deleted serves to the end of its grace period.
             if (pods := self._pods()) and self._pod not in pods:
                 self._move(pods[0])
 
@@ -94,7 +92,7 @@ class _Forwarder:
         path = f"/api/v1/namespaces/{orders['namespace']}/pods/{name}/portforward?ports={port}"
         url = ws_client.get_websocket_url(settings.host.rstrip("/") + path)
         # A worker speaks first, so a pod that stays silent is out of reach.
-        patience = threading.Timer(_GREETING_S, self._give_up, (pod,))
+        patience = threading.Timer(orders["patience_s"], self._give_up, (pod,))
         patience.start()
         copier = None
         try:

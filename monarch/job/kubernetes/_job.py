@@ -376,10 +376,8 @@ class KubernetesJob(WorkerJob):
             return self.attach_to
         contact = self._connected()
         if contact.tunnel is None:
-            meshes = [self._pods(name) for name in self.meshes]
-            contact.tunnel = Tunnel(
-                contact.api, lambda: [pod for pods in meshes for pod in pods.ready()]
-            )
+            meshes = [(self._pods(name), spec.port) for name, spec in self.meshes.items()]
+            contact.tunnel = Tunnel(contact.api, partial(_gateways, meshes))
         return contact.tunnel.address
 
     def _connected(self) -> _Contact:
@@ -425,6 +423,13 @@ class KubernetesJob(WorkerJob):
         deed = state._hosts[name]._deed if state else None
         hosts = deed.owned if deed else None
         return hosts if isinstance(hosts, AttachedHosts) and hosts.stopping is None else None
+
+
+def _gateways(meshes: list[tuple[MeshPods, int]]) -> list[tuple[str, int]]:
+    """When all are being evicted, those that still save their work must lead to each other."""
+    running = [(pod, port) for pods, port in meshes for pod in pods.running()]
+    ready = [(pod, port) for pod, port in running if pod.is_ready]
+    return [(pod.name, pod.port(port)) for pod, port in ready or running]
 
 
 def _is_lost(mesh: HostMesh, rank: int) -> bool:

@@ -58,10 +58,9 @@ class MeshPods:
             self._is_closed = True
             self._changed.notify_all()
 
-    def ready(self) -> list[tuple[str, int]]:
-        """The name and the port of each pod that is ready, by rank."""
-        pods = [pod for _, its in sorted(self._by_rank().items()) for pod in its if pod.is_ready]
-        return [(pod.name, pod.port(self._spec.port)) for pod in pods]
+    def running(self) -> list[Pod]:
+        """By rank."""
+        return [pod for _, its in sorted(self._by_rank().items()) for pod in its if pod.is_running]
 
     def addresses(self, ranks: Sequence[int], timeout_s: float | None, is_new: bool) -> list[str]:
         """Waits until those ranks are ready together.
@@ -130,7 +129,9 @@ class MeshPods:
             text += f" ({wait.warning})"
         if problem:
             text += f"; but {problem}"
-        count = f"{len(self.ready())} of {self._spec.num_replicas} pods ready"
+        count = (
+            f"{sum(pod.is_ready for pod in self.running())} of {self._spec.num_replicas} pods ready"
+        )
         if is_final or is_over:
             how = (
                 "cannot start" if is_final else f"had {count} after {wait.timeout_s:g} s (timeout)"

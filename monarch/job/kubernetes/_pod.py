@@ -62,10 +62,13 @@ class Pod:
         return "deletionTimestamp" in self._about or self._phase in ("Failed", "Succeeded")
 
     @property
+    def is_running(self) -> bool:
+        return "running" in self._workers_status.get("state", {})
+
+    @property
     def is_ready(self) -> bool:
-        is_running = "running" in self._workers_status.get("state", {})
         is_ready = self._condition("Ready").get("status") == "True"
-        return is_ready and is_running and not self.is_over and "podIP" in self._status
+        return is_ready and self.is_running and not self.is_over and "podIP" in self._status
 
     def port(self, default: int) -> int:
         return port_of(self._worker, default)

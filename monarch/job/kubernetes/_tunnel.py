@@ -14,6 +14,7 @@ from typing import Final
 
 from monarch._job_keeper import this_python
 from monarch.job.kubernetes._api import Api, authorization
+from monarch.runtime.settings import settings
 
 # What the client's websockets read from a Configuration.
 _SETTINGS: Final = (
@@ -89,5 +90,6 @@ class Tunnel:
             "settings": {name: getattr(configuration, name, None) for name in _SETTINGS},
             "namespace": self._api.namespace,
             "pods": self._pods(),
+            "patience_s": settings.host_liveness_timeout / 4,
         }
         return json.dumps(orders, default=str).encode() + b"\n"
