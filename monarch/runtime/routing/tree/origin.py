@@ -106,6 +106,9 @@ class TreeOrigin:
         cast = self._open.get(id)
         if cast is None:
             return
+        if cast.relay is None and not self._is_awaited(id):
+            del self._open[id]  # or each host that is lost would have us go over all the others
+            return
         mailbox = self._mailbox
         for host, number, _ in cast.stops:
             if cast.relay is not None and number:
