@@ -156,8 +156,8 @@ def run(
                 break
         names = ", ".join(map(str, roles.live))
         print(f"monarch: starting again, with these ranks: {names}", file=sys.stderr)
-    notes = dict.fromkeys(note for it in reports for note in it.notes)
-    notes |= dict.fromkeys(filter(None, [roles.note]))
+    by_kind = {kind: note for it in reversed(reports) for kind, note in it.notes.items()}
+    notes = filter(None, [*by_kind.values(), roles.note])
     return Estimate(device, nnodes, nproc_per_node, tuple(found), tuple(notes), failures)
 
 
@@ -213,5 +213,7 @@ def _attempt(
         raise _Failed(f"rank {rank} died: {error}") from None
     for report in reports:
         if report.problem is not None:
-            raise _Failed(report.problem, report.rank if report.is_own else None, report.notes)
+            raise _Failed(
+                report.problem, report.rank if report.is_own else None, [*report.notes.values()]
+            )
     return sorted(reports, key=lambda it: it.rank)

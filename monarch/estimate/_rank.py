@@ -28,7 +28,7 @@ _FIRST_OP_CPU_S: Final = 90.0
 class Report(NamedTuple):
     rank: int
     estimate: RankEstimate | None
-    notes: list[str]
+    notes: dict[str, str]  # by kind
     problem: str | None
     is_own: bool  # the problem says nothing of the other ranks
 
@@ -104,7 +104,7 @@ class EstimatedRank(_Rank):
         """It does not return, since the script's `finally` might save a checkpoint."""
         recording, estimate = self._recording, None
         recording.expect_progress(0)
-        steps, notes = len(recording.step_ends_ns), list(recording.guesses.values())
+        steps, notes = len(recording.step_ends_ns), dict(recording.guesses)
         problem = recording.refusal or problem
         if problem is None and not steps:
             problem = _no_step(f"rank {self.rank}'s script ended")
@@ -113,7 +113,7 @@ class EstimatedRank(_Rank):
                 f'rank {self.rank} put no tensor on "cuda", and only work on GPUs is estimated'
             )
         if problem is None and steps == 1:
-            notes.append("The script took only one step, so its time includes building the model.")
+            notes["short"] = "The script took one step, so its time includes building the model."
         self._port.send(
             Report(self.rank, estimate, notes, problem, is_own and not recording.refusal)
         )

@@ -171,10 +171,10 @@ class CudaMode(TorchFunctionMode):  # type: ignore[misc]
         if self._gpus.fake and target is not None and name in _FROM_DATA:
             with known.unseen():
                 known.keep_given(result, _data_given(name, args, kwargs))
-        if name == "isfinite" and meter is not None and meter.recorder is not None:
+        if name in _WHEN_FINITE and meter is not None and meter.recorder is not None:
             with known.unseen():  # an estimate is of steps that go well
                 if not known.is_known(flags := labels.innermost(result)):
-                    known.keep(flags, torch.tensor(True, device=_CPU))
+                    known.keep(flags, torch.tensor(_WHEN_FINITE[name], device=_CPU))
         if name == "grad" and len(args) > 1:
             self._label_gradients(result, args[1])
         made = _made(result, memories)
@@ -222,6 +222,7 @@ class CudaMode(TorchFunctionMode):  # type: ignore[misc]
 
 
 _AS_IT_IS: Final = contextlib.nullcontext()
+_WHEN_FINITE: Final = {"isfinite": True, "isnan": False, "isinf": False}
 _MOVES: Final = frozenset({"to", "cuda", "cpu", "type_as"})
 _FROM_DATA: Final = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
 
