@@ -60,7 +60,7 @@ class Router:
         itinerary = target.itinerary or target.make_itinerary()
         missed = []
         parcels = None
-        if isinstance(payload, list) and len(itinerary.direct) > 1:
+        if target.count > 1 and isinstance(payload, list):
             receivers = [proc for _, proc, _, _ in itinerary.direct]
             parcels = mailbox.offers.send_parcels(receivers, payload, (sender, target.roster.key))
         for position, proc, key, relayable in itinerary.direct:

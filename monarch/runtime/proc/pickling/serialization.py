@@ -43,7 +43,7 @@ class Serializer:
         if type(value) in _ATOMS:
             data = pickle.dumps(value, 5)
             return data if len(data) <= _ALWAYS_FITS_BYTES else self._payload(data, [])
-        return self._cloudpickle(_spare_a_copy(value), to, [to] if to else [], [])
+        return self._cloudpickle(_spare_a_copy(value), to, [to] if to else None, [])
 
     def dumps_arguments(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], target: Target, carried: list[Bundle]
@@ -122,10 +122,15 @@ class Serializer:
         return ActorError(error, message, traceback)
 
     def _cloudpickle(
-        self, value: object, to: str, receivers: list[str], carried: list[Bundle]
+        self, value: object, to: str, receivers: list[str] | None, carried: list[Bundle]
     ) -> Payload:
+        """With None for `receivers` it has no bundles, which pay only for what is sent often."""
         try:
-            data, buffers = pickler.dumps_with_bundles(value, self.scripts, to, receivers, carried)
+            data, buffers = (
+                pickler.dumps(value, self.scripts)
+                if receivers is None
+                else pickler.dumps_with_bundles(value, self.scripts, to, receivers, carried)
+            )
         except Exception as error:
             error.add_note(f"while pickling a message ({headline(error)})")
             raise
