@@ -11,6 +11,7 @@ from typing import Any, Final
 
 import torch
 from torch import Tensor
+from torch.nn import SyncBatchNorm
 from torch.utils._pytree import tree_leaves
 
 from monarch.estimate._result import RankEstimate
@@ -69,9 +70,15 @@ class Recording:
     def guessed(self, what: str) -> None:
         if what == "choice" and not self.step_ends_ns:
             return  # it is setting up, as when `trunc_normal_` asks whether to draw again
+        if _is_under(SyncBatchNorm.forward):
+            return  # it leaves out ranks with empty batches, which changes no later shape
         if what not in self.guesses:
             self.guesses[what] = f"{_NOTES[what]} {place()}"
-        if what in ("shape", "counts") and self.refusal is None and _is_in_a_module():
+        if (
+            what in ("shape", "counts")
+            and self.refusal is None
+            and _is_under(torch.nn.Module._call_impl)
+        ):
             self.refuse(
                 f"the model's work depends on values that fake tensors lack, {place()}\n"
                 "They read as zeros, so the estimate would be far too low. For routing to experts,"
@@ -141,9 +148,9 @@ def place() -> str:
     return f"at {line[0]}:{line[1]}: {linecache.getline(*line).strip()}"
 
 
-def _is_in_a_module() -> bool:
+def _is_under(function: Any) -> bool:
     frames = traceback.walk_stack(sys._getframe())
-    return any(frame.f_code is torch.nn.Module._call_impl.__code__ for frame, _ in frames)
+    return any(frame.f_code is function.__code__ for frame, _ in frames)
 
 
 def _mark(values: Iterable[Any], use: str) -> None:

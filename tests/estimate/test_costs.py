@@ -36,8 +36,8 @@ def on_a_gpu(function, tensors="fake", **figures):
         return proc_mesh(gpus=1).spawn("runner", Runner).run.call_one(function).get()
 
 
-def on_ranks(function, hosts, gpus, **figures):
-    with Simulation(tensors="fake", device=device(**figures)):
+def on_ranks(function, hosts, gpus, tensors="fake", carrier="auto", **figures):
+    with Simulation(tensors=tensors, carrier=carrier, device=device(**figures)):
         setup_torch_elastic_env(procs := proc_mesh(hosts=hosts, gpus=gpus))
         runners = procs.spawn("runners", Runner)
         runners.join.call().get()
@@ -208,7 +208,8 @@ def test_a_hosts_ranks_pool_their_network_cards(hosts, gpus, bandwidth, exchange
         assert found == pytest.approx([6 / bandwidth, 3 / bandwidth, exchange_s], rel=1e-2)
 
 
-def test_a_collective_starts_with_the_slowest_stream_and_overlaps_later_work():
+@pytest.mark.parametrize("how", [("fake", "thread"), ("real", "greenlet")], ids="-".join)
+def test_a_collective_starts_with_the_slowest_stream_and_overlaps_later_work(how):
     def program():
         x, data = empty(100, 100), empty(10**6)
 
@@ -223,7 +224,7 @@ def test_a_collective_starts_with_the_slowest_stream_and_overlaps_later_work():
         dist.barrier()
         return timed(lambda: step(False)), timed(lambda: step(True))
 
-    for found in on_ranks(program, 1, 2, flops_32=2e6, link_bandwidth=2e6):
+    for found in on_ranks(program, 1, 2, *how, flops_32=2e6, link_bandwidth=2e6):
         assert found == pytest.approx((1 + 2 + 1, 1 + 2), rel=1e-2)
 
 

@@ -154,6 +154,12 @@ def test_ranks_that_differ_are_looked_into_or_refused(script):
 
 
 @long
+def test_synchronized_batch_norm_is_not_taken_for_routing(script):
+    job = script("layer = nn.Sequential(layer, nn.SyncBatchNorm(4096).cuda())\nwhile True: step()")
+    assert estimate(job, device="H100", **LARGE).notes == ()
+
+
+@long
 def test_a_last_rank_with_no_data_is_noted(script):
     found = estimate(script("for count in [[1, 1]][rank]: step()"), device="A100", **LARGE)
     assert ran(found) == [0]

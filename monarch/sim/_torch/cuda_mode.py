@@ -155,7 +155,7 @@ class CudaMode(TorchFunctionMode):  # type: ignore[misc]
             return func(*args, **kwargs)
         if torch.is_autocast_enabled("cuda") and device is None:
             args, kwargs = autocast.cast(name, args, kwargs)
-        meter = self._gpus.meter
+        meter = None if _is_collective(func) else self._gpus.meter
         with (
             _AS_IT_IS if meter is None else meter.placing(target, device is not None),
             self._running(func, name if target is not None else ""),
@@ -191,7 +191,7 @@ class CudaMode(TorchFunctionMode):  # type: ignore[misc]
 
     def _running(self, func: Any, name: str) -> contextlib.AbstractContextManager[None]:
         gpus = self._gpus
-        if gpus.fake and getattr(func, "__module__", "") != "torch.distributed.distributed_c10d":
+        if gpus.fake and not _is_collective(func):
             return fake.reading_zeros(gpus.proc.world)
         return gpus.generator.drawing() if name in _DRAW else _AS_IT_IS
 
@@ -230,6 +230,11 @@ _FROM_DATA: Final = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
 def _data_given(name: str, args: Args, kwargs: Kwargs) -> Any:
     positional = args[1:] if name == "new_tensor" else args
     return positional[0] if positional else kwargs.get("data", kwargs.get("obj"))
+
+
+def _is_collective(func: Any) -> bool:
+    """It may wait, which a greenlet cannot do under a dispatch mode."""
+    return getattr(func, "__module__", "") == "torch.distributed.distributed_c10d"
 
 
 def _is_truly_meta(tensor: Tensor, index: int | None) -> bool:
@@ -273,7 +278,7 @@ def _refuse_two_gpus(func: Any, name: str, indices: list[int | None]) -> None:
     if (
         name.partition(".")[0] in _SPAN_DEVICES
         or name.startswith(("_foreach_", "_amp_foreach_", "_fused_"))
-        or getattr(func, "__module__", "") == "torch.distributed.distributed_c10d"
+        or _is_collective(func)
         or torch._C._current_graph_task_id() != -1  # a gradient may bear its source's label
     ):
         return

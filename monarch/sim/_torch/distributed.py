@@ -279,7 +279,11 @@ def _new_reducer(proc: SimProc, original: Any, reducer: Any, /, *args: Any, **kw
 def _broadcast_coalesced(proc: SimProc, original: Any, /, *args: Any, **kwargs: Any) -> None:
     """DDP copies parameters and buffers in C++, where known values would go stale."""
     is_fake = proc.gpus is not None and proc.gpus.fake and proc.gpus.in_use
-    with fake.reading_zeros(proc.world) if is_fake else contextlib.nullcontext():
+    first = next(labels.tensors_in((*args, *kwargs.values())), None)
+    with (
+        gpus_of(proc).metering(None if first is None else labels.index_of(labels.memory_of(first))),
+        fake.reading_zeros(proc.world) if is_fake else contextlib.nullcontext(),
+    ):
         original(*args, **kwargs)
 
 
