@@ -59,3 +59,29 @@ pip wheel --no-deps --wheel-dir wheels ./source
 rm -rf source
 pip install --no-deps wheels/*.whl
 check
+
+# With the extras, as the wheel itself names them.
+env/bin/python -c '
+from importlib.metadata import requires
+for line in requires("monarch-mesh"):
+    name, _, marker = line.partition(";")
+    if "telemetry" in marker or "kubernetes" in marker:
+        print(name)' >extras.txt
+pip install --no-compile --constraint "$root/requirements-dev.txt" --requirement extras.txt
+env/bin/python - <<'PYTHON'
+from urllib.request import urlopen
+
+from monarch.actor import this_host
+from monarch.job.kubernetes import KubernetesJob
+from monarch import telemetry
+
+import kubernetes
+
+job = KubernetesJob("default")
+job.add_mesh("gpu", 1, pod_template=kubernetes.client.V1PodTemplateSpec(
+    spec=kubernetes.client.V1PodSpec(containers=[kubernetes.client.V1Container(name="it", image="it")])
+))
+running = telemetry.start()
+this_host().spawn_procs().get()
+assert b"monarch_" in urlopen(running.metrics_url, timeout=60).read()
+PYTHON
