@@ -40,8 +40,8 @@ def at_launch(proc: Proc) -> tuple[list[str], bool]:
 
 
 def before_spawn(proc: Proc, procs: ProcRoster, cls: type) -> None:
-    if (owned := proc.owned.procs.get(procs.launch)) is not None and _may_add_torch(proc):
-        modules = [_TORCH] if _needs_torch(cls) else []
+    if (owned := proc.owned.procs.get(procs.launch)) is not None:
+        modules = [_TORCH] if _may_add_torch(proc) and _needs_torch(cls) else []
         with proc.mailbox.lock:
             owned.will_import(*modules)
 
@@ -67,18 +67,22 @@ def _needs_torch(cls: type) -> bool:
 
 
 def _leads_to_torch(cls: type) -> bool:
-    """Breadth first, so that the user's own modules are all seen before their libraries."""
+    """Once torch is found, the rest of the user's own code is still searched for variables."""
     level: list[Any] = [cls]
-    visited = {id(cls): cls}
+    visited, is_found = {id(cls): cls}, False
     while level and len(visited) < _VISITS_MAX:
-        modules = [it for it in level if isinstance(it, ModuleType)]
-        if any(map(_sets_variables, modules)):
+        if any(isinstance(it, ModuleType) and _sets_variables(it) for it in level):
             return False
         found = [other for it in level for other in _brought_by(it, cls)]
-        if sys.modules[_TORCH] in found:
-            return True
+        is_found = is_found or sys.modules[_TORCH] in found
+        found = [it for it in found if not (is_found and (_is_library(it) or _name(it) == _TORCH))]
         level = [visited.setdefault(id(it), it) for it in found if id(it) not in visited]
-    return False
+    return is_found
+
+
+def _is_library(thing: object) -> bool:
+    name = _name(thing)
+    return bool(name) and (_is_ours(name) or "-packages" in str(vars(thing).get("__file__")))
 
 
 def _brought_by(thing: Any, actor: type) -> Iterator[Any]:
@@ -126,8 +130,7 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 def _sets_variables(module: ModuleType) -> bool:
     """Only the user's own count, since a library cannot know that it comes before torch."""
-    path = str(vars(module).get("__file__"))
-    if "-packages" not in path and not _is_ours(module.__name__):
+    if not _is_library(module):
         with contextlib.suppress(Exception):  # not every loader has the code
             code = module.__spec__.loader.get_code(module.__name__)  # type: ignore[union-attr]
             return not _SETS_VARIABLES.isdisjoint(code.co_names)

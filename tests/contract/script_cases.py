@@ -449,6 +449,47 @@ def case_each_change_to_a_class_that_a_proc_holds_reaches_it():
     check()
 
 
+SHARED = []
+SHARER = {"list": SHARED}
+UNSET = object()
+
+
+class Adds:
+    def add(self):
+        SHARED.append(1)
+
+
+class Counts:
+    def count(self):
+        return len(SHARER["list"])
+
+
+@dataclasses.dataclass
+class Defaulted:
+    value: object = UNSET
+
+    def is_unset(self):
+        return self.value is UNSET
+
+
+class Keeper(Runner):
+    @endpoint
+    def keep(self, *kept):
+        self.adds, self.counts = kept
+
+    @endpoint
+    def add_and_count(self):
+        self.adds.add()
+        return self.counts.count()
+
+
+def case_objects_that_are_one_in_a_message_of_instances_arrive_as_one():
+    actor = HOST.spawn_procs().spawn("keeper", Keeper)
+    actor.keep.call_one(Adds(), Counts()).get()
+    assert actor.add_and_count.call_one().get() == 1
+    assert actor.run.call_one(operator.methodcaller("is_unset"), Defaulted()).get()
+
+
 class Weighted:
     WEIGHTS = bytearray(1)  # it can change with no reference changing
 

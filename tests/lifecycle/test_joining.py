@@ -203,3 +203,42 @@ def test_a_dataloaders_workers_read_from_an_actor(script):
         print(epochs(store) == trainer.run.call_one(epochs, store).get(), epochs(store)[1])
     """)
     assert run.finish()[:2] == (0, "True [0, 1, 4, 9, 16, 25]\n")
+
+
+def test_a_fork_shares_its_parents_classes_and_never_takes_them_back_in_time(script):
+    run = script("""
+        import dataclasses, enum, multiprocessing
+        from monarch.actor import Actor, endpoint
+
+        class Split(enum.Enum):
+            TRAIN = 1
+
+        @dataclasses.dataclass
+        class Sample:
+            split: Split
+            RATE = 1
+
+        class Store(Actor):
+            @endpoint
+            def put(self, sample):
+                self.sample = sample
+
+            @endpoint
+            def get(self):
+                return self.sample, self.sample.RATE
+
+        def put_when_told():
+            told.wait()
+            store.put.call_one(Sample(Split.TRAIN)).get()
+
+        store = proc_mesh(gpus=1).spawn("store", Store)
+        forking = multiprocessing.get_context("fork")
+        told = forking.Event()
+        (child := forking.Process(target=put_when_told)).start()
+        Sample.RATE = 2
+        store.put.call_one(Sample(Split.TRAIN)).get()
+        told.set()
+        child.join()
+        print(child.exitcode, store.get.call_one().get() == (Sample(Split.TRAIN), 2))
+    """)
+    assert run.finish()[:2] == (0, "0 True\n")

@@ -69,6 +69,23 @@ def test_one_import_serves_each_environment_and_its_replacements(real_backend, l
     assert len({it["draw"] for it in same}) == 5
 
 
+def test_an_edited_module_is_loaded_afresh(real_backend, library):
+    library(LIBRARY)
+    assert values(start(1).run, look)[0]["is warm"]
+    library(LIBRARY + "SAW = 'the edit'")
+    assert [values(start(1).run, look)[0]["saw"] for _ in range(2)] == ["the edit"] * 2
+
+
+def test_only_a_meshs_first_actor_decides_what_its_replacements_preload(real_backend):
+    from monarch.tensor_engine._rank.actor import RankActor
+
+    assert _preloading._needs_torch(RankActor)
+    procs = this_host().spawn_procs()
+    procs.spawn("first", Worker)
+    _preloading.before_spawn(procs._home, procs._roster, RankActor)
+    assert procs._deed.owned._spec["preload"] == []
+
+
 def test_a_bootstrap_can_still_set_what_a_library_reads(real_backend, library):
     library(LIBRARY)
     mesh = start(1, bootstrap=lambda: os.environ.update(FLAVOUR="lime"))
@@ -80,6 +97,15 @@ def test_a_bootstrap_can_still_set_what_a_library_reads(real_backend, library):
     [
         ("threading.Thread(target=time.sleep, args=[99], daemon=True).start()", "started a thread"),
         ("os.environ['LOCAL_RANK']", "raised KeyError"),
+        ("numpy.random.seed(0)", "set a random seed"),
+        pytest.param(
+            "import torch; torch.manual_seed(0)", "set a random seed", marks=pytest.mark.long
+        ),
+        pytest.param(
+            "import torch; torch.set_num_threads(2); torch.ones(1 << 22).exp()",
+            "started a thread",
+            marks=pytest.mark.long,
+        ),
     ],
 )
 def test_a_library_that_cannot_be_preloaded_is_named(real_backend, library, capfd, code, why):
@@ -120,12 +146,14 @@ def test_procs_can_be_stopped_while_their_template_warms(real_backend, library):
         ("import helper", True),
         ("import json, numpy, pytest", False),
         ("def later():\n import torch", False),
+        ("import sets_variables, torch", False),
         ("import os; os.environ.get('OMP_NUM_THREADS'); import torch", False),
     ],
 )
 def test_which_modules_need_torch(tmp_path, monkeypatch, code, needs):
     import torch  # noqa: F401
 
+    (tmp_path / "sets_variables.py").write_text("import os; os.environ.get('A')")
     (tmp_path / "helper.py").write_text("import torch")
     (tmp_path / "an_actor.py").write_text(
         f"from monarch.actor import Actor\n{code}\nclass A(Actor): ..."
@@ -134,10 +162,11 @@ def test_which_modules_need_torch(tmp_path, monkeypatch, code, needs):
     try:
         assert _preloading._needs_torch(__import__("an_actor").A) is needs
     finally:
-        for name in ("helper", "an_actor"):
+        for name in ("helper", "sets_variables", "an_actor"):
             sys.modules.pop(name, None)
 
 
+@pytest.mark.long
 def test_a_script_that_has_torch_preloads_it_only_for_actors_that_use_it(script):
     run = script("""
         import torch

@@ -9,16 +9,18 @@ import contextlib
 import gc
 import importlib
 import os
+import random
 import socket
 import sys
-import threading
 import time
 from collections.abc import Callable
+from types import ModuleType
 from typing import IO, Final, NamedTuple
 
 from monarch.backends.hosts.requests import ProcRequest, take_environment, take_place, unnamed_file
+from monarch.faults.imports import ImportWatcher
 from monarch.runtime.errors import headline
-from monarch.runtime.util import new_packer, standard_streams, unpack, warn
+from monarch.runtime.util import PYTHON_FOLDER, new_packer, standard_streams, unpack, warn
 
 # These differ between ranks, and are read when a GPU or a process group is first used.
 _READ_LATE: Final = frozenset(
@@ -96,10 +98,10 @@ def serve(recipe: Recipe, sock: socket.socket, become_proc: Callable[[], None]) 
     """In a fork of the template. Returns only in a proc."""
     template = os.getppid()
     try:
-        _load(recipe)
+        sources = _load(recipe)
         sock.send(new_packer()([]))
         while True:
-            if (mine := _fork_batch(sock)) is not None:
+            if (mine := _fork_batch(sock, sources)) is not None:
                 break
     except BaseException:
         os._exit(1)
@@ -115,7 +117,11 @@ def serve(recipe: Recipe, sock: socket.socket, become_proc: Callable[[], None]) 
     return order
 
 
-def _load(recipe: Recipe) -> None:
+def _load(recipe: Recipe) -> dict[str, int]:
+    """Gives the files of the user's own that it loaded, with the times of their last change."""
+    before, python_state, torch_seeds = set(sys.modules), random.getstate(), []
+    watcher = ImportWatcher(["torch"], lambda torch: torch_seeds.append(torch.initial_seed()))
+    sys.meta_path.insert(0, watcher)
     take_environment(dict(recipe.environment))
     take_place(recipe.cwd, recipe.path)
     gc.disable()  # an import makes little garbage, and looking for it takes a fifth of the time
@@ -123,6 +129,8 @@ def _load(recipe: Recipe) -> None:
         for module in recipe.modules:
             importlib.import_module(module)
         problem = _why_unsafe_to_fork()
+        if _is_seeded(python_state, torch_seeds):
+            problem = "set a random seed, which a fork would lose"
     except Exception as error:
         problem = f"raised {headline(error)}"
     if problem:
@@ -132,12 +140,33 @@ def _load(recipe: Recipe) -> None:
     standard_streams.flush()
     if problem:
         os._exit(1)
+    sys.meta_path.remove(watcher)
     gc.freeze()
     gc.enable()
+    modules = [sys.modules[name] for name in sys.modules.keys() - before]
+    paths = (vars(it).get("__file__") for it in modules if type(it) is ModuleType)
+    own = (it for it in paths if it and "-packages" not in it and not it.startswith(PYTHON_FOLDER))
+    return {path: _changed_ns(path) for path in own}
+
+
+def _changed_ns(path: str) -> int:
+    return os.stat(path).st_mtime_ns if os.path.exists(path) else 0
+
+
+def _is_seeded(python_state: object, torch_seeds: list[int]) -> bool:
+    torch, numpy_random = sys.modules.get("torch"), sys.modules.get("numpy.random")
+    return bool(
+        random.getstate() != python_state
+        or (torch and torch_seeds != [torch.initial_seed()])
+        or (numpy_random and numpy_random.get_bit_generator().seed_seq is None)
+    )
 
 
 def _why_unsafe_to_fork() -> str:
-    if threading.active_count() > 1:
+    if (trial := os.fork()) == 0:  # OpenBLAS stops its own threads for a fork
+        os._exit(0)
+    os.waitpid(trial, 0)
+    if len(os.listdir("/proc/self/task")) > 1:
         return "started a thread, which a fork would lack"
     for descriptor in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
@@ -146,9 +175,13 @@ def _why_unsafe_to_fork() -> str:
     return ""
 
 
-def _fork_batch(sock: socket.socket) -> tuple[Order, dict[str, str], int] | None:
+def _fork_batch(
+    sock: socket.socket, sources: dict[str, int]
+) -> tuple[Order, dict[str, str], int] | None:
     """In a proc, gives its order, its own variables and its parent for now."""
     _, (first, *descriptors), _, _ = socket.recv_fds(sock, 1, _BATCH_MAX + 1)
+    if any(_changed_ns(path) != then_ns for path, then_ns in sources.items()):
+        os._exit(0)  # these procs start cold, and the next get a new warm template
     with open(first, "rb") as requests:
         requests.seek(0)
         batch = unpack(requests.read())

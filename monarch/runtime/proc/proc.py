@@ -13,6 +13,7 @@ from monarch.runtime.messages import (
     Dying,
     StopDetail,
 )
+from monarch.runtime.proc import context
 from monarch.runtime.proc.calling import Calls, Ports
 from monarch.runtime.proc.future import Future, all_done, on_done
 from monarch.runtime.proc.instance import Instance
@@ -51,7 +52,12 @@ def _disown_procs() -> None:
         proc.disown()
 
 
-os.register_at_fork(after_in_child=_disown_procs)
+def _prepare_to_fork() -> None:
+    if (running := context.running()) is not None:
+        running.proc.serializer.scripts.prepare_to_fork()
+
+
+os.register_at_fork(before=_prepare_to_fork, after_in_child=_disown_procs)
 
 
 class Proc:

@@ -51,18 +51,24 @@ class OwnedProcs(Owned):
         self._timer: Cancellable | None = None
         self.proc.owned.procs[roster.launch] = self
         self._tell_observer(roster.shape.ndslice)
+        self._has_had_actors = False
         self._first_launch: Cancellable | None = None
         if awaits_actors:
             for host in roster.hosts:
                 self.proc.owned.place(self, ids.launch_id(host, roster.launch))
-            self._first_launch = self.mailbox.call_later(_AWAIT_ACTORS_S, self.will_import)
+            self._first_launch = self.mailbox.call_later(_AWAIT_ACTORS_S, self._stop_awaiting)
         else:
             self._launch_all()
 
     def will_import(self, *modules: str) -> None:
-        """Its actors need those, so they can be preloaded for the procs that have yet to start."""
-        if preload := [name for name in modules if name not in self._spec["preload"]]:
-            self._spec = {**self._spec, "preload": [*preload, *self._spec["preload"]]}
+        """An actor needs those. Only the first's count: it may set variables that others' read."""
+        if not self._has_had_actors:
+            self._has_had_actors = True
+            preload = dict.fromkeys((*modules, *self._spec["preload"]))
+            self._spec = {**self._spec, "preload": list(preload)}
+        self._stop_awaiting()
+
+    def _stop_awaiting(self) -> None:
         if self._first_launch is not None:
             self._first_launch.cancel()
             self._first_launch = None
@@ -249,7 +255,7 @@ class OwnedProcs(Owned):
     def _stop(self, reason: str, budget_s: float) -> None:
         backend = self.proc.backend
         deadline_s = backend.now() + budget_s
-        self.will_import()
+        self._stop_awaiting()
         while self._held_back:
             launch, timer = self._held_back.popitem()
             timer.cancel()

@@ -17,9 +17,12 @@ from typing import Any, Final
 from monarch.runtime.proc.pickling.definitions import is_kept, is_kept_by
 from monarch.runtime.proc.pickling.script import Scripts, receiving
 from monarch.runtime.proc.pickling.witness import Witness
+from monarch.runtime.util import OwnLock
 
 _HOLDERS_MAX: Final = 4096
 _WASTED_MAX: Final = 3  # bundles in a row that served one message, before a class is given up
+
+_storing = OwnLock()
 
 
 @dataclass(eq=False)
@@ -28,6 +31,7 @@ class Bundle:
     witness: Witness | None
     # Whatever was sent of its parts in other messages, which a receiver may have taken instead.
     editions: Callable[[], object]
+    has_shareable_globals: bool = False
     number: int = 0
     wasted: int = 0
     holders: set[str] = field(default_factory=set)
@@ -67,9 +71,10 @@ class Bundles:
         cls: type,
         receivers: Collection[str],
         make: Callable[[type], Bundle],
+        used: list[Bundle],
         carried: list[Bundle],
     ) -> tuple[Any, ...] | None:
-        """`receivers` is empty if they are not known. A bundle that is sent whole is `carried`."""
+        """`receivers` is empty if unknown. The bundle goes in `used`, and if whole, `carried`."""
         scripts = self._scripts
         if not is_kept(id := scripts.definitions.entry(cls).id):
             return None
@@ -85,6 +90,9 @@ class Bundles:
             bundle = make(cls)
             bundle.number, bundle.wasted = next(self._numbers), wasted
             self._made[id] = bundle
+            if bundle.witness is None:
+                return None
+        used.append(bundle)
         if receivers and bundle.holders.issuperset(receivers):
             return _open, (id, scripts.proc, bundle.number)
         carried.append(bundle)
@@ -107,9 +115,10 @@ def _open(id: str, sender: str, number: int, data: bytes = b"") -> type:
     received, definitions = bundles_of(scripts).received, scripts.definitions
     last = received.get((id, sender))
     if last is None or number > last.number:
-        last = received[id, sender] = _Received(
-            number, data, pickle.loads(data), definitions.refills
-        )
+        cls = pickle.loads(data)
+        with _storing:  # another actor may have loaded a later one meanwhile
+            if (last := received.get((id, sender))) is None or number > last.number:
+                last = received[id, sender] = _Received(number, data, cls, definitions.refills)
     elif last.refills != definitions.refills:  # an older message may have undone it
         pickle.loads(last.data)
         last.refills = definitions.refills

@@ -44,9 +44,12 @@ class Definitions:
         self._by_id: WeakValueDictionary[str, Any] = WeakValueDictionary()
 
     def inherited_by(self, proc: str) -> "Definitions":
+        """What the child has are copies, which must not undo its parent's later changes."""
         heir = Definitions(proc, self._is_named)
-        heir.kept = self.kept
-        heir._entries, heir._by_id = self._entries, self._by_id
+        heir.kept, heir._by_id = self.kept, self._by_id
+        for it, entry in self._entries.items():
+            version = self.sent_as.get(it, b"") if entry.is_original else entry.version
+            heir._entries[it] = Entry(entry.id, False, version)
         return heir
 
     def __contains__(self, definition: object) -> bool:

@@ -17,7 +17,7 @@ from monarch.runtime.proc.pickling.script import MAIN, Namespace, Scripts, recei
 from monarch.runtime.proc.pickling.sharing import Place
 from monarch.runtime.proc.pickling.source import source_of
 from monarch.runtime.proc.pickling.supplied_values import NeedsGate
-from monarch.runtime.proc.pickling.witness import witness_of
+from monarch.runtime.proc.pickling.witness import is_shareable, witness_of
 from monarch.runtime.proc.pickling.wrappers import Recipe
 from monarch.runtime.util import warn
 
@@ -221,12 +221,17 @@ class _BundlingPickler(_MessagePickler):
     def __init__(self, scripts: Scripts, to: str, receivers: Collection[str]) -> None:
         super().__init__(scripts, to, in_band=False)
         self._receivers = receivers
+        self._used: list[Bundle] = []
         self.carried: list[Bundle] = []
 
     def _reduce_class(self, cls: type) -> Any:
         if cls.__module__ == MAIN and not self.has_code:
             bundles = bundles_of(self._scripts)
-            if reduced := bundles.reduce(cls, self._receivers, self._bundle, self.carried):
+            if reduced := bundles.reduce(
+                cls, self._receivers, self._bundle, self._used, self.carried
+            ):
+                if sum(it.has_shareable_globals for it in self._used) > 1:
+                    raise _HasOtherCode
                 self._has_bundles = True
                 return reduced
         return super()._reduce_class(cls)
@@ -253,7 +258,10 @@ class _BundlingPickler(_MessagePickler):
             )
 
         names = [(space.names, name) for space, name in maker._globals]
-        return Bundle(data, witness_of(cls, names, lambda it: id(it) in maker.by_value), editions)
+        if (witness := witness_of(cls, names, lambda it: id(it) in maker.by_value)) is None:
+            return Bundle(b"", None, tuple)
+        is_sharing = any(is_shareable(space.get(name)) for space, name in names)
+        return Bundle(data, witness, editions, is_sharing)
 
 
 class _BundleMaker(_MessagePickler):

@@ -132,6 +132,12 @@ class Scripts:
             self.main_module = MainModule(MAIN)
             self._add(MAIN, controller, vars(self.main_module)).describe_module({})
 
+    def prepare_to_fork(self) -> None:
+        """Gives each of the script's classes its id now, or parent and child would differ on it."""
+        for value in list(self.main_names().values()):
+            if issubclass(type(value), type) and self._is_named(value):
+                self.definitions.entry(value)
+
     def inherited_by(self, proc: str) -> "Scripts":
         """For a child process that joins the job, and already holds the same code."""
         heir = copy.copy(self)

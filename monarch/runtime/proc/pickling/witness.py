@@ -17,7 +17,7 @@ from monarch.runtime.proc.pickling.script import MAIN
 
 _OBJECTS_MAX: Final = 1000
 _CONSTANTS: Final = frozenset(
-    {int, float, complex, str, bytes, bool, range, object, types.NoneType, types.EllipsisType}
+    {int, float, complex, str, bytes, bool, range, types.NoneType, types.EllipsisType}
     | {types.CodeType, types.ModuleType, types.MemberDescriptorType, types.GetSetDescriptorType}
     | {types.WrapperDescriptorType, types.MethodDescriptorType}
 )
@@ -74,6 +74,8 @@ def witness_of(
                 if home != MAIN and not home.startswith("namedtuple_") and not _is_pythons(home):
                     return None
                 inner = [o for o in inner if o is not it.__globals__ and o is not it.__builtins__]
+        elif kind is object:
+            return None  # a sentinel, whose identity holds only within one pickle
         elif kind not in _HOLDERS and not all(map(_is_plain, kind.__mro__)):
             return None
         if kind not in (tuple, frozenset):
@@ -82,6 +84,12 @@ def witness_of(
         if len(holders) + len(pending) > _OBJECTS_MAX:
             return None
     return Witness(list(holders.values()), names)
+
+
+def is_shareable(value: object) -> bool:
+    """Whether another global could share it, or a part of it, in a way that shows."""
+    kind = type(value)
+    return not (kind in _CONSTANTS or issubclass(kind, type | types.FunctionType))
 
 
 def _is_pythons(module: str) -> bool:
