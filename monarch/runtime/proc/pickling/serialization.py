@@ -134,9 +134,10 @@ class Serializer:
         except Exception as error:
             error.add_note(f"while pickling a message ({headline(error)})")
             raise
-        return self._payload(data, [buffer.raw() for buffer in buffers])
+        is_for_one = receivers is not None and len(receivers) == 1
+        return self._payload(data, [buffer.raw() for buffer in buffers], is_for_one)
 
-    def _payload(self, data: bytes, buffers: list[memoryview]) -> Payload:
+    def _payload(self, data: bytes, buffers: list[memoryview], is_for_one: bool = False) -> Payload:
         limit = self._settings.max_message_bytes
         if not buffers and len(data) <= INLINE_BYTES_MAX and len(data) <= limit:
             return data
@@ -144,7 +145,9 @@ class Serializer:
             raise ValueError(
                 f"a message of {size} bytes is over max_message_bytes, which is {limit}"
             )
-        if segments := self._proc.backend.segments:
+        # Bytes need no snapshot and cannot be mapped, so a socket takes them to one proc sooner.
+        is_quicker_by_socket = is_for_one and all(type(view.obj) is bytes for view in buffers)
+        if (segments := self._proc.backend.segments) and not is_quicker_by_socket:
             views = [memoryview(data), *buffers]
             if shared := segments.copy_in(views, bulk.describe(views)):
                 return shared
