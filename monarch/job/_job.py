@@ -8,7 +8,7 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sized
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Final, Self
 
 from monarch._public import public
 from monarch.actor import HostMesh, _backend_choice, local_host_mesh
@@ -17,6 +17,13 @@ from monarch.job._cache import DEFAULT_JOB_PATH, Cache, StrPath, write_private
 from monarch.job._errors import JobError, say
 from monarch.runtime.util import without_loop
 from monarch.telemetry import MeshAdminConfig, TelemetryConfig
+
+_NOT_OFFERED: Final = {
+    "remote_mount": "the hosts' sync_workspace(), or a shared filesystem",
+    "gather_mount": "a shared filesystem, or return the files from an endpoint",
+    "profile": "the command `monarch profile`",
+    "telemetry_query_client": "state().query_engine_client",
+}
 
 
 @public("monarch.job")
@@ -270,6 +277,13 @@ class JobTrait(ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if not key.startswith("_JobTrait_")}
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if instead := _NOT_OFFERED.get(name):
+                raise AttributeError(f"this Monarch does not offer a job's {name}. Use {instead}")
+            return object.__getattribute__(self, name)  # for the error that it raised
 
     def _each_host(self) -> dict[str, list[Callable[[], HostMesh]]]:
         """By mesh, a way to get each host alone, for a command that needs only some."""
