@@ -15,6 +15,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 from monarch import configured
 from monarch.actor import proc_mesh
+from monarch.runtime.proc.pickling.adopting import adopt
 from monarch.sim import Simulation
 
 pytestmark = pytest.mark.filterwarnings(
@@ -166,6 +167,17 @@ def test_no_tie_between_any_views_is_lost(backend):
         assert_writes_show_alike(views, probe.echo.call_one(views).get())
 
     check()
+
+
+@pytest.mark.parametrize("backend", ["sim", "in-process"], indirect=True)
+def test_tensors_that_keep_the_memory_they_arrived_in_can_be_resized(backend):
+    sent = [torch.full((size,), 7.0) for size in (10_000, 10_000, 3_000_000)]
+    grown, freed, large = probe_on(backend).echo.call_one(sent).get()
+    assert adopt(bytearray(8)) is not None, "this torch makes us copy every tensor"
+    freed.untyped_storage().resize_(0)
+    assert stored_bytes(freed) == 0
+    assert torch.equal(grown.resize_(20_000)[:10_000], sent[0])
+    assert torch.equal(large.resize_(4_000_000)[:3_000_000], sent[2])
 
 
 @simulated

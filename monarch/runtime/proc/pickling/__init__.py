@@ -2,8 +2,8 @@
 
 `serialization` is the way in, and `pickler` does the work. The rest handle what pickle alone would
 get wrong. For the user's script those are `script`, `definitions`, `editions`, `fingerprint`,
-`sharing`, `source` and `children`, and for other values they are `wrappers`, `compiled`, `tensors`
-and `supplied_values`.
+`sharing`, `source`, `children`, `bundles` and `witness`, and for other values they are `wrappers`,
+`compiled`, `tensors`, `adopting` and `supplied_values`.
 
 Threads: a value is pickled on its sender's thread and unpickled on its receiver's. The I/O thread
 never unpickles one.

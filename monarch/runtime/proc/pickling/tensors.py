@@ -23,6 +23,7 @@ from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any, Final, NamedTuple
 
+from monarch.runtime.proc.pickling.adopting import adopt
 from monarch.runtime.util import Buffer, view_of
 
 # A tensor keeps the memory that it arrived in if it, or else its message, has this many bytes.
@@ -377,9 +378,11 @@ def _rebuild_storage(memory: Buffer) -> Any:
     import torch
 
     with _AsItIs():
-        if len(memory) >= _ADOPTED_BYTES_MIN or (type(memory) is memoryview and _adopts_all.get()):
-            return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
-        # Memory of torch's own is aligned and resizable, which is worth a small copy.
+        is_part_of_much = type(memory) is memoryview and _adopts_all.get()
+        is_worth_keeping = is_part_of_much or len(memory) >= _ADOPTED_BYTES_MIN
+        if is_worth_keeping and (storage := adopt(memory)) is not None:
+            return storage
+        # Memory of torch's own is aligned and keeps no more alive, which is worth a small copy.
         storage = torch.UntypedStorage(len(memory), device="cpu")
     if len(memory):
         view_of(storage.data_ptr(), len(memory), storage)[:] = memory
