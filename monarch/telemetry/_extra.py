@@ -13,6 +13,7 @@ def library(name: str) -> Any:
         if not name.startswith(error.name or "\0"):
             raise
         raise ModuleNotFoundError(
-            f"this needs {name.partition('.')[0]}: pip install 'monarch-mesh[telemetry]'",
+            f"this needs {name.partition('.')[0]}, from Monarch's extra `telemetry`."
+            " In a clone, run: pip install '.[telemetry]'",
             name=error.name,
         ) from None

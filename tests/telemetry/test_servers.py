@@ -181,7 +181,7 @@ for use in (job.metrics, telemetry.get_meter, lambda: telemetry.span("x")):
     try:
         use()
     except ModuleNotFoundError as error:
-        assert "pip install 'monarch-mesh[telemetry]'" in str(error), error
+        assert "pip install '.[telemetry]'" in str(error), error
     else:
         sys.exit("it did not raise")
 """
