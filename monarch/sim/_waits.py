@@ -26,7 +26,7 @@ def users_stack_level() -> int:
     return paths.index(path) + 1 if (path := _first_of_users(paths)) else 1
 
 
-def users_line() -> tuple[str, int]:
+def line_to_warn_at() -> tuple[str, int]:
     frame = sys._getframe(users_stack_level() - 1)
     return frame.f_code.co_filename, frame.f_lineno
 

@@ -177,7 +177,7 @@ class World(LocalWorld, Stays):
                     f"a proc or a thread assigned to {name}. Simulated procs share that global and"
                     " it outlives their crashes, unlike real ones. Give each a process with"
                     ' Simulation(isolation="process"), or --isolation process',
-                    *_waits.users_line(),
+                    *_waits.line_to_warn_at(),
                 )
 
     def _drive(self, bell: SimDoorbell, timeout_ns: int | None, reason: object) -> None:

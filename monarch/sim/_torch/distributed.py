@@ -27,7 +27,7 @@ from monarch.sim._torch.groups import SimGroup
 from monarch.sim._torch.stand_ins import note_missing, replace, replace_class
 from monarch.sim._torch.stores import SimStore
 from monarch.sim._torch.work import NCCL_TIMEOUT, SimWork
-from monarch.sim._waits import users_line
+from monarch.sim._waits import line_to_warn_at
 
 c10d: Any = distributed_c10d
 _KEEP_A_RANK: Final = (
@@ -224,7 +224,7 @@ def _warn_of_shared_ranks(proc: SimProc) -> None:
         proc.world.warn(
             f"{library} keeps its rank in a global, which all the procs of this simulation share."
             ' Give each a process with Simulation(isolation="process"), or --isolation process',
-            *users_line(),
+            *line_to_warn_at(),
         )
 
 

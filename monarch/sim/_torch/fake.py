@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from monarch.sim._carriers import here
 from monarch.sim._torch import blanks, known
-from monarch.sim._waits import users_line
+from monarch.sim._waits import line_to_warn_at
 
 if TYPE_CHECKING:
     from monarch.sim._torch.meter import Meter
@@ -45,7 +45,7 @@ def warn_of_zeros(world: "World") -> None:
         world.warn(
             'a cuda tensor was read, but with tensors="fake" they read as zeros, unless they are'
             " small and come only from values that the program gave",
-            *users_line(),
+            *line_to_warn_at(),
         )
 
 
