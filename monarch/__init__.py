@@ -24,11 +24,11 @@ if TYPE_CHECKING:
     from monarch.tensor_engine._calls.remote import (
         call_on_shard_and_fetch as call_on_shard_and_fetch,
     )
-    from monarch.tensor_engine._calls.remote import fetch_shard as fetch_shard
     from monarch.tensor_engine._calls.remote import function_resolvers as function_resolvers
-    from monarch.tensor_engine._calls.remote import inspect as inspect
     from monarch.tensor_engine._calls.remote import remote as remote
-    from monarch.tensor_engine._calls.remote import show as show
+    from monarch.tensor_engine._calls.shards import fetch_shard as fetch_shard
+    from monarch.tensor_engine._calls.shards import inspect as inspect
+    from monarch.tensor_engine._calls.shards import show as show
     from monarch.tensor_engine._calls.waiting import waiting_for_values as waiting_for_values
     from monarch.tensor_engine._errors import DeviceException as DeviceException
     from monarch.tensor_engine._errors import RemoteException as RemoteException

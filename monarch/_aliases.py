@@ -16,7 +16,7 @@ _NOT_OFFERED = "monarch._compat.not_offered"
 
 _ENGINE = "monarch.tensor_engine"
 _ERRORS = {f"{_ENGINE}._errors": "DeviceException RemoteException"}
-_FETCH = {f"{_ENGINE}._calls.remote": "fetch_shard inspect show"}
+_FETCH = {f"{_ENGINE}._calls.shards": "fetch_shard inspect show"}
 _FUTURE = {f"{_ENGINE}._calls.fetch": "Future"}
 _MESH = {f"{_ENGINE}._objects.mesh": "DeviceMesh RemoteProcessGroup get_active_mesh no_mesh"}
 _OPAQUE_REF = {f"{_ENGINE}._objects.opaque": "OpaqueRef"}
@@ -37,11 +37,10 @@ ALIASES: dict[str, dict[str, str]] = {
         "monarch.simulator": "Simulator set_meta",
         f"{_ENGINE}._calls.coalescing": "coalescing",
         f"{_ENGINE}._calls.compile": "compile",
-        f"{_ENGINE}._calls.remote": (
-            "call_on_shard_and_fetch fetch_shard function_resolvers inspect remote show"
-        ),
+        f"{_ENGINE}._calls.remote": "call_on_shard_and_fetch function_resolvers remote",
         f"{_ENGINE}._calls.waiting": "waiting_for_values",
-        **_ERRORS | _FUTURE | _MESH | _OPAQUE_REF | _STREAM | _TENSOR | _COMMUNICATION | _SPAWN,
+        **_ERRORS | _FETCH | _FUTURE | _MESH | _OPAQUE_REF | _STREAM | _TENSOR,
+        **_COMMUNICATION | _SPAWN,
     },
     _ACTOR: {"monarch.telemetry": "get_meter span traced"},
     "monarch.actor_mesh": {
@@ -139,9 +138,8 @@ MOVED: dict[str, dict[str, str]] = {
     f"{_ENGINE}._recording": {"monarch": "coalescing"},
     # A pickled Remote names the two private functions.
     f"{_ENGINE}._remote": {
-        f"{_ENGINE}._calls.remote": (
-            "Remote call_on_shard_and_fetch fetch_shard inspect remote show _identity _resolve"
-        )
+        f"{_ENGINE}._calls.remote": "Remote call_on_shard_and_fetch remote _identity _resolve",
+        **_FETCH,
     },
     f"{_ENGINE}._stream": _STREAM,
     f"{_ENGINE}._tensor": _TENSOR,

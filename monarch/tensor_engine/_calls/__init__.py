@@ -1,9 +1,9 @@
 """Users' own functions: running one on the ranks, or recording its ops.
 
 `remote` is the way in for the first. `arguments` pickles a call, `propagation` predicts its result,
-and `fetch` brings actual results back. `coalescing` and `compile` hold a block's commands, to send
-them together or to replay them. `gradients` carries autograd through a call, and `waiting` asks the
-ranks for what the script reads.
+and `fetch` brings actual results back; `shards` does that for one rank's Tensors. `coalescing` and
+`compile` hold a block's commands, to send them together or to replay them. `gradients` carries
+autograd through a call, and `waiting` asks the ranks for what the script reads.
 
 Threads: those of a user's code. A Future builds its result on the thread that asks for it.
 

@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_map
 
 from monarch.runtime.messages import INTERNAL
 from monarch.runtime.util import view_of
-from monarch.tensor_engine._calls.remote import Remote, fetch_shard
+from monarch.tensor_engine._calls.remote import Remote
+from monarch.tensor_engine._calls.shards import fetch_shard
 from monarch.tensor_engine._rank.stream import running_stream
 from monarch.tensor_engine._rank.tensors import to_host
 from monarch.tensor_engine._sending.client import block_on
