@@ -7,6 +7,7 @@ import traffic
 import trees
 from hypothesis import Phase, given, settings
 
+from monarch.runtime import ids
 from monarch.runtime.nodes import agent
 from monarch.runtime.proc.future import resolved
 from monarch.runtime.proc.owning import owned_actors
@@ -74,16 +75,6 @@ def send_in_any_lane(self, envelope, lane, send=link.Link.send):
     send(self, envelope, object())
 
 
-def reuse_the_key(self, spares, replace=owned_actors.OwnedActors.replace_failed):
-    backend = self.proc.backend
-    names = iter([backend.unique_name(), self.roster.key.rpartition("-")[2]])
-    backend.unique_name = lambda: next(names, "spent")
-    try:
-        return replace(self, spares)
-    finally:
-        del backend.unique_name
-
-
 def forget_failures(self, rank, cause, rank_ended=owned_actors.OwnedActors.rank_ended):
     self.ended.pop(rank, None)
     return rank_ended(self, rank, cause)
@@ -108,7 +99,7 @@ SAFEGUARDS = {
     "resending": (traffic, link.Link, "attach", skip_resending),
     "lanes": (traffic, link.Link, "send", send_in_any_lane),
     "route switching": (traffic, router.RouteMerger, "add", deliver_unmerged),
-    "incarnation ids": (traffic, owned_actors.OwnedActors, "replace_failed", reuse_the_key),
+    "incarnation ids": (traffic, ids, "replacement_key", lambda key, _: key),
     "heartbeats": (traffic, _network.SilenceWatch, "review", ignore),
     "exit reports": (traffic, agent.HostAgent, "_on_exit", ignore),
     "one report per failure": (trees, owned_actors.OwnedActors, "rank_ended", forget_failures),
