@@ -110,7 +110,7 @@ def _brought_by(thing: Any, actor: type) -> Iterator[Any]:
                 yield value if is_code else type(value)
         elif top == _TORCH:
             yield sys.modules[_TORCH]
-        elif _is_ours(home) and not _is_ours(actor.__module__):
+        elif home == "monarch" or (_is_ours(home) and not _is_ours(actor.__module__)):
             continue  # our packages hold much that was loaded only when it was asked for
         elif top not in sys.stdlib_module_names and home in sys.modules:
             yield sys.modules[home]

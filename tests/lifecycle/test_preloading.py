@@ -166,6 +166,14 @@ def test_which_modules_need_torch(tmp_path, monkeypatch, code, needs):
             sys.modules.pop(name, None)
 
 
+def test_our_own_helpers_need_no_torch_though_the_script_has_used_the_tensor_engine():
+    from monarch import remote  # noqa: F401
+    from monarch.job._commands import Command
+    from monarch.tensor_engine._rank.actor import RankActor
+
+    assert [_preloading._leads_to_torch(cls) for cls in (Command, RankActor)] == [False, True]
+
+
 @pytest.mark.long
 def test_a_script_that_has_torch_preloads_it_only_for_actors_that_use_it(script):
     run = script("""
