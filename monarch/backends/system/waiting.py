@@ -138,10 +138,11 @@ class ReadingLoop(uvloop.Loop):
         if held_back:
             run_held_back()
 
-    def _watch(self, turns_before: int) -> None:
+    def _watch(self, turns_before: int, after_s: float = _WATCHDOG_S) -> None:
+        """Each look takes the GIL from the loop, so looks get rarer while it keeps turning."""
         self._is_watched = False
         if self._turns == turns_before:
             self._readers.give_back(self)
         elif self._readers.holder is self:
             self._is_watched, turns = True, self._turns
-            Timer(self._io, _WATCHDOG_S, lambda: self._watch(turns))
+            Timer(self._io, after_s, lambda: self._watch(turns, min(2 * after_s, _READING_S)))
