@@ -118,13 +118,13 @@ class _StockGroup(SimGroup):
     def barrier(self, opts: Any = None) -> SimWork:
         work = super().barrier(opts)
         if (timeout := getattr(opts, "timeout", None)) and timeout > timedelta(0):
-            work.timeout = timeout
+            work.time_limit = timeout
         return work
 
     def _transfer(self, part: Part, peer: int | None, tag: int) -> SimWork:
         work = super()._transfer(part, peer, tag)
         if part.backend == "gloo":
-            work.timeout = self.first_timeout  # gloo changes only that of its collectives
+            work.time_limit = self.first_timeout  # gloo changes only that of its collectives
         return work
 
     def _begin(self, post: Callable[..., SimWork], part: Part, *details: Any) -> SimWork:

@@ -116,15 +116,16 @@ class SimWork(_Work, Stays):
         self.exchange: Exchange | None = None  # until it ends
         self.source = -1
         self.span_ns = 0, 0  # when its data starts to move, and when it has arrived
-        self.timeout = member.timeout  # a later change of the group's does not reach it
-        self.is_watched = part.backend == "nccl" and self.timeout is not None  # by the watchdog
+        # A later change of the group's does not reach it. Torch 2.16 has the name `timeout` taken.
+        self.time_limit = member.timeout
+        self.is_watched = part.backend == "nccl" and member.timeout is not None  # by the watchdog
         self._error: Exception | None = None
         self._silence: Timer | None = None
 
     def fall_silent(self) -> None:
         """It may never end. That is no `Deadlock`, since a loss explains it: its time runs out."""
-        if self._silence is None and self.timeout is not None:
-            proc, timeout_ns = self.member.proc, nanoseconds(self.timeout.total_seconds())
+        if self._silence is None and self.time_limit is not None:
+            proc, timeout_ns = self.member.proc, nanoseconds(self.time_limit.total_seconds())
             self._silence = proc.world.scheduler.timer(timeout_ns, proc, self._run_out)
 
     def _run_out(self) -> None:
@@ -144,7 +145,7 @@ class SimWork(_Work, Stays):
         member.proc.unwaited.discard(self)
         if timeout == _NO_TIMEOUT and member.proc.on_greenlets:  # which is how C++ calls this
             refuse_to_wait_under_cpp(self)
-        if not member.waiters.wait(lambda: self.exchange is None, timeout or self.timeout, self):
+        if not member.waiters.wait(lambda: self.exchange is None, timeout or self.time_limit, self):
             _time_out(self, timeout)
         if self.on_seen is not None:
             self.on_seen(False)
@@ -191,7 +192,7 @@ def _time_out_on_a_thread(proc: SimProc, work: SimWork) -> None:
 
 def _time_out(work: SimWork, own_timeout: timedelta | None) -> None:
     """A wait with a timeout of its own raises. Otherwise NCCL's watchdog gets there first."""
-    timeout, proc = own_timeout or work.timeout, work.member.proc
+    timeout, proc = own_timeout or work.time_limit, work.member.proc
     assert timeout is not None
     if work.exchange is None:
         return
@@ -223,12 +224,12 @@ class FarWork(SimWork):
         return getattr(self._far, name)
 
     @property
-    def timeout(self) -> timedelta | None:
-        return self._far.timeout
+    def time_limit(self) -> timedelta | None:
+        return self._far.time_limit
 
-    @timeout.setter
-    def timeout(self, timeout: timedelta | None) -> None:
-        self._far.timeout = timeout
+    @time_limit.setter
+    def time_limit(self, timeout: timedelta | None) -> None:
+        self._far.time_limit = timeout
 
     def __str__(self) -> str:
         return str(self._far)
