@@ -218,7 +218,7 @@ def test_a_setting_from_before_the_activation_reaches_the_ranks(idle_mesh):
 
 def test_a_setting_that_the_script_leaves_alone_stays(mesh):
     make_deterministic()
-    with mesh.activate(), torch.backends.mkldnn.flags(enabled=True, allow_tf32=None):
+    with mesh.activate(), torch.backends.cudnn.flags(enabled=True):
         assert on_ranks(torch.are_deterministic_algorithms_enabled) == {True}
     torch.use_deterministic_algorithms(False)
     assert on_ranks(torch.are_deterministic_algorithms_enabled) == {False}

@@ -162,6 +162,8 @@ class CudaMode(TorchFunctionMode):  # type: ignore[misc]
         ):
             if meter is not None and self._gpus.fake:
                 result = fused.call(func, name, args, kwargs)
+            elif name == "split_with_sizes_copy":
+                result = _keeping_versions(func, args, kwargs)
             else:
                 result = func(*args, **kwargs)
             if device is not None and isinstance(result, Tensor):
@@ -230,6 +232,16 @@ _FROM_DATA: Final = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
 def _data_given(name: str, args: Args, kwargs: Kwargs) -> Any:
     positional = args[1:] if name == "new_tensor" else args
     return positional[0] if positional else kwargs.get("data", kwargs.get("obj"))
+
+
+def _keeping_versions(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Torch 2.6's FSDP2 counts on CUDA's kernel, which unlike the CPU's hides its writes from
+    autograd."""
+    with contextlib.ExitStack() as stack:
+        for out in kwargs.get("out") or ():
+            if not out.is_inference():
+                stack.enter_context(torch.autograd._unsafe_preserve_version_counter(out))
+        return func(*args, **kwargs)
 
 
 def _is_collective(func: Any) -> bool:
