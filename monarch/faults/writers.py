@@ -56,7 +56,7 @@ def _torch_save(torch: Any, find_disk: FindDisk) -> StandIn:
         whole = io.BytesIO()
         original(obj, whole, *args, **kwargs)
         try:
-            _put(f, whole.getbuffer())
+            _put(f, whole.getvalue())
         except OSError as error:
             if error.filename is not None and not isinstance(f, io.IOBase):
                 raise RuntimeError(f"File {f} cannot be opened: {error}") from error
