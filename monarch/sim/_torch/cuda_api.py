@@ -68,6 +68,15 @@ def _accelerator(gpus: Gpus, check_available: bool = False) -> torch.device:
     return torch.device("cuda")
 
 
+def _any_stream(proc: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`torch.Stream`, which is the accelerator's unless it is given another device."""
+    gpus, device = gpus_of(proc), args[0] if args else kwargs.get("device")
+    is_cuda = _is_told(gpus) if device is None else gpus.index_for(device) is not None
+    if "stream_id" in kwargs or not is_cuda:
+        return original(*args, **kwargs)
+    return cuda_streams.new_stream(gpus, *args, **kwargs)
+
+
 _index: Final = Gpus.index_of_device
 
 
@@ -249,4 +258,5 @@ def _install_accelerator(of_cuda: dict[str, Callable[..., Any]]) -> None:
         replace(module, f"current_device_{index}", of_cuda["current_device"])
         replace(module, f"set_device_{index}", of_cuda["set_device"])
     replace(module, "get_memory_info", of_cuda["mem_get_info"], optional=_NEWER)
+    replace_class(torch, "Stream", _any_stream, cuda_streams.CudaStream)
     replace_class(module, "device_index", _action(_on_device), optional=_NEWER)
