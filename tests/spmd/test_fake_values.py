@@ -227,6 +227,15 @@ def test_optimizers_step_large_tensors(how):
         assert norm.is_cuda and optimizer.state[weight]["exp_avg"].is_cuda
 
 
+def test_a_backward_pass_from_an_edge_adds_to_a_known_gradient():
+    with Simulation(tensors="fake"):
+        weight = torch.ones(2, device="cuda", requires_grad=True)
+        (2 * weight).sum().backward()
+        edge = torch.autograd.graph.get_gradient_edge(loss := (3 * weight).sum())
+        torch.autograd.backward([edge], [torch.ones_like(loss)])
+        assert weight.grad.tolist() == [5, 5]
+
+
 @pytest.mark.parametrize("schedule", ["ScheduleGPipe", "Schedule1F1B"])
 def test_a_pipeline_trains(schedule):
     def train(width):

@@ -3,6 +3,7 @@
 These work where `CudaMode` does not see the call, and they put it in place.
 """
 
+import contextlib
 import functools
 from typing import Any, Final
 
@@ -138,7 +139,9 @@ def _run_backward(proc: SimProc, original: Any, roots: Any, /, *args: Any, **kwa
         return original(roots, *args, **kwargs)
     with cuda_ops.backward_pass(gpus, roots, kwargs.get("accumulate_grad", False)):
         if gpus.mode in _get_current_function_mode_stack():
-            return original(roots, *args, **kwargs)
+            # Torch went round the mode, as it does when the roots are edges and not tensors.
+            with fake.reading_zeros(proc.world) if gpus.fake else contextlib.nullcontext():
+                return original(roots, *args, **kwargs)
         gpus.push_mode()
         try:
             return original(roots, *args, **kwargs)
