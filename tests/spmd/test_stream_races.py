@@ -303,6 +303,14 @@ def test_torchs_own_streams_raise_no_alarm(wrap):
         each(start("nccl", gpus=2), trains_like_one_process, wrap, whole, "cuda")
 
 
+def test_the_accelerators_stream_is_a_cuda_stream(tensors):
+    ones(1)
+    side = torch.Stream()
+    with side:
+        assert torch.cuda.current_stream() == side != torch.cuda.default_stream()
+    assert torch.Stream("cpu").device == torch.device("cpu")
+
+
 def test_a_reply_is_a_read(tensors):
     with pytest.raises(ActorError, match="the read: pickle on the default stream"):
         in_actor(lambda: written_aside()[0])
