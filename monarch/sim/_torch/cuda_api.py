@@ -68,7 +68,7 @@ def _accelerator(gpus: Gpus, check_available: bool = False) -> torch.device:
     return torch.device("cuda")
 
 
-def _any_stream(proc: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _any_stream(proc: SimProc, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`torch.Stream`, which is the accelerator's unless it is given another device."""
     gpus, device = gpus_of(proc), args[0] if args else kwargs.get("device")
     is_cuda = _is_told(gpus) if device is None else gpus.index_for(device) is not None

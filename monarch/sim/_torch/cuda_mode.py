@@ -162,7 +162,7 @@ class CudaMode(TorchFunctionMode):  # type: ignore[misc]
         ):
             if meter is not None and self._gpus.fake:
                 result = fused.call(func, name, args, kwargs)
-            elif name == "split_with_sizes_copy":
+            elif name == "split_with_sizes_copy" and str(func).startswith("fsdp."):
                 result = _keeping_versions(func, args, kwargs)
             else:
                 result = func(*args, **kwargs)
