@@ -17,7 +17,7 @@ from telemetry.browser import chromium
 from telemetry.support import HOSTILE, Trainer, table
 
 pytestmark = pytest.mark.long
-# The failures are logged, and pytest's workers cannot report a log that holds a lone surrogate.
+# Logs carry the mesh's name, and pytest's workers cannot report one with a lone surrogate.
 MARKUP = HOSTILE.replace("\ud800", "")
 
 
@@ -99,8 +99,8 @@ def test_a_large_simulation_opens_afterwards_and_its_names_stay_text(page):
             trainers.step.call(1, 300, 2).get()
         odd = trainers.flatten("rank").slice(rank=300)
         odd.run.call_one(log_it).get()
-        odd.fail.call_one(MARKUP).exception()
-        trainers.flatten("rank").slice(rank=7).fail.broadcast(MARKUP)
+        odd.fail.call_one(HOSTILE).exception()
+        trainers.flatten("rank").slice(rank=7).fail.broadcast(HOSTILE)
         time.sleep(7 * 86400)
     command = [sys.executable, "-m", "monarch", "dashboard", "--history=run.sqlite", "--port=0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
